@@ -1,0 +1,1 @@
+"""Headrace: LLM inference as a stream pipeline over NATS."""

@@ -1,0 +1,1 @@
+"""Tokens in, channel events out. No I/O and no torch."""

@@ -1,0 +1,1 @@
+"""What joins the stages: settings, the broker, worker loops, the supervisor and the clients."""

@@ -1,0 +1,1 @@
+"""What crosses the wire: requests, events, jobs, subjects and limits. No I/O."""

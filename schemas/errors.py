@@ -1,0 +1,65 @@
+"""Why a request failed, in words that are safe to send to its author."""
+
+from typing import Literal
+
+from .base import Value
+
+Stage = Literal["admission", "compile", "decode", "detokenize"]
+ErrorCode = Literal[
+    "invalid_request",
+    "too_large",
+    "context_length",
+    "overloaded",
+    "grammar_invalid",
+    "grammar_too_complex",
+    "schema_violation",
+    "timeout",
+    "internal",
+]
+
+# Worth sending again unchanged, under a new id.
+_RETRYABLE = frozenset({"overloaded", "timeout", "internal"})
+_MAX_MESSAGE_CHARS = 1000
+_MAX_PARAM_CHARS = 300
+
+
+class Failure(Value):
+    # Plain strings, because a reader must accept codes and stages that it does not know.
+    code: str
+    stage: str
+    message: str
+    retryable: bool
+    param: str | None = None
+
+
+def failure(code: ErrorCode, stage: Stage, message: str, param: str | None = None) -> Failure:
+    """Build a failure. The message is our own sentence: a library's text or a path belongs in the log."""
+    return Failure(
+        code=code,
+        stage=stage,
+        message=_sendable(message, _MAX_MESSAGE_CHARS),
+        retryable=code in _RETRYABLE,
+        param=None if param is None else _sendable(param, _MAX_PARAM_CHARS),
+    )
+
+
+def _sendable(text: str, limit: int) -> str:
+    # Messages quote users' names, which can be huge or hold a lone surrogate.
+    text = text if len(text) <= limit else text[: limit - 1] + "…"
+    return text.encode(errors="backslashreplace").decode()
+
+
+class RequestError(Exception):
+    """Ends one request, and nothing else."""
+
+    def __init__(self, code: ErrorCode, stage: Stage, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.failure = failure(code, stage, message, param)
+
+
+def invalid_request(message: str, param: str | None = None) -> RequestError:
+    return RequestError("invalid_request", "admission", message, param)
+
+
+class SetupError(Exception):
+    """Stops start-up. The message is one line that tells the operator what to change."""

@@ -1,0 +1,27 @@
+"""A constraint as it was asked for, and the grammar that compile made of it."""
+
+from typing import Literal
+
+from .base import Value
+
+ConstraintKind = Literal["json", "regex", "choice", "grammar", "structural_tag"]
+JsonLayout = Literal["spaced", "compact", "indented", "flexible"]
+
+
+class Constraint(Value):
+    kind: ConstraintKind
+    source: str
+    """JSON text for `json` (a schema), `choice` (a list) and `structural_tag`; otherwise the pattern or the EBNF."""
+    param: str
+    """The request field to blame in an error."""
+    layout: JsonLayout = "spaced"
+
+
+class Grammar(Value):
+    """A vetted source from which any decode worker can build a matcher."""
+
+    backend: Literal["xgrammar", "llguidance"]
+    syntax: str
+    """How the backend reads `source`."""
+    source: str
+    checked_at_end: tuple[str, ...] = ()

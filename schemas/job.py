@@ -1,0 +1,38 @@
+"""An admitted request: all that the later stages need, with every default filled in."""
+
+from .base import Record, Value
+from .grammar import Constraint, Grammar
+from .turn import Turn
+
+
+class Sampling(Value):
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    min_p: float = 0.0
+    seed: int = 0
+    """Unsigned, 64 bits. Noise derives from it and the position alone, so any worker draws the same token."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    top_logprobs: int | None = None
+    """None reports nothing; 0 reports the sampled token alone."""
+
+
+class Job(Record):
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    turn: Turn = Turn()
+    constraint: Constraint | None = None
+    """What to compile: the answer's constraint, or a structural tag that joins it with the tools."""
+    grammar: Grammar | None = None
+    """Set by compile."""
+    cache_scope: str = ""
+    """Jobs share cached prefixes only within one scope."""

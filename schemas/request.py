@@ -1,0 +1,288 @@
+"""The request body: OpenAI's chat-completions body, checked strictly and with the peers' spellings folded in."""
+
+import difflib
+import json
+import math
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from .errors import RequestError, invalid_request
+from .grammar import Constraint, JsonLayout
+from .spellings import SPELLINGS, take_constraint, take_thinking_budget
+
+MAX_METADATA_BYTES = 16 * 1024
+MAX_JSON_DEPTH = 200
+
+# OpenAI's fields that change nothing here.
+_INERT = frozenset(
+    {
+        "user",
+        "store",
+        "service_tier",
+        "stream_options",
+        "safety_identifier",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "prediction",
+        "verbosity",
+    }
+)
+# Fields that are accepted at the one value that changes nothing; client libraries send them unasked.
+_ONLY_VALUE: dict[str, Any] = {"n": 1, "best_of": 1, "echo": False, "modalities": ["text"]}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, fields: Any) -> Any:
+        return {name: value for name, value in fields.items() if value is not None} if type(fields) is dict else fields
+
+
+class TextPart(_Body):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(_Body):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+    parsed_arguments: Any = Field(None, exclude=True)  # The openai package adds it to the messages it returns.
+
+
+class PastToolCall(_Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = Field(None, exclude=True)
+
+
+class ChatMessage(_Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[PastToolCall] | None = None
+    tool_call_id: str | None = None
+    # The openai package adds these to the messages it returns, and agents send those back.
+    refusal: str | None = Field(None, exclude=True)
+    annotations: list[Any] | None = Field(None, exclude=True)
+    parsed: Any = Field(None, exclude=True)
+
+
+class FunctionDefinition(_Body):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolDefinition(_Body):
+    type: Literal["function"] = "function"
+    function: FunctionDefinition
+
+
+class FunctionName(_Body):
+    name: str
+
+
+class NamedToolChoice(_Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class Request(_Body):
+    model: str | None = None
+    messages: Annotated[list[ChatMessage], Field(min_length=1)] | None = None
+    prompt: Annotated[str, Field(min_length=1)] | Annotated[list[Count], Field(min_length=1)] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+
+    max_tokens: Annotated[Count, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
+    min_tokens: Count = 0
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: Annotated[
+        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+        Field(max_length=1024),
+    ] = {}
+    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=32)] = []
+    stop_token_ids: Annotated[list[Count], Field(max_length=256)] = []
+    ignore_eos: bool = False
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+
+    json_layout: JsonLayout = "spaced"
+    tools: Annotated[list[ToolDefinition], Field(max_length=256)] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    thinking_token_budget: Count | None = None
+    min_answer_tokens: Count | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    priority: int = 0
+    timeout_s: Annotated[float, Field(gt=0)] | None = None
+    data_parallel_rank: Count | None = None
+    metadata: dict[str, Any] | None = None
+    stream: bool = True
+
+    _constraint: Constraint | None = None
+
+    @property
+    def constraint(self) -> Constraint | None:
+        """The answer's constraint, however it was spelled."""
+        return self._constraint
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @model_validator(mode="after")
+    def _fields_agree(self) -> Self:
+        if self.messages is None and self.prompt is None:
+            raise invalid_request("Give `messages` or `prompt`.", "messages")
+        if self.messages is not None and self.prompt is not None:
+            raise invalid_request("Give `messages` or `prompt`, not both.", "prompt")
+        if self.max_tokens and self.max_completion_tokens and self.max_tokens != self.max_completion_tokens:
+            raise invalid_request("`max_tokens` and `max_completion_tokens` differ. Give one.", "max_tokens")
+        if self.token_limit and self.min_tokens > self.token_limit:
+            raise invalid_request("`min_tokens` is above `max_tokens`.", "min_tokens")
+        if self.top_logprobs and not self.logprobs:
+            raise invalid_request("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
+        if self.metadata and len(json.dumps(self.metadata, ensure_ascii=False).encode()) > MAX_METADATA_BYTES:
+            raise RequestError("too_large", "admission", f"`metadata` is over {MAX_METADATA_BYTES} bytes.", "metadata")
+        return self
+
+
+def parse_request(body: bytes) -> Request:
+    """Read a request, or raise a `RequestError` that names the field to change."""
+    fields = {name: value for name, value in load_body(body).items() if value is not None and name not in _INERT}
+    for name, only in _ONLY_VALUE.items():
+        if fields.pop(name, only) != only:
+            hint = " Publish one request for each answer, or use the HTTP gateway." if name == "n" else ""
+            raise invalid_request(f"`{name}` can only be {json.dumps(only)}.{hint}", name)
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    take_thinking_budget(fields)
+    constraint = take_constraint(fields)
+    try:
+        request = Request.model_validate(fields)
+    except ValidationError as error:
+        raise _explain(error) from None
+    if constraint is not None:
+        request._constraint = constraint.model_copy(update={"layout": request.json_layout})
+    return request
+
+
+def load_body(body: bytes) -> dict[str, Any]:
+    """Read a body as one JSON object that every later step can store again."""
+    try:
+        fields = json.loads(body, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise invalid_request(f"The body is not JSON: see line {error.lineno}, column {error.colno}.") from None
+    except RecursionError:
+        raise invalid_request(f"The body nests deeper than {MAX_JSON_DEPTH} levels.") from None
+    except ValueError:
+        raise invalid_request("The body is not JSON in UTF-8 with numbers of a usable size.") from None
+    if not isinstance(fields, dict):
+        raise invalid_request("The body must be a JSON object.")
+    for name, value in fields.items():
+        _check_storable(name, value)
+    return fields
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    # The first of two values would otherwise be ignored without a word.
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if fields.setdefault(name, value) != value and value == value:  # NaN gets its own message.
+            raise invalid_request(f"`{name}` stands twice in one object, with different values.", name)
+    return fields
+
+
+def _check_storable(name: str, value: Any) -> None:
+    level: list[Any] = [name, value]
+    for _ in range(MAX_JSON_DEPTH):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, dict):
+                below += item
+                below += item.values()
+            elif isinstance(item, list):
+                below += item
+            elif isinstance(item, str) and _SURROGATE.search(item):
+                raise invalid_request(f"`{name}` holds half of a UTF-16 surrogate pair, which is not text.", name)
+            elif isinstance(item, float) and not math.isfinite(item):
+                raise invalid_request(f"`{name}` holds a number that is not finite.", name)
+        if not below:
+            return
+        level = below
+    message = f"`{name}` nests deeper than {MAX_JSON_DEPTH} levels."
+    if name in SPELLINGS or name == "tools":
+        raise RequestError("grammar_too_complex", "admission", message, name)
+    raise invalid_request(message, name)
+
+
+_WANTED = {
+    "missing": "is required",
+    "string_type": "must be a string",
+    "int_type": "must be an integer",
+    "float_type": "must be a number",
+    "bool_type": "must be true or false",
+    "list_type": "must be a list",
+    "dict_type": "must be an object",
+    "model_type": "must be an object",
+    "literal_error": "must be {expected}",
+    "greater_than": "must be above {gt}",
+    "greater_than_equal": "must be at least {ge}",
+    "less_than": "must be below {lt}",
+    "less_than_equal": "must be at most {le}",
+    "too_short": "must not be empty",
+    "string_too_short": "must not be empty",
+    "too_long": "must have at most {max_length} items",
+    "string_too_long": "must have at most {max_length} characters",
+    "string_pattern_mismatch": "must match {pattern}",
+}
+# Pydantic puts the name of a union's branch in the path.
+_BRANCH = re.compile(r"str|constrained-str|NamedToolChoice|\[key\]|[a-z-]+\[.*\]")
+_MODEL_OF = {"messages": ChatMessage, "tools": ToolDefinition, "function": FunctionDefinition, "content": TextPart}
+
+
+def _explain(error: ValidationError) -> RequestError:
+    problems = error.errors(include_url=False, include_input=False)
+    # Of a union's branches, the one that got furthest is the one that the author meant.
+    first_field = problems[0]["loc"][:1]
+    problem = max((each for each in problems if each["loc"][:1] == first_field), key=lambda each: len(each["loc"]))
+    unknown = problem["type"] == "extra_forbidden"
+    *parents, last = problem["loc"]
+    steps = [step for step in parents if not _BRANCH.fullmatch(str(step))]
+    if unknown or not _BRANCH.fullmatch(str(last)):
+        steps.append(last)
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
+    if unknown:
+        owners = [step for step in steps[:-1] if isinstance(step, str)]
+        known = _MODEL_OF.get(owners[-1], PastToolCall).model_fields if owners else _top_level_names()
+        nearest = difflib.get_close_matches(str(last)[:64], known, n=1, cutoff=0)[0]
+        return invalid_request(f"Unknown field `{param}`. The nearest known one is `{nearest}`.", param)
+    wanted = _WANTED.get(problem["type"], "has a wrong value").format(**problem.get("ctx", {}))
+    return invalid_request(f"`{param}` {wanted}.", param)
+
+
+def _top_level_names() -> list[str]:
+    return [*Request.model_fields, *SPELLINGS, *_INERT, *_ONLY_VALUE]

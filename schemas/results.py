@@ -1,0 +1,52 @@
+"""The whole outcome of a request, stored once."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import SerializerFunctionWrapHandler, model_serializer
+
+from .base import Record, Value
+from .errors import Failure
+from .events import Usage
+
+
+class FunctionCall(Value):
+    name: str
+    arguments: str
+
+
+class ToolCall(Value):
+    id: str
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Value):
+    """An assistant message, ready to append to the next request."""
+
+    role: Literal["assistant"] = "assistant"
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] | None = None
+
+    @model_serializer(mode="wrap")
+    def _keep_every_key(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        # Readers index these keys without checking. No return annotation: it would replace the JSON schema.
+        return dict.fromkeys(type(self).model_fields) | serialize(self)
+
+
+class Result(Record):
+    tenant: str
+    id: str
+    result_id: str
+    request_sha256: str
+    model: str
+    metadata: dict[str, Any] | None = None
+    received_at: datetime
+    finished_at: datetime
+    finish_reason: str
+    usage: Usage
+    error: Failure | None = None
+    message: Message | None = None
+    """Absent only where it is too large for one broker message, and then stored in `message_parts` pieces."""
+    message_parts: int | None = None

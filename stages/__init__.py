@@ -1,0 +1,1 @@
+"""What each stage does to a request. Nothing here knows NATS."""

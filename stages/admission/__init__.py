@@ -1,0 +1,1 @@
+"""Admission: a validated request becomes a job."""

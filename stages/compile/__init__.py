@@ -1,0 +1,1 @@
+"""Compile: a constraint becomes a vetted grammar, or a failure."""

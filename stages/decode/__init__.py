@@ -1,0 +1,1 @@
+"""Decode: jobs become tokens."""

@@ -1,0 +1,1 @@
+"""Detokenize: tokens become events and a checked result."""
