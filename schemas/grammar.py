@@ -15,6 +15,8 @@ class Constraint(Value):
     param: str
     """The request field to blame in an error."""
     layout: JsonLayout = "spaced"
+    composed: bool = False
+    """A tag that admission built. Its nodes that have a `param` are validated again on the finished message."""
 
 
 class Grammar(Value):
@@ -25,3 +27,5 @@ class Grammar(Value):
     """How the backend reads `source`."""
     source: str
     checked_at_end: tuple[str, ...] = ()
+    control_tokens: tuple[int, ...] = ()
+    """The control tokens that the grammar names. No other is ever legal."""
