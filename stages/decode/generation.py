@@ -1,0 +1,67 @@
+"""What the engine keeps for one request, and what it reports about it."""
+
+from dataclasses import dataclass, field
+
+from ...schemas.errors import Failure
+from ...schemas.job import Job
+from ...schemas.tokens import TokenLogprobs
+from ..compile.matcher import Bitmask
+from .draft_policy import Acceptance
+from .drafts import Drafter
+from .guide import Finish, Guide, ReasoningEnd
+from .masks import TokenIds
+from .penalties import History, has_penalties
+from .scheduler import Sequence
+
+
+@dataclass(slots=True)
+class Update:
+    """What happened to a request in one step. After `finish` or `failure` the engine has forgotten the key."""
+
+    key: str
+    tokens: list[int] = field(default_factory=list)
+    """The end token is included."""
+    logprobs: list[TokenLogprobs] | None = None
+    transitions: list[ReasoningEnd] = field(default_factory=list)
+    cached_tokens: int = 0
+    """Of the prompt. It is final once a token has been sampled; forced text can come before that."""
+    finish: Finish | None = None
+    failure: Failure | None = None
+
+
+@dataclass(slots=True)
+class Slot:
+    """One position of the output, as far as it is known before the model has run."""
+
+    mask: Bitmask | None = None
+    legal: TokenIds | None = None
+    """The mask's tokens, where they are few."""
+    token: int | None = None
+    """Forced or guessed. The slots after this one hold only if it turns out right."""
+    forced: bool = False
+    kind: int = 0
+    """Of the guess."""
+    mask_due: bool = False
+    """The mask is still to be filled, while the model runs."""
+
+
+Plan = list[Slot]
+
+
+class Generation(Sequence):
+    def __init__(self, key: str, job: Job, guide: Guide, drafter: Drafter | None, acceptance: Acceptance) -> None:
+        super().__init__(list(job.prompt), job.cache_scope)
+        self.key = key
+        self.sampling = job.sampling
+        self.scored = job.sampling.top_logprobs is not None
+        self.guide = guide
+        self.drafter = drafter
+        self.acceptance = acceptance
+        self.history = History(job.sampling, self.tokens, len(job.prompt)) if has_penalties(job.sampling) else None
+        self.plan: Plan = []
+        self.mask_credit_s = 0.0
+        self.slowness = 0
+        self.ended = False
+
+    def needs_logits(self, slot: Slot) -> bool:
+        return self.scored or not slot.forced

@@ -1,0 +1,19 @@
+"""The engine's settings. Importing them loads no torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    max_num_seqs: int = 64
+    prefix_caching: bool = True
+    drafts: bool = True
+    jump_forward: bool = True
+    mask_budget_s: float = 5.0
+    """The grammar time that a request starts with, and the most that it can save up. It ends when that runs out."""
+    mask_token_s: float = 0.05
+    """What each token adds to it."""
+    mask_patience_s: float = 0.005
+    """How long a step waits for one request's grammar before it goes on without that request."""
+    mask_threads: int = 16
+    """This many stuck at once wedge the engine."""

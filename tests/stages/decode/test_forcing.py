@@ -1,0 +1,33 @@
+import pytest
+
+from headrace.stages.decode.forcing import CONTEXT_TOKENS, Speller
+
+
+def spell(vocabulary, before, forced):
+    speller, tokens = Speller(vocabulary), list(before)
+    while forced and (token := speller.next_token(tokens[-CONTEXT_TOKENS:], forced)) is not None:
+        tokens.append(token)
+        forced = forced[len(vocabulary.pieces[token]) :]
+    return tokens[len(before) :]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"customer_name": "', '", "order": {"order_number":', '{\n    "größe": "\U0001f9ed 東京", "it\'s', "ab, " * 60],
+)
+def test_token_by_token_equals_the_tokenizer_from_any_point(smol, text):
+    vocabulary = smol.vocabulary
+    whole = vocabulary.encode(text)
+    for cut in range(min(len(whole), 30)):
+        rest = b"".join(vocabulary.pieces[token] for token in whole[cut:])
+        assert spell(vocabulary, whole[:cut], rest) == whole[cut:]
+
+
+def test_text_that_the_model_split_unusually_is_still_spelled(smol):
+    vocabulary = smol.vocabulary
+    assert spell(vocabulary, vocabulary.encode('a"'), b', "city') == vocabulary.encode(', "city')
+
+
+def test_half_a_character_at_the_end_is_left_to_the_model(smol):
+    vocabulary = smol.vocabulary
+    assert spell(vocabulary, [], "name東".encode()[:-1]) == vocabulary.encode("name")

@@ -1,0 +1,179 @@
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from headrace.stages.decode.scheduler import Scheduler, Sequence
+
+
+class Bench:
+    """Runs a scheduler over a cache whose entries name the scope and every token that they were computed from."""
+
+    def __init__(self, *, page_size=4, page_count=64, step_tokens=16, max_num_seqs=16, prefix_caching=True):
+        self.scheduler = Scheduler(
+            page_size=page_size,
+            page_count=page_count,
+            step_tokens=step_tokens,
+            max_num_seqs=max_num_seqs,
+            prefix_caching=prefix_caching,
+        )
+        self.page_size = page_size
+        self.cache = {}
+        self.fed = 0
+
+    def add(self, prompt, scope=""):
+        sequence = Sequence(list(prompt), scope)
+        sequence.ahead = []
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self, new_tokens=lambda row: [0]):
+        rows = self.scheduler.schedule()
+        texts = {sequence: sequence.tokens[: row.start] + list(row.tokens) for sequence, row in rows.items()}
+        for sequence, row in rows.items():
+            self.fed += len(row.tokens)
+            for position in range(row.start, len(texts[sequence])):
+                self.cache[self.slot(row, position)] = sequence.scope, texts[sequence][: position + 1]
+        for sequence, row in rows.items():
+            for position in range(len(texts[sequence])):
+                assert self.cache[self.slot(row, position)] == (sequence.scope, texts[sequence][: position + 1])
+        for sequence, row in rows.items():
+            if row.outputs:
+                sequence.tokens += new_tokens(row)
+            self.scheduler.complete(sequence, row)
+        return rows
+
+    def slot(self, row, position):
+        return row.pages[position // self.page_size], position % self.page_size
+
+    def first_token(self, sequence):
+        steps = 0
+        while len(sequence.tokens) == sequence.prompt_length:
+            self.step()
+            steps += 1
+        return steps
+
+    def check_pages(self):
+        scheduler = self.scheduler
+        held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+        assert len(held) + scheduler.pool.free == scheduler.pool.total
+        assert not any(sequence.pages for sequence in scheduler.waiting)
+        for sequence in scheduler.running:
+            assert all(held[page] == 1 for page in sequence.pages[sequence.published :])
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_traffic_reads_the_right_pages_conserves_them_and_finishes(seed):
+    rng = random.Random(seed)
+    page_size, page_count, seats = rng.choice([1, 2, 4]), rng.randint(6, 24), rng.randint(1, 6)
+    bench = Bench(
+        page_size=page_size,
+        page_count=page_count,
+        step_tokens=rng.choice([1, 3, 8, 64]),
+        max_num_seqs=seats,
+        prefix_caching=seed % 5 > 0,
+    )
+    scheduler, goals, arrivals = bench.scheduler, {}, 20
+    stems = [rng.choices(range(2), k=scheduler.capacity) for _ in range(2)]
+
+    def some_of_the_guesses_and_one_more(row):
+        guesses = list(row.tokens[len(row.tokens) - row.outputs + 1 :])
+        return [] if rng.random() < 0.1 else [*guesses[: rng.randint(0, len(guesses))], rng.randrange(2)]
+
+    for _ in range(20_000):
+        while arrivals and rng.random() < 0.4:
+            arrivals -= 1
+            length = rng.randint(1, scheduler.capacity)
+            prompt = [*rng.choice(stems)[: length - 1], rng.randrange(2)]
+            goals[bench.add(prompt, rng.choice("ab"))] = rng.randint(length, scheduler.capacity)
+        for sequence in goals:
+            sequence.ahead = None if rng.random() < 0.1 else rng.choices(range(2), k=rng.choice([0, 0, 3]))
+        if rng.random() < 0.02:
+            scheduler.schedule()
+            scheduler.retract()
+        else:
+            bench.step(some_of_the_guesses_and_one_more)
+        for sequence in [each for each, goal in goals.items() if len(each.tokens) > goal or rng.random() < 0.003]:
+            scheduler.remove(sequence)
+            del goals[sequence]
+        bench.check_pages()
+        assert len(scheduler.running) <= seats
+        assert {*scheduler.running, *scheduler.waiting} == set(goals)
+        if not goals and not arrivals:
+            break
+    assert not goals
+    assert scheduler.pool.free == page_count
+
+
+@pytest.mark.parametrize("step_tokens", [16, 30, 1000])
+def test_a_burst_computes_its_common_start_once(step_tokens):
+    bench = Bench(page_count=80, step_tokens=step_tokens)
+    burst = [bench.add([*range(200), 1000 + number]) for number in range(8)]
+    while burst:
+        bench.step()
+        for sequence in [each for each in burst if len(each.tokens) > 201]:
+            bench.scheduler.remove(sequence)
+            burst.remove(sequence)
+    assert 208 <= bench.fed <= 220
+
+
+@pytest.mark.parametrize(
+    ("scope", "caching", "prompt", "cached"),
+    [
+        ("a", True, range(22), 20),
+        ("a", True, range(20), 16),  # The last token is always fed, for its logits.
+        ("a", True, [*range(9), 99, *range(10, 22)], 8),
+        ("a", True, [99, *range(1, 22)], 0),
+        ("b", True, range(22), 0),
+        ("a", False, range(22), 0),
+    ],
+)
+def test_a_finished_prompt_is_reused_for_equal_tokens_in_its_scope(scope, caching, prompt, cached):
+    bench = Bench(prefix_caching=caching)
+    first = bench.add(range(22), "a")
+    bench.first_token(first)
+    bench.scheduler.remove(first)
+    second = bench.add(prompt, scope)
+    bench.first_token(second)
+    assert second.cached_tokens == cached
+
+
+def test_a_prefix_is_evicted_from_its_end():
+    bench = Bench(page_count=8)
+    for prompt in (range(30), range(100, 114)):
+        sequence = bench.add(prompt)
+        bench.first_token(sequence)
+        bench.scheduler.remove(sequence)
+    again = bench.add(range(30))
+    bench.first_token(again)
+    assert again.cached_tokens == 16
+
+
+def test_a_long_prompt_holds_up_neither_streams_nor_short_prompts():
+    bench = Bench(page_count=200)
+    stream = bench.add([7])
+    long_ones = [bench.add(range(start, start + 300)) for start in (1000, 2000)]
+    assert bench.first_token(bench.add(range(14))) <= 3
+    before = len(stream.tokens)
+    steps = bench.first_token(long_ones[0])
+    assert len(stream.tokens) == before + steps
+
+
+def test_the_newest_is_preempted_and_guesses_preempt_nobody():
+    bench = Bench(page_count=6)
+    older, newer = bench.add(range(6)), bench.add(range(10, 16))
+    older.ahead = [5] * 20
+    while len(older.tokens) <= 12:
+        bench.step()
+        assert not bench.scheduler.preemptions
+    while not bench.scheduler.preemptions:
+        bench.step()
+    assert list(bench.scheduler.running) == [older]
+    assert list(bench.scheduler.waiting) == [newer]
+
+
+def test_scheduling_needs_no_torch():
+    code = "import sys, headrace.stages.decode.scheduler; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd="/", check=False).returncode == 0
