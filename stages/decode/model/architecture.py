@@ -1,0 +1,76 @@
+"""Refuses, from the configuration alone, what a paged cache of keys and values would get wrong."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from ....schemas.errors import SetupError
+from ...checkpoint import Checkpoint
+from .attention import AttentionLayer
+
+log = logging.getLogger(__name__)
+
+_SLIDING = "sliding_attention"
+_SERVED_LAYERS = {"full_attention", _SLIDING}
+
+
+def refusal(checkpoint: Checkpoint, reason: str) -> SetupError:
+    named = checkpoint.config.get("architectures") or [checkpoint.config.get("model_type") or "without a name"]
+    return SetupError(f"the architecture {named[0]} of the model {checkpoint.name} cannot be served: {reason}")
+
+
+def read_config(checkpoint: Checkpoint, max_model_len: int) -> Any:
+    if checkpoint.config.get("quantization_config"):
+        raise SetupError(f"the model {checkpoint.name} is quantized; use a checkpoint with 16-bit or 32-bit weights")
+    if checkpoint.config.get("model_type") not in CONFIG_MAPPING:
+        raise refusal(checkpoint, "transformers does not define it, and a checkpoint's own code is never run")
+    try:
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:
+        log.debug("the configuration failed to load", exc_info=True)
+        raise refusal(checkpoint, "transformers rejects its config.json") from error
+    if reason := _obstacle(config, max_model_len):
+        raise refusal(checkpoint, reason)
+    return config
+
+
+def windows_agree(text_config: Any, layers: Sequence[AttentionLayer], max_model_len: int) -> bool:
+    """A few models put their window in the mask alone, where our attention never learns of it."""
+    window = getattr(text_config, "sliding_window", None)
+    if not window or window >= max_model_len:
+        return True
+    kinds = getattr(text_config, "layer_types", None) or [_SLIDING] * len(layers)
+    return [kind == _SLIDING for kind in kinds] == [bool(layer.window) for layer in layers]
+
+
+def _obstacle(config: Any, max_model_len: int) -> str | None:
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "it is not a decoder-only language model"
+    definition = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    text = config.get_text_config()
+    if others := set(getattr(text, "layer_types", None) or ()) - _SERVED_LAYERS:
+        return f"it has {', '.join(sorted(others))} layers"
+    if not definition.is_backend_compatible():
+        return "its attention cannot be replaced"
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        return "its attention is not causal"
+    if getattr(text, "index_topk", max_model_len) < max_model_len:
+        return "its attention is sparse"
+    if getattr(text, "attn_temperature_tuning", False):
+        return "it scales attention by a token's place in the batch"
+    if (limit := _fixed_rotary_limit(text)) and max_model_len > limit:
+        return f"its rotary frequencies change beyond {limit} tokens; set --max-model-len {limit} or less"
+    return None
+
+
+def _fixed_rotary_limit(text: Any) -> int | None:
+    """Past this length the frequencies follow the longest sequence in the batch, and cached keys go stale."""
+    parameters = getattr(text, "rope_parameters", None) or {}
+    for rope in (parameters, *(each for each in parameters.values() if isinstance(each, dict))):
+        if rope.get("rope_type") == "longrope":
+            return int(rope["original_max_position_embeddings"])
+        if rope.get("rope_type") == "dynamic":
+            return int(text.max_position_embeddings)
+    return None

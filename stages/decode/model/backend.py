@@ -1,0 +1,55 @@
+"""What differs from one device to the next. The base class does everything with plain torch operators."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .attention import AttentionLayer, PagedCache, run_decoder
+from .packing import PackedBatch
+from .plain_cache import PlainCache
+
+Step = Callable[[PackedBatch], Tensor]
+"""Runs a batch through the decoder and returns the hidden states of its outputs."""
+
+
+class Backend(ABC):
+    device: torch.device
+    weight_dtype: torch.dtype
+    """What the weights are loaded as."""
+    dtype: torch.dtype
+    """Of activations and the cache."""
+    cache_share: float
+    """How much of the free memory the cache takes by default."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def step_tokens(self, weight_count: int) -> int:
+        """The token budget of a step, for a decoder with so many weights."""
+
+    def prepare(self, model: nn.Module) -> None:
+        """Make a freshly loaded model ready to run on the device."""
+        model.to(self.device)
+
+    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
+        return PlainCache(layers, page_count, self.device, self.dtype)
+
+    def create_step(self, decoder: nn.Module, layers: Sequence[AttentionLayer], cache: PagedCache, length: int) -> Step:
+        """`length` is the longest sequence that the step will be given."""
+
+        def step(batch: PackedBatch) -> Tensor:
+            tokens, positions = torch.tensor([batch.tokens, batch.positions], device=self.device)
+            return run_decoder(decoder, tokens, positions, cache.begin(batch), len(layers))[batch.outputs]
+
+        return step
+
+    def project(self, head: nn.Module, hidden: Tensor, tokens: Tensor | None) -> Tensor:
+        """Apply the output layer, or just its rows `tokens`."""
+        if tokens is not None and isinstance(head, nn.Linear):
+            return functional.linear(hidden, head.weight[tokens], None if head.bias is None else head.bias[tokens])
+        logits: Tensor = head(hidden)
+        return logits if tokens is None else logits[:, tokens]

@@ -1,0 +1,54 @@
+"""Reads a checkpoint's weights into transformers' definition of the model."""
+
+import logging
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
+
+from ....schemas.errors import SetupError
+from ...checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def read_weights(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
+    disable_progress_bar()
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder,
+            config=config,
+            dtype=dtype,
+            attn_implementation="eager",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except Exception as error:
+        log.debug("the weights failed to load", exc_info=True)
+        raise SetupError(
+            f"the weights of the model {checkpoint.name} are missing, damaged or unlike its config.json "
+            f"({type(error).__name__})"
+        ) from error
+    # transformers would go on with random numbers in their place.
+    if missing := sorted(report["missing_keys"]):
+        raise SetupError(f"the model {checkpoint.name} lacks {len(missing)} of its weights, among them {missing[0]}")
+    return model.eval().requires_grad_(False)
+
+
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """The type of most of the weights. It is read from the files, as config.json is often wrong about it."""
+    counts: Counter[str] = Counter()
+    try:
+        for file in checkpoint.folder.glob("model*.safetensors"):
+            with safe_open(file, "pt") as tensors:
+                for tensor in map(tensors.get_slice, tensors.keys()):
+                    counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    except (OSError, SafetensorError):
+        raise SetupError(f"the weights of the model {checkpoint.name} are damaged; download them again") from None
+    commonest = max(counts, key=counts.__getitem__, default="F32")
+    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(commonest, torch.float32)

@@ -1,0 +1,94 @@
+"""The paged model against plain float32 transformers."""
+
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from headrace.stages.decode.batch import Row
+from headrace.stages.decode.model import ModelOptions, load_model
+from support.tiny import VOCABULARY_SIZE, build_checkpoint
+
+OPTIONS = ModelOptions(device="cpu", max_model_len=256, threads=2)
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+CHECKPOINTS = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama-float16-biased": ("llama", {"dtype": "float16", "attention_bias": True, "mlp_bias": True}),
+    "llama-float32": ("llama", {"dtype": "float32"}),
+    "llama-odd-heads": ("llama", {"hidden_size": 40}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS),
+    "mistral": ("mistral", {}),
+    "gemma2": ("gemma2", {}),
+    "gemma3": ("gemma3_text", {"hidden_size": 72}),
+    "gpt-oss": ("gpt_oss", {}),
+    "granite": ("granite", {"logits_scaling": 4.0, "residual_multiplier": 0.5}),
+    "phi3": ("phi3", {}),
+}
+
+
+def reference(checkpoint):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32, attn_implementation="eager")
+    model.requires_grad_(False)
+    return lambda tokens: model(torch.tensor([tokens])).logits[0]
+
+
+def random_tokens(rng, count):
+    return [rng.randrange(VOCABULARY_SIZE) for _ in range(count)]
+
+
+def run_in_chunks(model, sequences, rng):
+    """The logits of every position, from steps that mix chunks of all sizes over scattered pages."""
+    free = rng.sample(range(model.page_count), 16 * len(sequences))
+    tables = [free[index :: len(sequences)] for index in range(len(sequences))]
+    found = [[] for _ in sequences]
+    while unfinished := [index for index, tokens in enumerate(sequences) if len(found[index]) < len(tokens)]:
+        rng.shuffle(unfinished)
+        rows = []
+        for index in unfinished:
+            start = len(found[index])
+            chunk = sequences[index][start : start + rng.choice([1, 1, 3, 16, 41, 150])]
+            rows.append(Row(chunk, start, tables[index], len(chunk)))
+        logits = model.logits(model.forward(rows)).split([row.outputs for row in rows])
+        for index, part in zip(unfinished, logits, strict=True):
+            found[index].extend(part)
+    return [torch.stack(each) for each in found]
+
+
+@pytest.fixture(scope="module", params=CHECKPOINTS)
+def checkpoint(request, tmp_path_factory):
+    model_type, config = CHECKPOINTS[request.param]
+    return build_checkpoint(tmp_path_factory.mktemp("model"), model_type, **config)
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    return load_model(checkpoint, OPTIONS)
+
+
+def test_ragged_chunks_give_transformers_logits(checkpoint, model):
+    rng = random.Random(0)
+    sequences = [random_tokens(rng, count) for count in (1, 16, 17, 65, 200)]
+    expected = map(reference(checkpoint), sequences)
+    for found, wanted in zip(run_in_chunks(model, sequences, rng), expected, strict=True):
+        torch.testing.assert_close(found, wanted, atol=2e-4, rtol=1e-4)
+
+
+def test_a_row_reads_a_prefix_that_a_later_row_writes_in_the_same_step(checkpoint, model):
+    rng = random.Random(1)
+    prefix, tail = random_tokens(rng, 80), random_tokens(rng, 5)
+    hidden = model.forward([Row(tail, 80, [4, 3, 2, 1, 0, 7], 2), Row(prefix, 0, [4, 3, 2, 1, 0], 0)])
+    torch.testing.assert_close(model.logits(hidden), reference(checkpoint)(prefix + tail)[-2:], atol=2e-4, rtol=1e-4)
+
+
+def test_a_subset_of_logits_equals_those_columns(model):
+    hidden = model.forward([Row([5, 6, 7], 0, [0], 2)])
+    tokens = torch.tensor([319, 0, 33, 32, 33])
+    torch.testing.assert_close(model.logits(hidden, tokens), model.logits(hidden)[:, tokens])
+    assert model.logits(hidden, tokens[:0]).shape == (2, 0)
+
+
+def test_a_step_without_outputs_returns_no_states(model):
+    assert len(model.forward([Row([5, 6, 7], 0, [0], 0)])) == 0
