@@ -5,6 +5,9 @@ from typing import Any, Literal
 from .base import Value
 from .grammar import Constraint
 
+Start = Literal["undecided", "reasoning", "closed", "answer"]
+"""`closed`: reasoning is over, but the whitespace or wrapper that leads to the answer may still come."""
+
 
 class Tool(Value):
     name: str
@@ -14,7 +17,9 @@ class Tool(Value):
 
 
 class Turn(Value):
-    start: Literal["reasoning", "answer", "undecided"] = "answer"
+    start: Start = "answer"
+    trim_start: bool = False
+    """Whether whitespace before a free answer is the tokenizer's or the family's, and not the model's own."""
     thinking_token_budget: int | None = None
     min_answer_tokens: int = 0
     answer: Constraint | None = None

@@ -72,17 +72,31 @@ class Checkpoint:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        tokenizer = self._load_tokenizer()
+        tokenizer = self.tokenizer
         size = self.config.get("vocab_size") or tokenizer.get_vocab_size()
         return build_vocabulary(tokenizer, size=size, end_tokens=self._end_tokens(tokenizer))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = self._load_tokenizer()
+        # Some files keep the settings of the training run.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """`bos_token` and its like, which chat templates read."""
+        declared = [*self._read_json("special_tokens_map.json").items(), *self.tokenizer_config.items()]
+        texts = [(name, value.get("content") if isinstance(value, dict) else value) for name, value in declared]
+        return {name: text for name, text in texts if name.endswith("_token") and isinstance(text, str)}
 
     def _end_tokens(self, tokenizer: Tokenizer) -> set[int]:
         # The three sources often disagree, and a turn that misses its end token never stops: take them all.
         tokens: set[int] = set()
         for declared in (self.config.get("eos_token_id"), self.generation_config.get("eos_token_id")):
             tokens.update([declared] if isinstance(declared, int) else declared or ())
-        named = self.tokenizer_config.get("eos_token") or self._read_json("special_tokens_map.json").get("eos_token")
-        text = named["content"] if isinstance(named, dict) else named
+        text = self.special_tokens.get("eos_token")
         if text and (token := tokenizer.token_to_id(text)) is not None:
             tokens.add(token)
         if not tokens:

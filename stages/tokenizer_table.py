@@ -27,7 +27,7 @@ def build_vocabulary(tokenizer: Tokenizer, *, size: int, end_tokens: Iterable[in
     for each in added:
         pieces[each["id"]] = each["content"].encode()
     adds_prefix_space = _remove_prefix_space(spec)
-    plain = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+    plain = Tokenizer.from_str(json.dumps(spec)) if adds_prefix_space else tokenizer
     return Vocabulary(
         pieces=tuple(pieces),
         added={each["content"]: each["id"] for each in added},

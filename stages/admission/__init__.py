@@ -1,1 +1,5 @@
 """Admission: a validated request becomes a job."""
+
+from .admission import Admission
+
+__all__ = ["Admission"]

@@ -1,1 +1,5 @@
-"""Detokenize: tokens become events and a checked result."""
+"""Tokens to events: reasoning, content and tool calls, at a constant cost a token."""
+
+from .detokenizer import Detokenizer
+
+__all__ = ["Detokenizer"]

@@ -1,0 +1,74 @@
+"""Tokens and markers as strings of symbols, so that one matcher serves special tokens and plain text.
+
+A symbol is a character. Those below 256 are bytes; each of the others stands for one whole token.
+"""
+
+import re
+from collections.abc import Iterable
+
+from .vocabulary import Vocabulary
+
+END = "\uffff"
+"""Any token that ends the turn."""
+_NOTHING = "\ufffe"
+_FIRST_TOKEN = 0x10000
+
+
+def as_symbols(text: str) -> str:
+    return text.encode().decode("latin-1")
+
+
+def as_bytes(symbols: str) -> bytes:
+    return symbols.encode("latin-1")
+
+
+class Alphabet:
+    def __init__(self, vocabulary: Vocabulary, markers: Iterable[str]) -> None:
+        """Control tokens, and the added tokens that stand in `markers`, get symbols of their own."""
+        markers = list(markers)
+        self.vocabulary = vocabulary
+        named = {
+            token for text, token in vocabulary.added.items() if text.strip() and any(text in each for each in markers)
+        }
+        self.end_tokens = vocabulary.end_tokens - named
+        self.whole = {token: chr(_FIRST_TOKEN + token) for token in named | vocabulary.control}
+        self.whole |= dict.fromkeys(self.end_tokens, END)
+        self._by_text = {text: self.whole[token] for text, token in vocabulary.added.items() if token in named}
+        self._named = re.compile("|".join(map(re.escape, sorted(self._by_text, key=len, reverse=True))) or "(?!)")
+        self._spelled = {
+            ord(symbol): vocabulary.pieces[token].decode("latin-1") for token, symbol in self.whole.items()
+        }
+        self._spelled |= {ord(END): "", ord(_NOTHING): ""}
+        self._visible = self._spelled | {_FIRST_TOKEN + token: "" for token in vocabulary.control}
+
+    def of_token(self, token: int) -> str:
+        """Never empty, so that the tokens behind a held tail are as few as its symbols."""
+        return self.whole.get(token) or self.vocabulary.pieces[token].decode("latin-1") or _NOTHING
+
+    def of_marker(self, marker: str) -> str:
+        symbols, done = "", 0
+        for match in self._named.finditer(marker):
+            symbols += as_symbols(marker[done : match.start()]) + self._by_text[match[0]]
+            done = match.end()
+        return symbols + as_symbols(marker[done:])
+
+    def spelled(self, symbols: str) -> str:
+        """As bytes alone, control tokens included."""
+        return symbols if symbols.isascii() else symbols.translate(self._spelled)
+
+    def visible(self, symbols: str) -> str:
+        """As bytes alone, without control tokens."""
+        return symbols if symbols.isascii() else symbols.translate(self._visible)
+
+    def starts_with_control(self, symbols: str) -> bool:
+        return bool(symbols) and ord(symbols[0]) - _FIRST_TOKEN in self.vocabulary.control
+
+    def tokens_with(self, wanted: Iterable[str]) -> frozenset[int]:
+        """The tokens that contain any of these symbols. It reads the whole vocabulary, so keep the result."""
+        wanted = set(wanted)
+        found = {token for token, symbol in self.whole.items() if symbol in wanted}
+        if plain := as_bytes("".join(symbol for symbol in wanted if ord(symbol) < 256)):
+            search = re.compile(b"[%s]" % re.escape(plain)).search
+            pieces = enumerate(self.vocabulary.pieces)
+            found.update(token for token, piece in pieces if search(piece) and token not in self.whole)
+        return frozenset(found)

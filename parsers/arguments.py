@@ -1,0 +1,108 @@
+"""One argument of a format that leaves strings unquoted, as JSON. Only the schema tells `42` from `"42"`."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .scanner import BLANKS
+
+_DECLARED_TYPE = re.compile(r'type="(\w+)"')
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Some chat templates write these.
+_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+_EXACT = ("enum", "const", "pattern", "format")
+_MAX_BRANCHES = 256
+
+
+class ValueReader:
+    """Streams what can only be a free string. Any other value is written once it is whole."""
+
+    def __init__(
+        self, schema: dict[str, Any], key: str, *, head: str, padding: str, write: Callable[[str], None]
+    ) -> None:
+        branches = list(_branches([_property(each, key) for each in _branches([schema], schema)], schema))
+        declared = _DECLARED_TYPE.search(head)
+        self._types = {declared[1]} if declared else {name for each in branches for name in _types(each)}
+        self._listed = [value for each in branches for value in _values(each)]
+        self._exact = any(keyword in each for each in branches for keyword in _EXACT)
+        self._streams = self._types == {"string"} and not self._exact
+        self._padding = padding
+        self._write = write
+        self._held: list[str] = []
+        self._begun = False
+        if self._streams:
+            write('"')
+
+    def feed(self, text: str) -> None:
+        if not self._streams:
+            self._held.append(text)
+            return
+        text = "".join(self._held) + text if self._begun else text.removeprefix(self._padding)
+        body = text.removesuffix(self._padding)
+        self._begun, self._held = True, [text[len(body) :]]
+        self._write(_quote(body)[1:-1])
+
+    def close(self) -> None:
+        self._write('"' if self._streams else self._convert("".join(self._held)))
+
+    def _convert(self, raw: str) -> str:
+        text = raw.removeprefix(self._padding).removesuffix(self._padding)
+        bare = raw.strip(BLANKS)
+        if text in self._listed:
+            return _quote(text)
+        may_be_string = not self._types or "string" in self._types
+        literal = bare if may_be_string else _PYTHON_WORDS.get(bare, bare)
+        kind = _type_of(literal)
+        if kind and (not self._types or kind in self._types or (kind == "integer" and "number" in self._types)):
+            return literal
+        if kind and not may_be_string:
+            return literal
+        return _quote(bare if self._exact else text)
+
+
+def _quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _type_of(text: str) -> str | None:
+    """The JSON type that `text` spells, unless that is a string."""
+    try:
+        return _TYPE_NAMES.get(type(json.loads(text, parse_constant=str)))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _property(schema: dict[str, Any], key: str) -> Any:
+    properties = schema.get("properties")
+    return properties[key] if isinstance(properties, dict) and key in properties else schema.get("additionalProperties")
+
+
+def _values(schema: dict[str, Any]) -> list[Any]:
+    listed = schema.get("enum")
+    return [schema["const"]] if "const" in schema else listed if isinstance(listed, list) else []
+
+
+def _types(schema: dict[str, Any]) -> list[str]:
+    declared = schema.get("type")
+    names = declared if isinstance(declared, list) else [declared]
+    names = [*names, *(_TYPE_NAMES.get(type(value), "string") for value in _values(schema))]
+    return [name for name in (*names, "null" if schema.get("nullable") else None) if isinstance(name, str)]
+
+
+def _branches(schemas: list[Any], root: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """These schemas and all that they refer to or combine."""
+    seen: set[int] = set()
+    while schemas and len(seen) < _MAX_BRANCHES:
+        schema = schemas.pop()
+        if not isinstance(schema, dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        yield schema
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(schema.get(keyword), list):
+                schemas += schema[keyword]
+        if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+            target: Any = root
+            for step in reference.split("/")[1:]:
+                target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            schemas.append(target)

@@ -1,0 +1,110 @@
+"""Reads a whole turn: reasoning, the answer up to a stop string, the text of tool calls, and how it ends."""
+
+import copy
+from typing import Literal, Self
+
+from ..schemas.job import Job
+from .alphabet import as_symbols
+from .dialect import Dialect
+from .machine import Part, ReasoningMachine, Text
+from .phases import THINKING
+from .scanner import Scanner
+
+
+class TurnReader:
+    def __init__(self, job: Job, dialect: Dialect) -> None:
+        turn, self._sampling = job.turn, job.sampling
+        self.gated = bool(job.grammar or job.constraint or turn.answer or turn.tools)
+        """Whether a grammar holds what follows reasoning."""
+        self.free_text = not self.gated or bool(turn.tools and not turn.answer and not turn.tool_required)
+        """Whether the answer may be any text. Only then can a stop string or stop token cut it."""
+        table = dialect.table(gated=self.gated, tools=bool(turn.tools))
+        self.machine = ReasoningMachine(table, turn, max_tokens=job.sampling.max_tokens, verbatim=not self.free_text)
+        self.finish: Literal["stop", "length"] | None = None
+        self.calling = False
+        names = [tool.name for tool in turn.tools]
+        self._openers = Scanner(map(as_symbols, dialect.tools.openers(names) if dialect.tools and names else ()))
+        self._stops = Scanner([*self._openers.markers, *map(as_symbols, job.sampling.stop)])
+        self._stop_tokens = frozenset(job.sampling.stop_token_ids)
+        self._held = ""
+        self._may_call = bool(names)
+        self._cut = False
+
+    def snapshot(self) -> Self:
+        twin = copy.copy(self)
+        twin.machine = copy.copy(self.machine)
+        return twin
+
+    def skip(self, token: int) -> bool:
+        """Take a token if it is a plain piece of reasoning that changes nothing else. Otherwise `feed` it."""
+        return token not in self._stop_tokens and self.finish is None and self.machine.skip(token)
+
+    def feed(self, token: int) -> list[Part]:
+        if self.finish:
+            return []
+        machine = self.machine
+        is_end = token in machine.table.alphabet.end_tokens
+        if token in self._stop_tokens and not is_end and self._stop_token_counts():
+            machine.generated += 1
+            machine.released = ()
+            self.finish = "stop"
+            return []
+        parts = self._split(machine.feed(token))
+        if is_end and (self.gated or not self._sampling.ignore_eos or token in self._stop_tokens):
+            self.finish = "stop"
+        elif not self.finish and machine.generated >= self._sampling.max_tokens:
+            self.finish = "length"
+        return parts
+
+    def flush(self) -> list[Part]:
+        """Give up what is held back: nothing more will come."""
+        parts = self._split(self.machine.flush())
+        if self._held:
+            parts.append(Text("answer", self._held))
+        self._held = ""
+        return parts
+
+    def _stop_token_counts(self) -> bool:
+        if self.machine.forced or self.machine.generated < self._sampling.min_tokens:
+            return False
+        return not self.gated or (self.free_text and not self.calling and self.machine.rules.phase not in THINKING)
+
+    def _split(self, parts: list[Part]) -> list[Part]:
+        if not self._stops.markers:
+            return parts
+        split: list[Part] = []
+        for part in parts:
+            if not isinstance(part, Text) or part.channel != "answer":
+                split.append(part)
+            elif self.calling:
+                split.append(Text("calls", part.symbols))
+            else:
+                text, self._held = self._held + part.symbols, ""
+                split += self._read_free(text) if self.free_text else self._read_constrained(text)
+        return [part for part in split if not isinstance(part, Text) or part.symbols]
+
+    def _read_free(self, text: str) -> list[Text]:
+        if self._cut:
+            return []
+        # Stop strings wait for `min_tokens`.
+        scanner = self._stops if self.machine.generated > self._sampling.min_tokens else self._openers
+        before, marker, rest = scanner.split(text)
+        if marker is None:
+            self._held = rest
+        elif marker in self._openers.markers:
+            self.calling = True
+            return [Text("answer", before), Text("calls", marker + rest)]
+        else:
+            self.finish, self._cut = "stop", True
+        return [Text("answer", before)]
+
+    def _read_constrained(self, text: str) -> list[Text]:
+        """The turn is either calls or an answer, and an answer may quote the opener."""
+        if self._may_call and self._openers.leading(text):
+            self.calling = True
+            return [Text("calls", text)]
+        if self._may_call and self._openers.may_become(text):
+            self._held = text
+            return []
+        self._may_call = False
+        return [Text("answer", text)]

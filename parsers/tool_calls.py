@@ -1,0 +1,113 @@
+"""Turns the text of tool calls into names and JSON arguments, piece by piece.
+
+A grammar has already held the text to its format, so the parser finds its way and checks nothing.
+Its steps are written as one generator, which waits at each `yield` for more text.
+"""
+
+import json
+import re
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple
+
+from ..schemas.turn import Tool
+from .arguments import ValueReader
+from .scanner import Scanner
+from .tool_formats import KeyValueSyntax, ToolFormat
+
+_NOT_IN_NAME = re.compile(r"[^A-Za-z0-9_.-]")
+_JSON_SIGN = re.compile(r'["\\{}]')
+_Steps = Generator[None, None, Any]
+
+
+class CallPiece(NamedTuple):
+    name: str | None
+    """Set on the piece that starts a call."""
+    arguments: str
+
+
+class CallParser:
+    def __init__(self, format: ToolFormat, tools: Iterable[Tool]) -> None:
+        self.whole = False
+        """Whether there are calls, and the arguments of the last one are closed."""
+        self._format = format
+        self._schemas = {tool.name: tool.parameters for tool in tools}
+        self._text = ""
+        self._pieces: list[CallPiece] = []
+        self._steps = self._read_calls()
+
+    def feed(self, text: str) -> list[CallPiece]:
+        self._text += text
+        next(self._steps)
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _read_calls(self) -> _Steps:
+        format = self._format
+        while True:
+            yield from self._until([format.before_name or format.opener])
+            self.whole = False
+            while not (end := _NOT_IN_NAME.search(self._text)):
+                yield
+            name, self._text = self._text[: end.start()], self._text[end.start() :]
+            self._pieces.append(CallPiece(name, ""))
+            if format.key_values:
+                yield from self._read_key_values(format.key_values, self._schemas.get(name, {}))
+            else:
+                yield from self._read_object()
+            self.whole = True
+
+    def _read_object(self) -> _Steps:
+        yield from self._until(["{"])
+        self._write("{")
+        depth, in_string, start = 1, False, 0
+        while depth:
+            sign = _JSON_SIGN.search(self._text, start)
+            if sign is None:
+                start = max(start - len(self._text), 0)  # Above 0 where a backslash ended the piece.
+                self._write(self._text)
+                self._text = ""
+                yield
+                continue
+            start = sign.end()
+            if sign[0] == "\\":
+                start += 1
+            elif sign[0] == '"':
+                in_string = not in_string
+            elif not in_string:
+                depth += 1 if sign[0] == "{" else -1
+        self._write(self._text[:start])
+        self._text = self._text[start:]
+
+    def _read_key_values(self, syntax: KeyValueSyntax, schema: dict[str, Any]) -> _Steps:
+        self._write("{")
+        comma = ""
+        while (yield from self._until([syntax.before_key, self._format.after_call.strip()])) == syntax.before_key:
+            key_pieces: list[str] = []
+            head: list[str] = []
+            yield from self._until([syntax.after_key], key_pieces.append)
+            if syntax.before_value:
+                yield from self._until([syntax.before_value], head.append)
+            key = "".join(key_pieces)
+            if syntax.after_key == '"':
+                key = key.replace("&quot;", '"').replace("&amp;", "&")
+            self._write(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
+            value = ValueReader(schema, key, head="".join(head), padding=syntax.padding, write=self._write)
+            yield from self._until([syntax.after_value], value.feed)
+            value.close()
+            comma = ", "
+        self._write("}")
+
+    def _until(self, markers: list[str], take: Callable[[str], None] | None = None) -> _Steps:
+        """Pass the text before the next of `markers` to `take`, and return that marker."""
+        scanner = Scanner(markers)
+        while True:
+            before, marker, self._text = scanner.split(self._text)
+            if take and before:
+                take(before)
+            if marker:
+                return marker
+            yield
+
+    def _write(self, arguments: str) -> None:
+        if arguments:
+            self._pieces.append(CallPiece(None, arguments))

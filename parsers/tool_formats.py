@@ -1,0 +1,156 @@
+"""How each model family writes tool calls. The grammar and the parser read the same row, so they agree."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyValueSyntax:
+    """Arguments written one element each, with strings unquoted."""
+
+    style: str
+    """xgrammar's name for it."""
+    before_key: str
+    after_key: str
+    before_value: str
+    """What ends the element's head. Between `after_key` and this stands nothing, whitespace or a type."""
+    after_value: str
+    padding: str = ""
+    """Written on both sides of a value, and no part of it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    """Calls read: opener, call (separator, call)*, closer. A call: name, after_name, arguments, after_call."""
+
+    name: str
+    opener: str
+    """Where free text turns into calls. Empty where only a call's own head tells it from text."""
+    before_name: str
+    after_name: tuple[str, ...]
+    """Its spellings. `#` stands for the call's number."""
+    after_call: str = ""
+    separator: str | None = None
+    """None where a turn holds one call at most."""
+    closer: str = ""
+    key_values: KeyValueSyntax | None = None
+    """None where the arguments are one JSON object."""
+    loose_newlines: bool = False
+    """Whether a newline before `after_call` and `separator` is optional."""
+    implicit: tuple[str, ...] = ()
+    """Each of these ends reasoning, and stands for the opener."""
+    in_header: bool = False
+    """Whether `implicit` counts in a message's header alone, and not in the text of reasoning."""
+    past_call_id: str | None = None
+    """The id that the model expects a past call to have, where its template shows ids."""
+
+    def openers(self, tools: list[str]) -> list[str]:
+        return [self.opener] if self.opener else [self.before_name + tool + self.after_name[0] for tool in tools]
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        fixed = (self.opener, self.before_name, self.after_call, self.separator or "", self.closer)
+        return (*fixed, *self.after_name, *self.implicit)
+
+
+_BUILT_IN = (
+    ToolFormat(
+        name="hermes",
+        opener="<tool_call>",
+        before_name='\n{"name": "',
+        after_name=('", "arguments": ',),
+        after_call="}\n</tool_call>",
+        separator="\n<tool_call>",
+        implicit=("<tool_call>",),
+    ),
+    ToolFormat(
+        name="qwen3_xml",
+        opener="<tool_call>",
+        before_name="\n<function=",
+        after_name=(">\n",),
+        after_call="\n</function>\n</tool_call>",
+        separator="\n<tool_call>",
+        loose_newlines=True,
+        key_values=KeyValueSyntax(
+            style="qwen_xml",
+            before_key="<parameter=",
+            after_key=">",
+            before_value="",
+            after_value="</parameter>",
+            padding="\n",
+        ),
+        implicit=("<tool_call>",),
+    ),
+    ToolFormat(
+        name="glm45",
+        opener="<tool_call>",
+        before_name="",
+        after_name=("", "\n"),
+        after_call="</tool_call>",
+        separator="\n<tool_call>",
+        loose_newlines=True,
+        key_values=KeyValueSyntax(
+            style="glm_xml",
+            before_key="<arg_key>",
+            after_key="</arg_key>",
+            before_value="<arg_value>",
+            after_value="</arg_value>",
+        ),
+        implicit=("<tool_call>",),
+    ),
+    ToolFormat(
+        name="openai",
+        # A call is a message of its own, so one that follows text has to end that text's message first.
+        opener="<|end|><|start|>assistant to=",
+        before_name="functions.",
+        after_name=tuple(
+            f"{channel}{kind}<|message|>"
+            for channel in ("", "<|channel|>commentary")
+            for kind in (" <|constrain|>json", "<|constrain|>json", " json", "")
+        ),
+        implicit=("to=", "<|channel|>commentary to=", "<|channel|>analysis to="),
+        in_header=True,
+    ),
+    ToolFormat(
+        name="deepseek_v31",
+        opener="<｜tool▁calls▁begin｜>",
+        before_name="<｜tool▁call▁begin｜>",
+        after_name=("<｜tool▁sep｜>",),
+        after_call="<｜tool▁call▁end｜>",
+        separator="",
+        closer="<｜tool▁calls▁end｜>",
+        implicit=("<｜tool▁calls▁begin｜>",),
+    ),
+    ToolFormat(
+        name="kimi_k2",
+        opener="<|tool_calls_section_begin|>",
+        before_name="<|tool_call_begin|>functions.",
+        after_name=(":#<|tool_call_argument_begin|>",),
+        after_call="<|tool_call_end|>",
+        separator="",
+        closer="<|tool_calls_section_end|>",
+        implicit=("<|tool_calls_section_begin|>",),
+        past_call_id="functions.{name}:{number}",
+    ),
+    ToolFormat(
+        name="kimi_k3",
+        opener="<|close|>response<|sep|><|open|>tools<|sep|>",
+        before_name='<|open|>call tool="',
+        after_name=('" index="#"<|sep|>',),
+        after_call="<|close|>call<|sep|>",
+        separator="",
+        closer="<|close|>tools<|sep|>",
+        key_values=KeyValueSyntax(
+            style="kimi_k3_xml",
+            before_key='<|open|>argument key="',
+            after_key='"',
+            before_value="<|sep|>",
+            after_value="<|close|>argument<|sep|>",
+        ),
+        implicit=("<|open|>tools<|sep|>",),
+    ),
+    ToolFormat(
+        name="llama3_json", opener="", before_name='{"name": "', after_name=('", "parameters": ',), after_call="}"
+    ),
+)
+
+TOOL_FORMATS = {each.name: each for each in _BUILT_IN}

@@ -1,0 +1,96 @@
+"""The structural tag that holds a turn with tools: everything that may follow reasoning."""
+
+import json
+from typing import Any
+
+from ..schemas.errors import RequestError
+from ..schemas.grammar import Constraint, JsonLayout
+from ..schemas.turn import Tool, Turn
+from .tool_formats import ToolFormat
+from .vocabulary import Vocabulary
+
+Node = dict[str, Any]
+
+
+def turn_constraint(turn: Turn, format: ToolFormat, vocabulary: Vocabulary, layout: JsonLayout) -> Constraint:
+    calls = _calls(turn, format)
+    if turn.tool_required:
+        whole = calls
+    elif turn.answer:
+        whole = _one_of([calls, _answer(turn.answer)])
+    else:
+        markup = [
+            text
+            for text, token in vocabulary.added.items()
+            if token in vocabulary.control and any(text in each for each in format.texts)
+        ]
+        openers = format.openers([tool.name for tool in turn.tools])
+        text = {"type": "any_text", "excludes": list(dict.fromkeys([*openers, *markup]))}
+        whole = _sequence(text, _optional(calls))
+    source = json.dumps({"type": "structural_tag", "format": whole}, ensure_ascii=False)
+    return Constraint(kind="structural_tag", source=source, param="tools", layout=layout, composed=True)
+
+
+def _calls(turn: Turn, format: ToolFormat) -> Node:
+    call = _sequence(
+        format.before_name, _one_of([_call(tool, format) for tool in turn.tools]), *_padded(format, format.after_call)
+    )
+    if not turn.parallel_tool_calls or format.separator is None:
+        return _sequence(format.opener, call, format.closer)
+    more = {"type": "star", "content": _sequence(*_padded(format, format.separator), call)}
+    return _sequence(format.opener, call, more, format.closer)
+
+
+def _padded(format: ToolFormat, text: str) -> list[Node | str]:
+    """Between elements, versions of one family differ in whether they write a newline."""
+    if format.loose_newlines:
+        return [_optional(_text("\n")), text.removeprefix("\n")]
+    return [text]
+
+
+def _call(tool: Tool, format: ToolFormat) -> Node:
+    style = format.key_values.style if format.key_values else "json"
+    arguments = {"type": "json_schema", "json_schema": tool.parameters, "style": style}
+    after_name = [_numbered(spelling) for spelling in format.after_name if spelling]
+    head = _optional(_one_of(after_name)) if "" in format.after_name else _one_of(after_name)
+    return _sequence(tool.name, head, arguments | {"param": tool.param, "tool": tool.name})
+
+
+def _numbered(spelling: str) -> Node:
+    before, number, after = spelling.partition("#")
+    return _sequence(before, {"type": "regex", "pattern": "[0-9]{1,6}"}, after) if number else _text(spelling)
+
+
+def _answer(constraint: Constraint) -> Node:
+    blame = {"param": constraint.param}
+    if constraint.kind == "regex":
+        return {"type": "regex", "pattern": constraint.source, **blame}
+    if constraint.kind == "grammar":
+        return {"type": "grammar", "grammar": constraint.source, **blame}
+    try:
+        value = json.loads(constraint.source)
+    except (ValueError, RecursionError):
+        message = f"`{constraint.param}` is a string that does not hold JSON."
+        raise RequestError("grammar_invalid", "admission", message, constraint.param) from None
+    if constraint.kind == "choice":
+        return _one_of([_text(choice) for choice in value])
+    return {"type": "json_schema", "json_schema": value, **blame}
+
+
+def _text(value: str) -> Node:
+    return {"type": "const_string", "value": value}
+
+
+def _sequence(*elements: Node | str) -> Node:
+    return {
+        "type": "sequence",
+        "elements": [_text(each) if isinstance(each, str) else each for each in elements if each],
+    }
+
+
+def _one_of(elements: list[Node]) -> Node:
+    return elements[0] if len(elements) == 1 else {"type": "or", "elements": elements}
+
+
+def _optional(content: Node) -> Node:
+    return {"type": "optional", "content": content}

@@ -1,0 +1,76 @@
+"""Joins a request's prompt, sampling and tools into a job, and refuses what does not fit together."""
+
+from ...parsers.dialect import Dialect
+from ...parsers.tool_grammar import turn_constraint
+from ...schemas.errors import RequestError, invalid_request
+from ...schemas.job import Job
+from ...schemas.request import Request
+from ...schemas.turn import Turn
+from ..checkpoint import Checkpoint
+from .prompt import Prompt, PromptBuilder
+from .sampling import resolve_sampling, sampling_defaults
+from .thinking import thinking_switch
+from .tools import callable_tools
+
+
+class Admission:
+    def __init__(self, checkpoint: Checkpoint, dialect: Dialect, *, max_model_len: int) -> None:
+        self._dialect = dialect
+        self._max_model_len = max_model_len
+        self._prompts = PromptBuilder(checkpoint, dialect, max_model_len=max_model_len)
+        self._defaults = sampling_defaults(checkpoint.generation_config)
+
+    def admit(self, request: Request, *, seed: int) -> Job:
+        """`seed` serves where the request has none. Raises `RequestError`."""
+        dialect = self._dialect
+        tools = callable_tools(request)
+        prompt = self._prompts.build(request)
+        max_tokens = self._max_tokens(request, len(prompt.tokens))
+        sampling = resolve_sampling(request, self._defaults, len(dialect.vocabulary), max_tokens=max_tokens, seed=seed)
+        turn = Turn(
+            start=prompt.start,
+            trim_start=prompt.trim_start,
+            thinking_token_budget=0 if request.reasoning_effort == "none" else request.thinking_token_budget,
+            min_answer_tokens=request.min_answer_tokens or 0,
+            answer=request.constraint,
+            tools=tools,
+            tool_required=request.tool_choice not in ("auto", "none"),
+            parallel_tool_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+        )
+        if self._answers_at_once(request, turn, prompt, max_tokens):
+            turn = turn.model_copy(update={"start": "answer"})
+        constraint = request.constraint
+        if tools:
+            if dialect.tools is None:
+                message = "This deployment knows no tool-call format for its model. Its operator can name one with "
+                raise invalid_request(message + "--tool-call-parser.", "tools")
+            constraint = turn_constraint(turn, dialect.tools, dialect.vocabulary, request.json_layout)
+        return Job(prompt=prompt.tokens, sampling=sampling, turn=turn, constraint=constraint)
+
+    def _max_tokens(self, request: Request, prompt_tokens: int) -> int:
+        room = self._max_model_len - prompt_tokens
+        limit = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+        wanted = {limit: request.token_limit, "min_tokens": request.min_tokens}
+        for param, count in wanted.items():
+            if count and count > room:
+                message = (
+                    f"The prompt has {prompt_tokens} tokens and the context holds {self._max_model_len}, "
+                    f"so `{param}` can be {room} at most."
+                )
+                raise RequestError("context_length", "admission", message, param)
+        if request.token_limit and (request.min_answer_tokens or 0) > request.token_limit:
+            raise invalid_request(f"`min_answer_tokens` is above `{limit}`.", "min_answer_tokens")
+        return request.token_limit or room
+
+    def _answers_at_once(self, request: Request, turn: Turn, prompt: Prompt, max_tokens: int) -> bool:
+        """Whether a constrained turn must not open reasoning, although its prompt leaves that open."""
+        format = self._dialect.reasoning
+        if turn.start != "undecided" or format is None or not (turn.answer or turn.tool_required):
+            return False
+        if not prompt.opens_turn:
+            return True
+        if format.header_end or format.answer_open:
+            return False  # The model has to write its way to the answer.
+        markers = len(self._dialect.vocabulary.encode(format.opens[0] + format.forced_closing))
+        no_room = turn.min_answer_tokens and turn.min_answer_tokens + markers >= max_tokens
+        return bool(no_room) or turn.thinking_token_budget == 0 or thinking_switch(request) is False

@@ -1,0 +1,101 @@
+"""A request's prompt as tokens, and the state in which it leaves the model's turn."""
+
+from typing import NamedTuple
+
+from ...parsers.dialect import Dialect
+from ...parsers.scanner import BLANKS
+from ...parsers.start import read_start
+from ...schemas.errors import RequestError, invalid_request
+from ...schemas.request import ChatMessage, Request
+from ...schemas.turn import Start
+from ..checkpoint import Checkpoint
+from .escaping import BREAK
+from .sampling import check_token_ids
+from .template import ChatTemplate
+
+
+class Prompt(NamedTuple):
+    tokens: tuple[int, ...]
+    start: Start
+    opens_turn: bool
+    """Whether it ends where the model's turn begins, and not in the middle of some text."""
+    trim_start: bool = False
+
+
+class PromptBuilder:
+    def __init__(self, checkpoint: Checkpoint, dialect: Dialect, *, max_model_len: int) -> None:
+        self._tokenizer = checkpoint.tokenizer
+        self._template = ChatTemplate(checkpoint, dialect)
+        self._format = dialect.reasoning
+        self._vocabulary = vocabulary = dialect.vocabulary
+        self._max_model_len = max_model_len
+        self._max_characters = max_model_len * max(map(len, vocabulary.pieces))
+        markers = self._format.markers if self._format else ()
+        self._boundaries = vocabulary.end_tokens | {
+            token
+            for text, token in vocabulary.added.items()
+            if token in vocabulary.control and not any(text in marker for marker in markers)
+        }
+
+    def build(self, request: Request) -> Prompt:
+        if request.messages is not None:
+            return self._from_messages(request, request.messages)
+        for param in ("chat_template_kwargs", "continue_final_message"):
+            if getattr(request, param):
+                raise invalid_request(f"`{param}` needs `messages`: a raw `prompt` meets no template.", param)
+        tokens = request.prompt or []
+        if isinstance(tokens, str):
+            self._check_size(len(tokens), "prompt")
+            tokens = self._tokenizer.encode(tokens).ids
+        self._check_tokens(tokens, "prompt")
+        return self._from_tokens(tokens)
+
+    def _from_messages(self, request: Request, messages: list[ChatMessage]) -> Prompt:
+        text, prefilled = self._template.render(request, messages)
+        first, *others = text.split(BREAK)
+        self._check_size(len(text) - len(others) * len(BREAK), "messages")
+        tokens: list[int] = self._tokenizer.encode(first, add_special_tokens=False).ids
+        for piece in others:
+            if len(tokens) >= self._max_model_len:
+                self._refuse("more tokens than that", "messages")
+            tokens += self._vocabulary.encode(piece)
+        self._check_tokens(tokens, "messages")
+        start = read_start(self._format, text, since=max(len(text) - prefilled, 0)) if self._format else "answer"
+        return Prompt(tuple(tokens), start, True, trim_start=self._vocabulary.adds_prefix_space and not prefilled)
+
+    def _from_tokens(self, tokens: list[int]) -> Prompt:
+        if self._format is None:
+            return Prompt(tuple(tokens), "answer", False)
+        text = self._spell(tokens)
+        header = self._template.header
+        last_turn = next((index for index in range(len(tokens), 0, -1) if tokens[index - 1] in self._boundaries), 0)
+        since = len(text) - len(self._spell(tokens[last_turn:]))
+        if header.strip(BLANKS) and (found := text.rfind(header)) >= 0:
+            since = max(since, found + len(header))
+        start = read_start(self._format, text, since=since)
+        if start == "answer" and not any(marker in text[since:] for marker in self._format.markers):
+            # Nothing shows where the model's own text begins, unless a marker ends the prompt.
+            start = read_start(self._format, text, since=len(text))
+        return Prompt(tuple(tokens), start, opens_turn=bool(header) and text.endswith(header))
+
+    def _spell(self, tokens: list[int]) -> str:
+        return b"".join(self._vocabulary.pieces[token] for token in tokens).decode(errors="replace")
+
+    def _check_size(self, characters: int, param: str) -> None:
+        """Spares the tokenizer a text that can't fit."""
+        if characters > self._max_characters:
+            self._refuse("more tokens than that", param)
+
+    def _check_tokens(self, tokens: list[int], param: str) -> None:
+        if not tokens:
+            raise invalid_request(f"`{param}` gives no tokens.", param)
+        if len(tokens) >= self._max_model_len:
+            self._refuse(str(len(tokens)), param)
+        check_token_ids(tokens, len(self._vocabulary), param)
+
+    def _refuse(self, count: str, param: str) -> None:
+        message = (
+            f"The context holds {self._max_model_len} tokens, the answer's included, and the prompt has {count}. "
+            f"Shorten `{param}`."
+        )
+        raise RequestError("context_length", "admission", message, param)

@@ -1,0 +1,111 @@
+"""Renders a request's messages through the model's chat template, in transformers' sandbox."""
+
+import logging
+import re
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from ...parsers.dialect import Dialect
+from ...schemas.errors import SetupError, invalid_request
+from ...schemas.request import ChatMessage, Request
+from ..checkpoint import Checkpoint
+from .escaping import BREAK, Escaper
+from .history import Shaped, shape_history
+from .thinking import thinking_variables
+
+log = logging.getLogger(__name__)
+
+_CONTINUE_HERE = BREAK[::-1]
+_RESERVED = frozenset(
+    {
+        "messages",
+        "conversations",
+        "tools",
+        "chat_template",
+        "add_generation_prompt",
+        "continue_final_message",
+        "return_assistant_tokens_mask",
+    }
+)
+
+
+class ChatTemplate:
+    def __init__(self, checkpoint: Checkpoint, dialect: Dialect) -> None:
+        self._sources = checkpoint.chat_templates
+        self._special_tokens = checkpoint.special_tokens
+        self._tool_format = dialect.tools
+        self._escaper = Escaper(dialect.vocabulary)
+        # A message that is continued may open or close reasoning.
+        markers = dialect.reasoning.markers if dialect.reasoning else ()
+        self._prefill_escaper = Escaper(dialect.vocabulary, spared=markers)
+        self.header = self._find_header()
+        """What the template writes to begin the model's turn. Empty where that can't be told."""
+
+    def render(self, request: Request, messages: list[ChatMessage]) -> tuple[str, int]:
+        """The prompt, with `BREAK` in it, and how many characters at its end are the model's own."""
+        offered = request.tools if request.tool_choice != "none" else []
+        source = (self._sources.get("tool_use") if offered else None) or self._sources.get("default")
+        if source is None:
+            raise invalid_request("This model has no chat template. Send a raw `prompt` instead.", "messages")
+        if reserved := sorted(_RESERVED & request.chat_template_kwargs.keys()):
+            param = f"chat_template_kwargs.{reserved[0]}"
+            raise invalid_request(f"`{param}` is set by the server.", param)
+        variables = thinking_variables(request) | self._escaper.escape(request.chat_template_kwargs)
+        shaped = shape_history(messages, source, self._tool_format)
+        history = self._escaper.escape(shaped)
+        prefill = ""
+        if request.continue_final_message:
+            prefill = self._prefill_escaper.escape(_prefill(shaped[-1]))
+            history[-1]["content"] = prefill + _CONTINUE_HERE
+        tools = [tool.model_dump(exclude_none=True) for tool in offered]
+        if "tool.description" in source:  # Read without a check.
+            for tool in tools:
+                tool["function"].setdefault("description", "")
+        try:
+            text = self._run(
+                source, history, not request.continue_final_message, self._escaper.escape(tools), variables
+            )
+        except Exception as error:  # noqa: BLE001 - A template is a program, and can raise anything.
+            log.info("the chat template raised %s", type(error).__name__)  # Its text may quote the prompt.
+            message = "The model's chat template refuses this request. Check the order of the roles in `messages`, "
+            raise invalid_request(message + "and `tools` and `chat_template_kwargs` if given.", "messages") from None
+        if offered and not (re.search(r"\btools\b", source) and offered[0].function.name in text):
+            message = "This model's chat template has no place for tools. Its operator can give it one that has, with "
+            raise invalid_request(message + "--chat-template.", "tools")
+        if request.continue_final_message:
+            text, found, _ = text.partition(_CONTINUE_HERE)
+            if not found:
+                raise invalid_request("This model's chat template drops the final message.", "continue_final_message")
+        return text, len(prefill)
+
+    def _run(
+        self, source: str, history: list[Shaped], begin_turn: bool, tools: list[Shaped], variables: dict[str, Any]
+    ) -> str:
+        texts, _ = render_jinja_template(
+            conversations=[history],
+            tools=tools or None,
+            chat_template=source,
+            add_generation_prompt=begin_turn,
+            **self._special_tokens | variables,
+        )
+        return str(texts[0])
+
+    def _find_header(self) -> str:
+        if "default" not in self._sources:
+            return ""
+        probe = [{"role": "user", "content": _CONTINUE_HERE}]
+        try:
+            return self._run(self._sources["default"], probe, True, [], {}).rpartition(_CONTINUE_HERE)[2]
+        except TemplateSyntaxError as error:
+            raise SetupError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+        except Exception:  # noqa: BLE001 - It may want more than one message. Requests will tell.
+            return ""
+
+
+def _prefill(message: Shaped) -> str:
+    if message["role"] != "assistant" or "tool_calls" in message or not isinstance(message["content"], str):
+        text = "`continue_final_message` needs a last message from the assistant, with text and no tool calls."
+        raise invalid_request(text, "continue_final_message")
+    return message["content"]

@@ -1,0 +1,165 @@
+"""One request's events. They depend on nothing but the calls made, so a takeover replays them exactly."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from ...parsers.dialect import Dialect
+from ...parsers.machine import Part, Transition
+from ...parsers.reader import TurnReader
+from ...parsers.scanner import BLANKS
+from ...parsers.tool_calls import CallParser
+from ...schemas.events import Content, Event, Logprob, Reasoning, ReasoningEnd, ToolCallDelta, TopLogprob
+from ...schemas.job import Job
+from ...schemas.results import FunctionCall, Message, ToolCall
+from ...schemas.tokens import TokenLogprobs
+from .channel import Channel
+
+_MAX_CHARACTER_BYTES = 4
+_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+
+
+@dataclass
+class _Call:
+    id: str
+    name: str
+    arguments: list[str] = field(default_factory=list)
+    announced: bool = False
+
+
+class _Piece(NamedTuple):
+    """Neighbours with the same `owner` become one event."""
+
+    owner: Literal["reasoning", "content"] | int | Transition
+    text: str = ""
+
+
+class Detokenizer:
+    def __init__(self, job: Job, dialect: Dialect, *, call_id_seed: str) -> None:
+        self._reader = TurnReader(job, dialect)
+        self._pieces = dialect.vocabulary.pieces
+        self._end_tokens = dialect.vocabulary.end_tokens
+        self._call_id_seed = call_id_seed
+        turn = job.turn
+        # A prompt may stop in mid-thought, and then a leading space belongs to the text.
+        self._reasoning = Channel(trim_start="\n" if turn.start == "reasoning" else BLANKS, hold_end=True)
+        self._content = Channel(hold_end=bool(turn.tools) and self._reader.free_text)
+        self._call_text = Channel()
+        self._parser = CallParser(dialect.tools, turn.tools) if dialect.tools and turn.tools else None
+        self._calls: list[_Call] = []
+        self._reports_logprobs = False
+        self._waiting: deque[tuple[int, TokenLogprobs]] = deque()
+        self._unsent: list[Logprob] = []
+        if not self._reader.gated:
+            tail = b"".join(self._pieces[token] for token in job.prompt[-_MAX_CHARACTER_BYTES:])
+            (self._reasoning if turn.start == "reasoning" else self._content).continue_after(tail)
+
+    @property
+    def completion_tokens(self) -> int:
+        return self._reader.machine.generated
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reader.machine.reasoning_tokens
+
+    def feed(self, tokens: Iterable[int], logprobs: Sequence[TokenLogprobs] | None = None) -> list[Event]:
+        pieces: list[_Piece] = []
+        for index, token in enumerate(tokens):
+            if self._reader.finish:
+                break
+            parts = self._reader.feed(token)
+            if logprobs:
+                self._reports_logprobs = True
+                self._waiting.append((token, logprobs[index]))
+                self._collect_logprobs()
+            self._route(parts, pieces)
+        return self._events(pieces)
+
+    def flush(self) -> list[Event]:
+        pieces: list[_Piece] = []
+        parts = self._reader.flush()
+        self._collect_logprobs()
+        self._route(parts, pieces)
+        pieces += [_Piece("reasoning", self._reasoning.flush()), _Piece("content", self._content.flush())]
+        return self._events(pieces)
+
+    def message(self) -> Message:
+        calls = tuple(
+            ToolCall(id=call.id, function=FunctionCall(name=call.name, arguments="".join(call.arguments)))
+            for call in self._calls
+        )
+        content = self._content.text
+        return Message(
+            content=content if content or not calls else None,
+            reasoning=self._reasoning.text or None,
+            tool_calls=calls or None,
+        )
+
+    def finish_reason(self, decode_reason: Literal["stop", "length", "cancelled"]) -> str:
+        return "tool_calls" if decode_reason == "stop" and self._parser and self._parser.whole else decode_reason
+
+    def _route(self, parts: list[Part], pieces: list[_Piece]) -> None:
+        for part in parts:
+            if isinstance(part, Transition):
+                pieces += [_Piece("reasoning", self._reasoning.pause(cut=part.cause == "budget")), _Piece(part)]
+            elif part.channel == "reasoning":
+                pieces.append(_Piece("reasoning", self._reasoning.feed(part.symbols)))
+            elif part.channel == "answer":
+                pieces.append(_Piece("content", self._content.feed(part.symbols)))
+            elif self._parser:
+                pieces.append(_Piece("content", self._content.pause()))
+                for name, arguments in self._parser.feed(self._call_text.feed(part.symbols)):
+                    if name is not None:
+                        self._calls.append(_Call(self._next_call_id(), name))
+                    pieces.append(_Piece(len(self._calls) - 1, arguments))
+
+    def _events(self, pieces: list[_Piece]) -> list[Event]:
+        events: list[Event] = []
+        kept = (piece for piece in pieces if piece.text or not isinstance(piece.owner, str))
+        for owner, group in groupby(kept, key=lambda piece: piece.owner):
+            texts = [piece.text for piece in group]
+            if isinstance(owner, Transition):
+                events += [ReasoningEnd(reasoning_tokens=owner.reasoning_tokens, cause=owner.cause)] * len(texts)
+            elif isinstance(owner, int):
+                events.append(self._call_event(owner, "".join(texts)))
+            elif owner == "reasoning":
+                events.append(Reasoning(text="".join(texts)))
+            else:
+                logprobs = tuple(self._unsent) if self._reports_logprobs else None
+                events.append(Content(text="".join(texts), logprobs=logprobs))
+                self._unsent.clear()
+        return events
+
+    def _call_event(self, index: int, arguments: str) -> ToolCallDelta:
+        call = self._calls[index]
+        call.arguments.append(arguments)
+        if call.announced:
+            return ToolCallDelta(index=index, arguments=arguments)
+        call.announced = True
+        return ToolCallDelta(index=index, arguments=arguments, call_id=call.id, name=call.name)
+
+    def _next_call_id(self) -> str:
+        return "call_" + hashlib.sha256(f"{self._call_id_seed}:{len(self._calls)}".encode()).hexdigest()[:24]
+
+    def _collect_logprobs(self) -> None:
+        """Keep the log probabilities of the tokens that just became part of the answer."""
+        machine = self._reader.machine
+        for token in () if self._reader.calling else machine.released:
+            # What waits before it was reasoning, a marker or a gap.
+            while self._waiting and self._waiting[0][0] != token:
+                self._waiting.popleft()
+            if self._waiting and token not in self._end_tokens:
+                scores = self._waiting.popleft()[1]
+                top = tuple(self._describe(*each) for each in scores.top)
+                self._unsent.append(Logprob(**dict(self._describe(token, scores.logprob)), top_logprobs=top))
+        while len(self._waiting) > len(machine.pending):
+            self._waiting.popleft()
+
+    def _describe(self, token: int, logprob: float) -> TopLogprob:
+        piece = self._pieces[token]
+        return TopLogprob(
+            token=piece.decode(errors="replace"), logprob=max(logprob, _LOWEST_LOGPROB), bytes=tuple(piece)
+        )
