@@ -1,14 +1,16 @@
 """What the engine keeps for one request, and what it reports about it."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ...schemas.errors import Failure
+from ...schemas.events import ReasoningEnd
 from ...schemas.job import Job
 from ...schemas.tokens import TokenLogprobs
 from ..compile.matcher import Bitmask
 from .draft_policy import Acceptance
 from .drafts import Drafter
-from .guide import Finish, Guide, ReasoningEnd
+from .guide import Guide
 from .masks import TokenIds
 from .penalties import History, has_penalties
 from .scheduler import Sequence
@@ -25,7 +27,7 @@ class Update:
     transitions: list[ReasoningEnd] = field(default_factory=list)
     cached_tokens: int = 0
     """Of the prompt. It is final once a token has been sampled; forced text can come before that."""
-    finish: Finish | None = None
+    finish: Literal["stop", "length"] | None = None
     failure: Failure | None = None
 
 

@@ -1,6 +1,4 @@
-"""Reading and making the bit masks that say which tokens are legal."""
-
-from collections.abc import Iterable
+"""Reading the bit masks that say which tokens are legal."""
 
 import numpy as np
 import numpy.typing as npt
@@ -8,12 +6,6 @@ import numpy.typing as npt
 from ..compile.matcher import Bitmask
 
 TokenIds = npt.NDArray[np.intp]
-
-
-def mask_of(tokens: Iterable[int], vocabulary_size: int) -> Bitmask:
-    legal = np.zeros(-(-vocabulary_size // 32) * 32, np.bool_)
-    legal[list(tokens)] = True
-    return np.packbits(legal, bitorder="little").view(np.int32)
 
 
 def allows(mask: Bitmask, token: int) -> bool:

@@ -10,10 +10,12 @@ from contextlib import ExitStack
 import numpy as np
 
 from ...parsers.vocabulary import Vocabulary
+from ...schemas.errors import RequestError
 from .draft_policy import StepCost, pays
 from .forcing import CONTEXT_TOKENS, Speller
 from .generation import Generation, Plan, Slot
-from .masks import allows, legal_tokens, mask_of
+from .guide_masks import mask_of
+from .masks import allows, legal_tokens
 from .sampler import padding_tokens
 
 _MOST_SLOTS = 48
@@ -53,7 +55,12 @@ class Planner:
         chance, guesses, sure_length = 1.0, 0, 0  # `sure_length` slots stand however the last guess turns out.
         with ExitStack() as trial:
             while may_block or not guide.may_be_slow:
-                slot = self._look(generation, ahead)
+                try:
+                    slot = self._look(generation, ahead)
+                except RequestError:
+                    if guesses:
+                        return plan[:sure_length]  # A dead end that the model may never go down.
+                    raise
                 plan.append(slot)
                 if slot.token is None or len(plan) == _MOST_SLOTS:
                     return plan

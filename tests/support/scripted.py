@@ -62,7 +62,7 @@ class ScriptedModel:
 
 
 def recite(answers, then=None):
-    """A script that gives the tokens `answers[prompt]` one by one, whatever was really sampled, and after them `then`."""
+    """A script that gives the tokens `answers[prompt]` in turn, whatever was sampled, and after them `then`."""
     longest_first = sorted(answers, key=len, reverse=True)
 
     def script(tokens):

@@ -9,7 +9,8 @@ import torch
 from headrace.parsers.vocabulary import Vocabulary
 from headrace.schemas.job import Sampling
 from headrace.stages.decode.choice import NO_TOKEN, choose, exponential_noise
-from headrace.stages.decode.masks import allows, legal_tokens, mask_of
+from headrace.stages.decode.guide_masks import mask_of
+from headrace.stages.decode.masks import allows, legal_tokens
 from headrace.stages.decode.penalties import History, has_penalties
 from headrace.stages.decode.sampler import Draw, Sampler
 
