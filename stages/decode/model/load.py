@@ -58,7 +58,7 @@ def _choose_backend(checkpoint: Checkpoint, options: ModelOptions) -> Backend:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
-        return create_cpu_backend(dtype or stored_dtype(checkpoint), options.threads)
+        return create_cpu_backend(dtype or stored_dtype(checkpoint), options.threads, kernels=options.kernels)
     if gpu := re.fullmatch(r"cuda(?::([0-9]+))?", device):
         return CudaBackend(int(gpu[1] or 0), dtype)
     raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}")

@@ -14,3 +14,5 @@ class ModelOptions:
     """By default, a share of the device's free memory."""
     threads: int | None = None
     """By default, one for each core that the process may use."""
+    kernels: bool = True
+    """Off, the model runs on torch's operators alone."""

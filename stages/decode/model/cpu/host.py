@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 _CGROUP = Path("/sys/fs/cgroup")
+_ARENA_BYTES = 256 * 2**20
+_CACHE_LINE_BYTES = 64
 
 
 def usable_cores() -> int:
@@ -43,3 +45,17 @@ def reserve(count: int, dtype: torch.dtype) -> Tensor:
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype)
+
+
+class Arena:
+    """Lays tensors one after another, so that small ones share huge pages too."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        size = tensor.nbytes + -tensor.nbytes % _CACHE_LINE_BYTES
+        if size > len(self._free):
+            self._free = reserve(max(size, _ARENA_BYTES), torch.uint8)
+        taken, self._free = self._free[: tensor.nbytes], self._free[size:]
+        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
