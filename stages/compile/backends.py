@@ -70,7 +70,9 @@ class Xgrammar:
         """What opens a matcher, and about how many bytes it holds."""
         is_tag = grammar.syntax == "structural_tag"
         try:
-            built = (self._compiler.compile_structural_tag if is_tag else self._compiler.compile_grammar)(grammar.source)
+            built = (self._compiler.compile_structural_tag if is_tag else self._compiler.compile_grammar)(
+                grammar.source
+            )
         except RuntimeError as error:
             raise BackendError(str(error)) from None
         text, ends = self._tokens.text(grammar), self._tokens.ends

@@ -1,0 +1,190 @@
+"""Runs JSON jobs in a nursery's children, under limits on time and memory."""
+
+import enum
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import anyio
+from anyio.abc import UNIXSocketStream
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from ....schemas.errors import SetupError
+from .lane import Lane
+from .nursery import COMMAND, OUT_OF_MEMORY, STATUS, Operation
+
+log = logging.getLogger(__name__)
+
+QUICK_S = 0.5
+"""Every job first gets this long. One that needs more starts again in the slow lane, out of the others' way."""
+_SLOTS = 2
+_MAX_SLOW_WAITING = 12
+_QUICK_NICENESS = 4
+_SLOW_NICENESS = 12
+_WALL_S_PER_CPU_S = 6
+_MAX_ANSWER_BYTES = 64 * 2**20
+_GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, OSError)
+
+
+class Lost(enum.Enum):
+    """Why a job has no answer. The first two are the job's own doing, and would happen again."""
+
+    CPU = enum.auto()
+    MEMORY = enum.auto()
+    BUSY = enum.auto()
+    CRASHED = enum.auto()
+
+
+# Rust aborts where an allocation fails.
+_CAUSES = {-signal.SIGPROF: Lost.CPU, -signal.SIGABRT: Lost.MEMORY, OUT_OF_MEMORY: Lost.MEMORY}
+
+
+class Pool:
+    """`module` calls `nursery.serve`, and `setup` is the JSON value that it prepares from."""
+
+    def __init__(self, module: str, setup: Any, *, cpu_s: float, memory_bytes: int) -> None:
+        self._module = module
+        self._setup = json.dumps(setup).encode()
+        self._cpu_s = cpu_s
+        self._memory_bytes = memory_bytes
+        self._quick = Lane(_SLOTS)
+        self._slow = Lane(_SLOTS)
+        self._nursery: _Nursery | None = None
+        self._starting = anyio.Lock()
+        self._tickets = count()
+
+    async def start(self) -> None:
+        if await self._live_nursery() is None:
+            raise SetupError("the grammar libraries failed to load; install headrace[server] again")
+
+    async def stop(self) -> None:
+        if self._nursery:
+            await self._nursery.stop()
+
+    async def run(self, job: Any, *, tenant: str, size: int) -> Any | Lost:
+        async with self._quick.slot(tenant, size):
+            outcome = await self._attempt(job, _QUICK_NICENESS, QUICK_S)
+        if outcome is Lost.BUSY and self._slow.waiting(tenant) < _MAX_SLOW_WAITING:
+            async with self._slow.slot(tenant, size):
+                return await self._attempt(job, _SLOW_NICENESS, self._cpu_s * _WALL_S_PER_CPU_S)
+        return outcome
+
+    async def _live_nursery(self) -> "_Nursery | None":
+        async with self._starting:
+            if self._nursery and self._nursery.is_alive():
+                return self._nursery
+            await self.stop()
+            self._nursery = await _Nursery.start(self._module, self._setup)
+            return self._nursery
+
+    async def _attempt(self, job: Any, niceness: int, wall_s: float) -> Any | Lost:
+        order = {"job": job, "niceness": niceness, "cpu_s": self._cpu_s, "memory_bytes": self._memory_bytes}
+        ticket = next(self._tickets)
+        try:
+            nursery = await self._live_nursery()
+            return await nursery.run(ticket, json.dumps(order).encode(), wall_s) if nursery else Lost.CRASHED
+        except _GONE:
+            log.warning("could not reach a child of %s", self._module, exc_info=True)
+            return Lost.CRASHED
+
+
+class _Nursery:
+    def __init__(self, process: subprocess.Popen[bytes], control: UNIXSocketStream, raw: socket.socket) -> None:
+        self._process = process
+        self._control = control
+        self._raw = raw
+        self._replies = BufferedByteReceiveStream(control)
+        self._talking = anyio.Lock()
+
+    @classmethod
+    async def start(cls, module: str, setup: bytes) -> "_Nursery | None":
+        ours, theirs = socket.socketpair()
+        with anyio.CancelScope(shield=True):
+            control = await UNIXSocketStream.from_socket(ours)
+        with theirs:
+            nursery = cls(_spawn(module, setup, theirs), control, ours)
+        try:
+            await nursery._replies.receive_exactly(STATUS.size)
+        except BaseException as error:
+            await nursery.stop()
+            if isinstance(error, _GONE):
+                return None
+            raise
+        return nursery
+
+    def is_alive(self) -> bool:
+        try:
+            return self._raw.recv(1, socket.MSG_PEEK) != b""
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+
+    async def stop(self) -> None:
+        with anyio.CancelScope(shield=True):
+            if self._process.returncode is None:
+                with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                await anyio.to_thread.run_sync(self._process.wait)
+            await self._control.aclose()
+
+    async def run(self, ticket: int, order: bytes, wall_s: float) -> Any | Lost:
+        ours, theirs = socket.socketpair()
+        with theirs, anyio.CancelScope(shield=True):
+            channel = await UNIXSocketStream.from_socket(ours)
+            async with self._talking:
+                try:
+                    await self._control.send_fds(COMMAND.pack(Operation.START, ticket), [theirs.fileno()])
+                except _GONE:
+                    await channel.aclose()
+                    raise
+        ending = Operation.KILL
+        outcome: Any = Lost.BUSY
+        try:
+            with anyio.move_on_after(wall_s):
+                await channel.send(order)
+                await channel.send_eof()
+                outcome = json.loads(await BufferedByteReceiveStream(channel).receive_until(b"\n", _MAX_ANSWER_BYTES))
+        except _GONE:
+            ending = Operation.COLLECT
+        finally:
+            with anyio.CancelScope(shield=True):
+                await channel.aclose()
+                status = await self._end(ending, ticket)
+        if ending is Operation.KILL:
+            return outcome
+        if status not in _CAUSES:
+            log.warning("a child ended with status %s", status)
+        return _CAUSES.get(status, Lost.CRASHED)
+
+    async def _end(self, operation: Operation, ticket: int) -> int:
+        try:
+            async with self._talking:
+                await self._control.send(COMMAND.pack(operation, ticket))
+                if operation is Operation.COLLECT:
+                    return int(STATUS.unpack(await self._replies.receive_exactly(STATUS.size))[0])
+        except _GONE:
+            await self.stop()  # Its children would run on otherwise.
+        return 0
+
+
+def _spawn(module: str, setup: bytes, control: socket.socket) -> subprocess.Popen[bytes]:
+    # A process that forks must have no threads.
+    single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
+    with tempfile.TemporaryFile() as file:
+        file.write(setup)
+        file.seek(0)
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(control.fileno())],
+            stdin=file,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[control.fileno()],
+            env=os.environ | single | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            process_group=0,  # Ctrl-C does not reach it, and one signal ends it with all its children.
+        )

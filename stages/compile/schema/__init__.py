@@ -1,0 +1,1 @@
+"""JSON Schema: validated, reduced to the shapes that it admits, and written as a grammar."""

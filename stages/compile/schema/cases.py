@@ -1,0 +1,223 @@
+"""Multiplies out `allOf`, `anyOf`, `oneOf`, `not`, `if` and dependencies into plain cases.
+
+A value is valid where it meets every node of some case. A keyword that this cannot express is left out and named.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from .document import DYNAMIC_REFS
+from .merged import TYPES, Merged
+from .nodes import NEVER, Node
+
+_MAX_CASES = 64
+"""How far keywords may multiply each other. One `anyOf` alone may be of any length."""
+_MAX_RIVAL_CHECKS = 20_000
+_MAX_NEGATED_OPTIONS = 8
+_MAX_LOOK_DEPTH = 4
+_OPPOSITES = {
+    "minimum": ("number", "exclusiveMaximum", 0),
+    "maximum": ("number", "exclusiveMinimum", 0),
+    "exclusiveMinimum": ("number", "maximum", 0),
+    "exclusiveMaximum": ("number", "minimum", 0),
+    "minLength": ("string", "maxLength", -1),
+    "maxLength": ("string", "minLength", 1),
+    "minItems": ("array", "maxItems", -1),
+    "maxItems": ("array", "minItems", 1),
+    "minProperties": ("object", "maxProperties", -1),
+    "maxProperties": ("object", "minProperties", 1),
+}
+_NOT_NEGATED = (
+    *("oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas", *DYNAMIC_REFS, "format", "multipleOf"),
+    *("additionalProperties", "patternProperties", "propertyNames", "unevaluatedProperties"),
+    *("items", "prefixItems", "contains", "uniqueItems", "unevaluatedItems"),
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    nodes: tuple[Node, ...] = ()
+    unheld: tuple[str, ...] = ()
+    """Pointers to the keywords that were left out."""
+    picks: tuple[tuple[Node, int], ...] = ()
+    """The branch taken at each `oneOf`. The other branches have yet to be ruled out."""
+
+    def __and__(self, other: "Case") -> "Case":
+        nodes = tuple(dict.fromkeys(self.nodes + other.nodes))
+        return Case(nodes, self.unheld + other.unheld, self.picks + other.picks)
+
+
+def cases_of(nodes: Sequence[Node]) -> list[Case]:
+    return [exact for case in _all_of(nodes) for exact in _without_rivals(case)]
+
+
+def _all_of(nodes: Iterable[Node]) -> list[Case]:
+    found = [Case()]
+    for node in nodes:
+        found = _product(found, _expand(node), node.pointer)
+    return found
+
+
+def _product(left: list[Case], right: list[Case], pointer: str) -> list[Case]:
+    size = len(left) * len(right)
+    if size <= max(_MAX_CASES**2, len(left), len(right)):
+        joined = [a & b for a in left for b in right]
+        if size > 1:
+            joined = [case for case in joined if not _is_impossible(case.nodes, depth=1)]
+        if len(joined) <= max(_MAX_CASES, len(left), len(right)):
+            return joined
+    shared = tuple(node for node in right[0].nodes if all(node in case.nodes for case in right))
+    return [case & Case(shared, (pointer,)) for case in left]
+
+
+@cache
+def _expand(node: Node) -> list[Case]:
+    keywords = node.keywords
+    # Properties are written in the order of the source, so the node's own stand where its `properties` does.
+    own = next((name for name in ("properties", "required") if name in keywords), None)
+    found = [Case() if own else Case((node,))]
+    for name, value in keywords.items():
+        if name == own:
+            found = [case & Case((node,)) for case in found]
+        elif name in DYNAMIC_REFS or (name == "$ref" and value is None):
+            found = [case & Case(unheld=(node.at(name),)) for case in found]
+        elif name in ("$ref", "allOf"):
+            for child in value if name == "allOf" else [value]:
+                found = _product(found, _expand(child), node.at(name))
+        elif name in ("anyOf", "oneOf"):
+            options = [
+                case & Case(picks=((node, index),) if name == "oneOf" else ())
+                for index, child in enumerate(value)
+                for case in _expand(child)
+            ]
+            found = _product(found, options, node.at(name))
+    for name, condition in _conditions(node):
+        options = [Case(unheld=(node.at(name),))] if condition is None else _expand(condition)
+        found = _product(found, options, node.at(name))
+    return found
+
+
+def _conditions(node: Node) -> Iterator[tuple[str, Node | None]]:
+    """The keywords that can be said as an `anyOf`. None where one cannot."""
+    keywords, here = node.keywords, node.pointer
+    if "not" in keywords:
+        yield "not", _negated(keywords["not"])
+    if "if" in keywords and ("then" in keywords or "else" in keywords):
+        failed = _negated(keywords["if"])
+        branches = [(keywords["if"], keywords.get("then")), (failed, keywords.get("else"))]
+        options = [Node(here, {"allOf": [each for each in branch if each]}) for branch in branches]
+        yield "if", failed and Node(here, {"anyOf": options})
+    for name in ("dependencies", "dependentRequired", "dependentSchemas"):
+        for key, needed in keywords.get(name, {}).items():
+            rest = Node(here, {"required": needed}) if isinstance(needed, list) else needed
+            present = Node(here, {"type": ["object"], "required": [key], "allOf": [rest]})
+            yield name, Node(here, {"anyOf": [Node(here, {"properties": {key: NEVER}}), present]})
+
+
+@cache
+def _negated(node: Node, depth: int = 0) -> Node | None:
+    """A node whose values all fail `node`, or None where too few of the failing values could be described."""
+    keywords, here = node.keywords, node.pointer
+    if depth > _MAX_LOOK_DEPTH or node.barred_values or node.barred_pattern is not None:
+        return None
+    if any(name in keywords for name in _NOT_NEGATED):
+        return None
+
+    def of_type(kind: str, **more: Any) -> Node:
+        return Node(here, {"type": [kind], **more})
+
+    options: list[Node | None] = []
+    for name, value in keywords.items():
+        if name == "type":
+            taken = {*value, *(("number", "integer") if {"number", "integer"} & {*value} else ())}
+            options.append(Node(here, {"type": [kind for kind in TYPES if kind not in taken]}))
+        elif name in ("enum", "const"):
+            values = tuple(value) if name == "enum" else (value,)
+            is_scalar = not any(isinstance(each, dict | list) for each in values)
+            options.append(Node(here, barred_values=values) if is_scalar else None)
+        elif name in _OPPOSITES:
+            kind, opposite, step = _OPPOSITES[name]
+            options += [] if step < 0 and value == 0 else [of_type(kind, **{opposite: value + step})]
+        elif name == "pattern":
+            options.append(replace(of_type("string"), barred_pattern=value))
+        elif name == "required":
+            options += (of_type("object", properties={key: NEVER}) for key in value)
+        elif name == "properties":
+            for key, child in value.items():
+                failed = _negated(child, depth + 1)
+                options.append(failed and of_type("object", properties={key: failed}, required=[key]))
+        elif name == "not":
+            options.append(value)
+        elif name in ("$ref", "allOf"):
+            options += (child and _negated(child, depth + 1) for child in (value if name == "allOf" else [value]))
+        elif name == "anyOf":
+            failures = [_negated(child, depth + 1) for child in value]
+            options.append(None if None in failures else Node(here, {"allOf": failures}))
+    return None if None in options else Node(here, {"anyOf": options})
+
+
+def _without_rivals(case: Case) -> list[Case]:
+    """Narrow a case until it cannot also meet another branch of its `oneOf`s."""
+    found = [replace(case, picks=())]
+    for holder, picked in case.picks:
+        branches = holder.keywords["oneOf"]
+        if _are_distinct_constants(holder):
+            continue
+        unheld = Case(unheld=(holder.at("oneOf"),))
+        if len(branches) ** 2 > _MAX_RIVAL_CHECKS:
+            found = [each & unheld for each in found]
+            continue
+        for rival in branches[:picked] + branches[picked + 1 :]:
+            narrowed = [new for each in found for new in _apart_from(each, rival, unheld)]
+            found = narrowed if len(narrowed) <= _MAX_NEGATED_OPTIONS else [each & unheld for each in found]
+    return found
+
+
+def _apart_from(case: Case, rival: Node, unheld: Case) -> list[Case]:
+    overlaps = [other for other in _expand(rival) if not _is_impossible(case.nodes + other.nodes)]
+    if not overlaps:
+        return [case]
+    # Keys that the rival needs and this case never mentions would only ever be invented: forbid those.
+    own = Merged(case.nodes)
+    keys = [next((key for key in Merged(other.nodes).required if key not in own.names), None) for other in overlaps]
+    if None not in keys and own.likely_types == ["object"]:
+        return [case & Case((Node(rival.pointer, {"type": ["object"], "properties": dict.fromkeys(keys, NEVER)}),))]
+    if (failed := _negated(rival)) and not any(other.picks for other in _expand(failed)):
+        options = (case & other for other in _expand(failed))
+        return [option for option in options if not _is_impossible(option.nodes)]
+    return [case & unheld]
+
+
+@cache
+def _are_distinct_constants(holder: Node) -> bool:
+    values = [branch.keywords.get("const", []) for branch in holder.keywords["oneOf"]]
+    return not any(isinstance(each, list | dict) for each in values) and len(set(values)) == len(values)
+
+
+@cache
+def _is_impossible(nodes: tuple[Node, ...], depth: int = _MAX_LOOK_DEPTH) -> bool:
+    """True only where it is certain that no value meets all the nodes."""
+    merged = Merged(nodes)
+    if merged.literals is not None:
+        return not merged.literals
+
+    def has_no_value(parts: list[Node]) -> bool:
+        if NEVER in parts or depth == 0:
+            return NEVER in parts
+        options = [Case()]
+        for part in parts:
+            # At depth 1 the caller may be `_expand` itself, and a recursive schema would lead back to it.
+            expanded = _expand(part) if depth > 1 else [Case((part,))]
+            options = [a & b for a in options for b in expanded] if len(options) * len(expanded) < 256 else options
+        return all(_is_impossible(option.nodes, depth - 1) for option in options)
+
+    def is_ruled_out(kind: str) -> bool:
+        if merged.has_crossed_bounds(kind):
+            return True
+        if kind == "object":
+            return any(has_no_value(merged.property_nodes(key)) for key in merged.required)
+        return kind == "array" and merged.at_least("minItems") > 0 and has_no_value(merged.item_nodes(0))
+
+    return all(map(is_ruled_out, merged.types))

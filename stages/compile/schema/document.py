@@ -1,0 +1,186 @@
+"""A schema as people send it, tidied into the one form that the grammar and the validator both read.
+
+The tidying keeps every keyword in its place, so that a pointer means the same as in the original.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+from urllib.parse import quote, unquote, urldefrag, urljoin
+
+from ..refusal import invalid, place, pointer_of, quoted, read_json
+
+Draft = Literal[7, 2019, 2020]
+
+ONE_SCHEMA = (
+    *("additionalProperties", "unevaluatedProperties", "propertyNames", "not", "if", "then", "else"),
+    *("items", "additionalItems", "unevaluatedItems", "contains"),
+)
+SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
+SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies")
+DYNAMIC_REFS = ("$dynamicRef", "$recursiveRef")
+
+_DEFINITIONS = ("$defs", "definitions")
+_ANNOTATIONS = (
+    *("$schema", "$comment", "$vocabulary", "title", "description", "default", "examples", "deprecated"),
+    *("readOnly", "writeOnly", "contentEncoding", "contentMediaType", "contentSchema"),
+)
+_NAMES = ("$id", "id", "$anchor", "$dynamicAnchor")
+_METASCHEMA = re.compile(r"https?://json-schema\.org/(draft-0[467]|draft/2019-09|draft/2020-12)/schema#?")
+_BASE = "https://schema.invalid/root"
+
+
+@dataclass(frozen=True)
+class Document:
+    root: Any
+    draft: Draft
+    """Drafts 4 and 6 are read as 7, which they differ from only in spellings that are tidied away."""
+    schemas: dict[str, dict[str, Any]]
+    """Every subschema that can apply, by its pointer."""
+    targets: dict[str, str]
+    """Where each schema's `$ref` leads. A reference to a standard metaschema has no entry."""
+
+
+def read_document(source: str) -> Document:
+    root = read_json(source)
+    if isinstance(root, str):
+        root = read_json(root)
+    if not isinstance(root, dict | bool):
+        raise invalid("a schema must be a JSON object")
+    return _Reader(root).read()
+
+
+def find(root: Any, pointer: str) -> Any:
+    """Raises `LookupError` where the pointer leads nowhere."""
+    for step in pointer.split("/")[1:]:
+        if isinstance(root, list) and step.isascii() and step.isdigit() and len(step) < 10:
+            root = root[int(step)]
+        elif isinstance(root, dict):
+            root = root[step.replace("~1", "/").replace("~0", "~")]
+        else:
+            raise LookupError(step)
+    return root
+
+
+def _subschemas(schema: dict[str, Any], maps: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    for keyword, value in schema.items():
+        if keyword in SCHEMA_LISTS and isinstance(value, list):
+            yield from ((f"/{keyword}/{index}", each) for index, each in enumerate(value))
+        elif keyword in maps and isinstance(value, dict):
+            yield from ((pointer_of([keyword, name]), each) for name, each in value.items())
+        elif keyword in ONE_SCHEMA:
+            yield f"/{keyword}", value
+
+
+class _Reader:
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        declared = str(root.get("$schema")) if isinstance(root, dict) else ""
+        self._draft: Draft = 7 if "/draft-0" in declared else 2019 if "/2019-09/" in declared else 2020
+        self._seen: dict[str, tuple[dict[str, Any], str]] = {}
+        self._named = {_BASE: ""}
+
+    def read(self) -> Document:
+        self._index("", self._root, _BASE)
+        schemas, targets = self._applicable()
+        if self._draft == 2020 and any(isinstance(each.get("items"), list) for each in schemas.values()):
+            if any("prefixItems" in each or "$dynamicRef" in each for each in schemas.values()):
+                raise invalid("it writes tuples both as `prefixItems` and as a list under `items`. Keep to one draft")
+            self._draft = 2019
+        # A dynamic reference depends on the resources' names. Otherwise they go: many in the wild are malformed.
+        if not any(keyword in each for each in schemas.values() for keyword in DYNAMIC_REFS):
+            for pointer, (schema, _) in self._seen.items():
+                for keyword in _NAMES:
+                    if isinstance(schema.get(keyword), str):
+                        del schema[keyword]
+                if pointer in targets:
+                    schema["$ref"] = "#" + quote(targets[pointer], safe="/$~")
+                elif pointer not in schemas:
+                    schema.pop("$ref", None)
+        return Document(self._root, self._draft, schemas, targets)
+
+    def _index(self, pointer: str, schema: Any, base: str) -> None:
+        if not isinstance(schema, dict) or pointer in self._seen:
+            return
+        _tidy(schema)
+        name = schema.get("$id", schema.get("id"))
+        if isinstance(name, str) and not (self._draft == 7 and "$ref" in schema and pointer):
+            with suppress(ValueError):
+                base, fragment = urldefrag(_joined(base, name))
+                self._named.setdefault(f"{base}#{fragment}" if fragment else base, pointer)
+                self._named.setdefault(base, pointer)
+        for keyword in ("$anchor", "$dynamicAnchor"):
+            if keyword in schema:
+                self._named.setdefault(f"{base}#{schema[keyword]}", pointer)
+        self._seen[pointer] = schema, base
+        for step, child in _subschemas(schema, SCHEMA_MAPS + _DEFINITIONS):
+            self._index(pointer + step, child, base)
+
+    def _applicable(self) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+        schemas: dict[str, dict[str, Any]] = {}
+        targets: dict[str, str] = {}
+        waiting = [""]
+        while waiting:
+            pointer = waiting.pop()
+            if pointer in schemas or pointer not in self._seen:
+                continue
+            schema, base = self._seen[pointer]
+            schemas[pointer] = schema
+            if isinstance(reference := schema.get("$ref"), str):
+                if (target := self._resolve(reference, base, pointer)) is not None:
+                    targets[pointer] = target
+                    self._index(target, find(self._root, target), base)
+                    waiting.append(target)
+                if self._draft == 7:
+                    continue
+            waiting += (pointer + step for step, _ in _subschemas(schema, SCHEMA_MAPS))
+        return schemas, targets
+
+    def _resolve(self, reference: str, base: str, pointer: str) -> str | None:
+        # Generators often give subschemas ids of their own, and still mean the root by `#`.
+        for start in (base, _BASE):
+            with suppress(LookupError, ValueError):
+                resource, fragment = urldefrag(_joined(start, reference))
+                if fragment and not fragment.startswith("/"):
+                    return self._named[f"{resource}#{fragment}"]
+                for spelling in (unquote(fragment), fragment):
+                    with suppress(LookupError):
+                        target = self._named[resource] + spelling
+                        if isinstance(find(self._root, target), dict | bool):
+                            return target
+        if _METASCHEMA.fullmatch(reference):
+            return None
+        cause = "which is not a schema in it" if reference.startswith("#") else "and nothing is fetched. Inline it"
+        raise invalid(f"`$ref` at {place(pointer + '/$ref')} names {quoted(reference)}, {cause}")
+
+
+def _joined(base: str, reference: str) -> str:
+    return base + reference if reference.startswith("#") else urljoin(base, reference)  # urljoin drops a URN.
+
+
+def _tidy(schema: dict[str, Any]) -> None:
+    for keyword in _ANNOTATIONS:
+        schema.pop(keyword, None)
+    for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and inclusive in schema:
+            schema[exclusive] = schema.pop(inclusive)
+    for keyword in ("required", "type"):
+        if isinstance(schema.get(keyword), list):
+            schema[keyword] = list({json.dumps(each): each for each in schema[keyword]}.values())
+    if schema.get("nullable") is True:
+        _allow_null(schema)
+
+
+def _allow_null(schema: dict[str, Any]) -> None:
+    types = schema.get("type", "null")
+    if isinstance(types, list) and "null" not in types:
+        types.append("null")
+    elif isinstance(types, str) and types != "null":
+        schema["type"] = [types, "null"]
+    if isinstance(schema.get("enum"), list) and None not in schema["enum"]:
+        schema["enum"].append(None)
+    if others := {name: schema.pop(name) for name in ("$ref", "allOf", "anyOf", "oneOf", "const") if name in schema}:
+        schema["anyOf"] = [others, {"type": "null"}]

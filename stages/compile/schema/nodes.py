@@ -1,0 +1,94 @@
+"""Subschemas as a graph: references followed, and the drafts' spellings made one."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..refusal import invalid, place, pointer_of
+from .document import DYNAMIC_REFS, ONE_SCHEMA, SCHEMA_LISTS, SCHEMA_MAPS, Document, find
+
+_SINCE_2019 = (
+    *("dependentRequired", "dependentSchemas", "unevaluatedProperties", "unevaluatedItems"),
+    *("minContains", "maxContains"),
+)
+_UNKNOWN_TO = {
+    7: (*_SINCE_2019, *DYNAMIC_REFS, "prefixItems"),
+    2019: ("$dynamicRef", "prefixItems"),
+    2020: ("$recursiveRef", "additionalItems"),
+}
+_IN_PLACE = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies")
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """Its keywords are the schema's, with a `Node` for each subschema."""
+
+    pointer: str
+    keywords: dict[str, Any] = field(default_factory=dict)
+    # No keywords say these: they come from negating `enum` and `pattern`.
+    barred_values: tuple[Any, ...] = ()
+    barred_pattern: str | None = None
+
+    def at(self, keyword: str) -> str:
+        return f"{self.pointer}/{keyword}"
+
+
+NEVER = Node("", {"type": []})
+
+
+def graph_of(document: Document) -> Node:
+    nodes = {pointer: Node(pointer) for pointer in document.schemas}
+
+    def node_at(pointer: str) -> Node:
+        return nodes.get(pointer) or (NEVER if find(document.root, pointer) is False else Node(pointer))
+
+    for pointer, schema in document.schemas.items():
+        keywords = nodes[pointer].keywords
+        for name, value in schema.items():
+            here = f"{pointer}/{name}"
+            if name in _UNKNOWN_TO[document.draft] or (document.draft == 7 and "$ref" in schema and name != "$ref"):
+                continue
+            if name == "$ref":
+                keywords[name] = node_at(document.targets[pointer]) if pointer in document.targets else None
+            elif name in SCHEMA_LISTS and isinstance(value, list):
+                keywords[name] = [node_at(f"{here}/{index}") for index in range(len(value))]
+            elif name in SCHEMA_MAPS:
+                keywords[name] = {
+                    key: each if isinstance(each, list) else node_at(here + pointer_of([key]))
+                    for key, each in value.items()
+                }
+            else:
+                keywords[name] = node_at(here) if name in ONE_SCHEMA else value
+        _respell(keywords)
+    checked: set[Node] = set()
+    for node in nodes.values():
+        _refuse_loops(node, set(), checked)
+    return node_at("")
+
+
+def _respell(keywords: dict[str, Any]) -> None:
+    rest = keywords.pop("additionalItems", None)
+    if isinstance(keywords.get("items"), list):
+        keywords["prefixItems"] = keywords.pop("items")
+        if rest:
+            keywords["items"] = rest
+    if isinstance(keywords.get("type"), str):
+        keywords["type"] = [keywords["type"]]
+    if not any(name in keywords for name in (*_IN_PLACE, *DYNAMIC_REFS, "contains")):
+        for late, plain in (("unevaluatedProperties", "additionalProperties"), ("unevaluatedItems", "items")):
+            if late in keywords:
+                keywords.setdefault(plain, keywords.pop(late))
+
+
+def _refuse_loops(node: Node, path: set[Node], checked: set[Node]) -> None:
+    if node in path:
+        raise invalid(f"`$ref` leads from {place(node.pointer)} back to itself without describing a value")
+    if node in checked:
+        return
+    path.add(node)
+    for name in _IN_PLACE:
+        value = node.keywords.get(name)
+        for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
+            if isinstance(child, Node):
+                _refuse_loops(child, path, checked)
+    path.remove(node)
+    checked.add(node)

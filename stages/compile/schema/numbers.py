@@ -1,0 +1,96 @@
+"""Numbers within bounds, as terms. Digits are limited, because a small model can write them without end."""
+
+from decimal import Decimal
+
+from ..language.terms import (
+    EMPTY,
+    NOTHING,
+    Multiple,
+    Term,
+    alt,
+    both,
+    chars,
+    make,
+    negation,
+    one_of,
+    optional,
+    repeat,
+    seq,
+    text,
+)
+from .merged import Bound
+
+MAX_DIGITS = 20
+"""On each side of the point, unless a bound itself needs more."""
+
+_DIGIT = one_of("0123456789")
+_NONZERO = one_of("123456789")
+_ANY_FRACTION = optional(seq(text("."), repeat(_DIGIT)))
+_EXPONENT = optional(seq(one_of("eE"), optional(one_of("+-")), repeat(_DIGIT, 1, 2)))
+_ZERO = Bound(Decimal(0), exclusive=False)
+
+
+def number_term(low: Bound | None, high: Bound | None, *, whole: bool, exponent: bool) -> Term:
+    """Without `exponent`, each number has the plain spellings only."""
+    if low is None and high is None:
+        return seq(optional(text("-")), _unsigned(MAX_DIGITS, MAX_DIGITS * (not whole), exponent and not whole))
+    positive = _magnitudes(max(low or _ZERO, _ZERO), high, whole, exponent)
+    below_zero = max(_mirrored(high) or _ZERO, Bound(Decimal(0), exclusive=True))
+    return alt(positive, seq(text("-"), _magnitudes(below_zero, _mirrored(low), whole, exponent)))
+
+
+def multiples_of(step: Decimal) -> Term:
+    """To be joined with a `number_term` that has no exponent."""
+    scale = max(0, -int(step.normalize().as_tuple().exponent))
+    return seq(optional(text("-")), make(Multiple, int(step.scaleb(scale)), scale, 0, False))
+
+
+def spellings_of(value: Decimal) -> Term:
+    whole, fraction = _digits(value)
+    sign = text("-") if value < 0 else optional(text("-")) if value == 0 else EMPTY
+    zeros = repeat(text("0"))
+    return seq(sign, text(whole), seq(text("." + fraction), zeros) if fraction else optional(seq(text("."), zeros)))
+
+
+def _mirrored(bound: Bound | None) -> Bound | None:
+    return bound and Bound(bound.value.copy_negate(), bound.exclusive)
+
+
+def _unsigned(before: int, after: int, exponent: bool) -> Term:
+    whole = alt(text("0"), seq(_NONZERO, repeat(_DIGIT, 0, before - 1)))
+    return seq(whole, optional(seq(text("."), repeat(_DIGIT, 1, after))), _EXPONENT if exponent else EMPTY)
+
+
+def _magnitudes(low: Bound, high: Bound | None, whole: bool, exponent: bool) -> Term:
+    if high and (high.value < low.value or (high.value == low.value and (low.exclusive or high.exclusive))):
+        return NOTHING
+    before, after = (max(MAX_DIGITS, len(digits) + 1) for digits in _digits(low.value))
+    if high and high.value >= 10**before:
+        high = None  # The limit on digits is the tighter one.
+    if low == _ZERO and high is None:
+        return _unsigned(before, after * (not whole), exponent and not whole)
+    at_least = [] if low == _ZERO else [_above(low)]
+    at_most = [] if high is None else [negation(_above(Bound(high.value, not high.exclusive)))]
+    return both(_unsigned(before, after * (not whole), exponent=False), *at_least, *at_most)
+
+
+def _digits(value: Decimal) -> tuple[str, str]:
+    whole, _, fraction = f"{value.copy_abs():f}".partition(".")
+    return whole, fraction.rstrip("0")
+
+
+def _above(bound: Bound) -> Term:
+    """Among well-formed unsigned decimals, those that a lower bound admits."""
+    whole, fraction = _digits(bound.value)
+    digits = repeat(_DIGIT)
+    options = [seq(repeat(_DIGIT, len(whole) + 1), _ANY_FRACTION)]
+    for at, digit in enumerate(whole):
+        rest = len(whole) - at - 1
+        options.append(seq(text(whole[:at]), _greater(digit), repeat(_DIGIT, rest, rest), _ANY_FRACTION))
+    options += (seq(text(f"{whole}.{fraction[:at]}"), _greater(digit), digits) for at, digit in enumerate(fraction))
+    options.append(seq(text(f"{whole}.{fraction}"), digits, _NONZERO, digits))
+    return alt(*options, NOTHING if bound.exclusive else spellings_of(bound.value))
+
+
+def _greater(digit: str) -> Term:
+    return NOTHING if digit == "9" else chars([(ord(digit) + 1, ord("9"))])

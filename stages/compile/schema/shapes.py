@@ -1,0 +1,213 @@
+"""Reduces a schema to the shapes of the values that will be written, and names the keywords that they miss."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from itertools import combinations
+from typing import Any, TypeAlias
+
+from ..language.automata import is_void, matches
+from ..language.patterns import search
+from ..language.terms import ANY_CHAR, ANYTHING, Term, alt, both, negation, repeat, text
+from ..refusal import place
+from .cases import cases_of
+from .formats import HELD_FORMATS, UNHELD_FORMATS, format_term
+from .merged import TYPE_KEYWORDS, Merged, type_of
+from .nodes import NEVER, Node
+
+MAX_UNDECLARED = 8
+"""How many properties a model may invent, where the schema lists its own and is silent about others."""
+_MAX_OVERLAPPING_PATTERNS = 3
+
+
+@dataclass(eq=False, repr=False)
+class Slot:
+    """The place of one value. A recursive schema makes a cycle of these."""
+
+    nodes: tuple[Node, ...]
+    shapes: list["Shape"] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Literals:
+    values: list[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Strings:
+    source: Merged
+    content: Term
+    """What `pattern` and `format` admit, whatever the length."""
+
+
+@dataclass(frozen=True, eq=False)
+class Numbers:
+    source: Merged
+    whole: bool
+    barred: list[Decimal]
+
+
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    source: Merged
+    prefix: list[Slot]
+    rest: Slot
+    low: int
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    source: Merged
+    members: dict[str, Slot]
+    others: list[tuple[Term, Slot]]
+    """Further properties, which follow the members: their possible names, and the value for those."""
+    most_others: int | None
+
+
+Shape: TypeAlias = Literals | Strings | Numbers | Arrays | Objects
+
+
+class Shapes:
+    """`closed` admits no undeclared properties beside declared ones, unless the schema asks for them."""
+
+    def __init__(self, root: Node, *, closed: bool) -> None:
+        self._closed = closed
+        self._slots: dict[tuple[Node, ...], Slot] = {}
+        self._waiting: list[tuple[Node, ...]] = []
+        self.unheld: list[str] = []
+        self.root = self._slot([root])
+        while self._waiting:
+            nodes = self._waiting.pop()
+            for case in cases_of(nodes):
+                shapes = list(self._shapes(Merged(case.nodes)))
+                self._slots[nodes].shapes += shapes
+                self.unheld += case.unheld if shapes else ()
+
+    def why_nothing(self, has_text: Callable[[Slot], bool]) -> str:
+        """Follows what the root cannot do without, down to the value that is impossible."""
+        path = [self.root]
+        while True:
+            needed = (slot for shape in path[-1].shapes for slot in _needed(shape) if not has_text(slot))
+            if (below := next(needed, None)) is None or NEVER in below.nodes:
+                where = place(path[-1].nodes[0].pointer)
+                return "it is `false`" if path[-1].nodes == (NEVER,) else f"the keywords at {where} exclude every value"
+            if below in path:
+                return f"the value at {place(below.nodes[0].pointer)} must hold another like it, without end"
+            path.append(below)
+
+    def _slot(self, nodes: Sequence[Node]) -> Slot:
+        said = (node for node in map(_behind_references, nodes) if node.keywords or node.barred_values)
+        key = tuple(dict.fromkeys(said))
+        if key not in self._slots:
+            self._slots[key] = Slot(key)
+            self._waiting.append(key)
+        return self._slots[key]
+
+    def _shapes(self, merged: Merged) -> Iterator[Shape]:
+        if merged.literals is not None:
+            for kind in {"object", "array"} & set(map(type_of, merged.literals)):
+                self.unheld += merged.pointers(*TYPE_KEYWORDS[kind])
+            yield from [Literals(merged.literals)] if merged.literals else []
+            return
+        kinds = [kind for kind in merged.likely_types if not merged.has_crossed_bounds(kind)]
+        kinds = kinds or [kind for kind in merged.types if not merged.has_crossed_bounds(kind)]
+        if "object" in kinds and (objects := self._objects(merged)):
+            yield objects
+        if "array" in kinds:
+            yield self._arrays(merged)
+        if "string" in kinds:
+            yield Strings(merged, self._content(merged))
+        if "number" in kinds or "integer" in kinds:
+            barred = [value for node in merged.nodes for value in node.barred_values if type(value) in (int, float)]
+            yield Numbers(merged, "number" not in kinds, [Decimal(repr(value)) for value in barred])
+        if words := merged.admitted([value for value in (True, False, None) if type_of(value) in kinds]):
+            yield Literals(words)
+
+    def _content(self, merged: Merged) -> Term:
+        parts = []
+        for node in merged.nodes:
+            if "pattern" in node.keywords:
+                found = search(node.keywords["pattern"])
+                parts.append(found.term)
+                self.unheld += [] if found.exact else [node.at("pattern")]
+            if node.barred_pattern is not None:
+                found = search(node.barred_pattern)
+                parts += [negation(found.term)] if found.exact else []
+                self.unheld += [] if found.exact else [node.at("pattern")]
+            if (name := node.keywords.get("format")) in HELD_FORMATS:
+                parts.append(format_term(name))
+            elif name in UNHELD_FORMATS:
+                self.unheld.append(node.at("format"))
+            parts.append(negation(alt(*(text(value) for value in node.barred_values if isinstance(value, str)))))
+        return both(*parts)
+
+    def _arrays(self, merged: Merged) -> Arrays:
+        self.unheld += merged.pointers("contains", "minContains", "maxContains") if merged.each("contains") else ()
+        self.unheld += merged.pointers("unevaluatedItems")
+        contained = [node.keywords.get("minContains", 1) for node in merged.nodes if "contains" in node.keywords]
+        length = max(map(len, merged.each("prefixItems")), default=0)
+        rest = merged.item_nodes(length) or ([] if contained else merged.each("unevaluatedItems"))
+        prefix = [self._slot(merged.item_nodes(index)) for index in range(length)]
+        return Arrays(merged, prefix, self._slot(rest), int(max([merged.at_least("minItems"), *contained])))
+
+    def _objects(self, merged: Merged) -> Objects | None:
+        self.unheld += merged.pointers("unevaluatedProperties")
+        allowed = both(*map(self._names, merged.each("propertyNames")))
+        members = {
+            name: self._slot(merged.property_nodes(name))
+            for name in merged.names
+            if allowed is ANYTHING or matches(allowed, name)
+        }
+        if any(name not in members for name in merged.required):
+            return None
+        undeclared = both(allowed, negation(alt(*map(text, merged.names))))
+        declared = [name for name, slot in members.items() if slot is not self._slot([NEVER])]
+        is_silent = not merged.pointers("additionalProperties", "patternProperties", "propertyNames", "minProperties")
+        most = None
+        if is_silent and any(name in declared for names in merged.each("properties") for name in names):
+            # Where every listed property is required, the author has described the whole object.
+            most = 0 if self._closed or all(name in merged.required for name in declared) else MAX_UNDECLARED
+        return Objects(merged, members, [] if most == 0 else list(self._others(merged, undeclared)), most)
+
+    def _others(self, merged: Merged, names: Term) -> Iterator[tuple[Term, Slot]]:
+        patterns = {pattern: search(pattern) for each in merged.each("patternProperties") for pattern in each}
+        if not all(found.exact for found in patterns.values()):
+            self.unheld += merged.pointers("patternProperties", "additionalProperties")
+            yield names, self._slot([])
+            return
+        most_at_once = len(patterns) if len(patterns) <= _MAX_OVERLAPPING_PATTERNS else 1
+        for met in (each for size in range(most_at_once + 1) for each in combinations(patterns, size)):
+            nodes = []
+            for node in merged.nodes:
+                own = [child for pattern, child in node.keywords.get("patternProperties", {}).items() if pattern in met]
+                nodes += own or Merged((node,)).each("additionalProperties")
+            nodes = nodes or merged.each("unevaluatedProperties")
+            sides = (found.term if pattern in met else negation(found.term) for pattern, found in patterns.items())
+            region = both(names, *sides)
+            if NEVER not in nodes and not (merged.pointers("patternProperties", "propertyNames") and is_void(region)):
+                yield region, self._slot(nodes)
+
+    def _names(self, node: Node) -> Term:
+        options = []
+        for case in cases_of([node]):
+            self.unheld += case.unheld
+            merged = Merged(case.nodes)
+            if merged.literals is not None:
+                options += [text(value) for value in merged.literals if isinstance(value, str)]
+            elif "string" in merged.types:
+                length = repeat(ANY_CHAR, merged.at_least("minLength"), merged.at_most("maxLength"))
+                options.append(both(self._content(merged), length))
+        return alt(*options)
+
+
+def _needed(shape: Shape) -> list[Slot]:
+    if isinstance(shape, Objects):
+        return [shape.members[name] for name in shape.source.required]
+    return [*shape.prefix, shape.rest][: shape.low] if isinstance(shape, Arrays) else []
+
+
+def _behind_references(node: Node) -> Node:
+    """So that every use of a definition shares one slot."""
+    while list(node.keywords) == ["$ref"] and node.keywords["$ref"]:
+        node = node.keywords["$ref"]
+    return node

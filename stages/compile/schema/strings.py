@@ -1,0 +1,73 @@
+"""How the characters of a string are written inside JSON's quotes."""
+
+import json
+from functools import cache
+
+from ..language.patterns import whole_match
+from ..language.terms import (
+    ANY_CHAR,
+    NOTHING,
+    Chars,
+    Not,
+    Rule,
+    Term,
+    Text,
+    alt,
+    both,
+    chars,
+    children,
+    complement,
+    lexeme,
+    negation,
+    one_of,
+    rebuilt,
+    repeat,
+    seq,
+    text,
+)
+
+QUOTE = text('"')
+
+_MUST_ESCAPE = (*range(32), ord('"'), ord("\\"))
+_PLAIN = chars(complement((code, code) for code in _MUST_ESCAPE))
+# Any escape of one character. Half a surrogate pair is no character.
+_ESCAPE = whole_match(
+    r'\\(["\\/bfnrt]|u([0-9A-Ca-cEeFf][0-9A-Fa-f]{3}|[Dd][0-7][0-9A-Fa-f]{2}'
+    r"|[Dd][89ABab][0-9A-Fa-f]{2}\\u[Dd][C-Fc-f][0-9A-Fa-f]{2}))"
+)
+
+
+def free_string(low: int = 0, high: int | None = None) -> Term:
+    return seq(QUOTE, repeat(alt(_PLAIN, _ESCAPE), low, high), QUOTE)
+
+
+def counted_string(low: int, high: int | None) -> Term:
+    """`free_string` as one rule a character, whose masks xgrammar can keep. It cannot keep those of a count."""
+    rest: Term = seq(repeat(alt(_PLAIN, _ESCAPE)), QUOTE) if high is None else QUOTE
+    for count in reversed(range(low if high is None else high)):
+        rest = Rule(rest) if not isinstance(rest, Rule) else rest
+        rest = Rule(alt(QUOTE if count >= low else NOTHING, seq(_PLAIN, rest), seq(lexeme(_ESCAPE), rest)))
+    return seq(QUOTE, rest)
+
+
+def string_of(content: Term) -> Term:
+    return seq(QUOTE, _escaped(content), QUOTE)
+
+
+@cache
+def _escaped(term: Term) -> Term:
+    """Each character gets one spelling, so that no escape can slip past a negation."""
+    match term:
+        case Text():
+            return text(json.dumps(term.text, ensure_ascii=False)[1:-1])
+        case Chars():
+            endings: dict[str, str] = {}
+            for code in _MUST_ESCAPE:
+                if any(low <= code <= high for low, high in term.ranges):
+                    escape = json.dumps(chr(code))[1:-1]
+                    endings[escape[:-1]] = endings.get(escape[:-1], "") + escape[-1]
+            plain = chars(complement([*complement(term.ranges), *((code, code) for code in _MUST_ESCAPE)]))
+            return alt(plain, *(seq(text(start), one_of(last)) for start, last in endings.items()))
+        case Not():
+            return both(repeat(_escaped(ANY_CHAR)), negation(_escaped(term.body)))
+    return rebuilt(term, [_escaped(child) for child in children(term)])

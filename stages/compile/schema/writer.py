@@ -1,0 +1,267 @@
+"""Writes shapes as a grammar of JSON text in one layout."""
+
+import json
+from decimal import Decimal
+from functools import cache
+from typing import Any, NamedTuple
+
+from ....schemas.grammar import JsonLayout
+from ..language.automata import automaton, is_void
+from ..language.terms import (
+    ANY_CHAR,
+    ANYTHING,
+    EMPTY,
+    NOTHING,
+    Both,
+    Repeat,
+    Rule,
+    Term,
+    alt,
+    both,
+    lexeme,
+    negation,
+    one_of,
+    optional,
+    reachable,
+    repeat,
+    seq,
+    text,
+    without_dead_ends,
+)
+from .formats import HELD_FORMATS, format_term
+from .merged import TYPE_KEYWORDS, Merged, identity
+from .numbers import multiples_of, number_term, spellings_of
+from .shapes import Arrays, Literals, Numbers, Objects, Shape, Shapes, Slot, Strings
+from .strings import counted_string, free_string, string_of
+
+MAX_WHITESPACE = 16
+MAX_INDENTED_LEVELS = 16
+MAX_COUNT = 1_000_000
+"""Lengths above this are left to the final check."""
+MAX_UNROLLED = 1024
+"""Where a count takes a rule for each step, the most rules that it may take."""
+MAX_UNIQUE_CHOICES = 7
+
+
+class _Punctuation(NamedTuple):
+    after_open: Term
+    comma: Term
+    colon: Term
+    before_close: Term
+
+
+@cache
+def _punctuation(layout: JsonLayout, depth: int) -> _Punctuation:
+    if layout == "indented":
+        outer = "\n" + "  " * depth
+        return _Punctuation(text(outer + "  "), text(f",{outer}  "), text(": "), text(outer))
+    if layout == "flexible":
+        gap = optional(lexeme(repeat(one_of(" \t\n\r"), 1, MAX_WHITESPACE)))
+        return _Punctuation(gap, seq(gap, text(","), gap), seq(gap, text(":"), gap), gap)
+    space = " " * (layout == "spaced")
+    return _Punctuation(EMPTY, text("," + space), text(":" + space), EMPTY)
+
+
+class JsonGrammar:
+    """`has_lexer` says that llguidance will read it. For xgrammar, what is not simple becomes an automaton."""
+
+    def __init__(self, shapes: Shapes, layout: JsonLayout, *, has_lexer: bool) -> None:
+        self._layout = layout
+        self._has_lexer = has_lexer
+        self._rules: dict[tuple[Slot, int], Rule] = {}
+        self._waiting: list[tuple[Slot, int]] = []
+        self.unheld = list(shapes.unheld)
+        self.is_simple = True
+        """Whether it has only keywords that xgrammar holds as they stand, with quick masks."""
+        root = self._value(shapes.root, 0)
+        while self._waiting:
+            slot, depth = self._waiting.pop()
+            self._rules[slot, depth].body = alt(*(self._shape(shape, depth) for shape in slot.shapes))
+        self.root = without_dead_ends(root)
+
+    def has_text(self, slot: Slot) -> bool:
+        return without_dead_ends(next(rule for key, rule in self._rules.items() if key[0] is slot)) is not NOTHING
+
+    def _value(self, slot: Slot, depth: int) -> Term:
+        key = slot, min(depth, MAX_INDENTED_LEVELS) if self._layout == "indented" else 0
+        if key not in self._rules:
+            self._rules[key] = Rule(NOTHING)
+            self._waiting.append(key)
+        return self._rules[key]
+
+    def _shape(self, shape: Shape, depth: int) -> Term:
+        match shape:
+            case Literals():
+                scalars = [each for each in shape.values if not isinstance(each, dict | list)]
+                nested = [self._literal(each, depth) for each in shape.values if isinstance(each, dict | list)]
+                return alt(lexeme(alt(*(self._literal(each, depth) for each in scalars))), *nested)
+            case Strings():
+                return self._strings(shape)
+            case Numbers():
+                return self._numbers(shape)
+            case Arrays():
+                return self._arrays(shape, depth)
+            case Objects():
+                return self._objects(shape, depth)
+
+    def _literal(self, value: Any, depth: int) -> Term:
+        marks = _punctuation(self._layout, depth)
+        if isinstance(value, dict):
+            items = [seq(_spelled(key), marks.colon, self._literal(each, depth + 1)) for key, each in value.items()]
+        elif isinstance(value, list):
+            items = [self._literal(each, depth + 1) for each in value]
+        else:
+            return _spelled(value)
+        body = seq(*[part for item in items for part in (marks.comma, item)][1:]) if items else NOTHING
+        return _enclosed("{}" if isinstance(value, dict) else "[]", body, marks, may_be_empty=not items)
+
+    def _token(self, term: Term) -> Term | None:
+        """A term with conditions, in the form that the backend can run. None where there is none."""
+        self.is_simple = False
+        if not self._has_lexer:
+            return automaton(term)
+        return NOTHING if any(isinstance(each, Both) for each in reachable(term)) and is_void(term) else lexeme(term)
+
+    def _strings(self, shape: Strings) -> Term:
+        source, content = shape.source, shape.content
+        low, high = self._counts(source, "Length", MAX_COUNT if self._has_lexer else MAX_UNROLLED)
+        if content is ANYTHING:
+            if (low, high) == (0, None):
+                return lexeme(free_string())
+            self.is_simple = False
+            return lexeme(free_string(low, high)) if self._has_lexer else counted_string(low, high)
+        if token := self._token(string_of(both(content, repeat(ANY_CHAR, low, high)))):
+            return token
+        self.unheld += source.pointers("minLength", "maxLength")
+        if token := self._token(string_of(content)):
+            return token
+        names = [name for name in source.each("format") if name in HELD_FORMATS]
+        if names and content is format_term(names[0]):
+            return lexeme(string_of(content))
+        self.unheld += source.pointers("pattern", "format") or [node.pointer for node in source.nodes]
+        return lexeme(string_of(format_term(names[0])) if names else free_string())
+
+    def _counts(self, source: Merged, of: str, limit: int, least: int = 0) -> tuple[int, int | None]:
+        low, high = max(least, source.at_least(f"min{of}")), source.at_most(f"max{of}")
+        if low > limit:
+            low = 0
+            self.unheld += source.pointers(f"min{of}")
+        if high is not None and high > limit:
+            high = None
+            self.unheld += source.pointers(f"max{of}")
+        return low, high
+
+    def _numbers(self, shape: Numbers) -> Term:
+        source = shape.source
+        steps = [Decimal(repr(step)) for step in source.each("multipleOf") if not (shape.whole and step == 1)]
+        term = number_term(source.low, source.high, whole=shape.whole, exponent=not steps and not shape.barred)
+        if not (source.low or source.high or steps or shape.barred):
+            return lexeme(term)
+        term = both(term, negation(alt(*map(spellings_of, shape.barred))))
+        if steps:
+            self.is_simple = False
+            if token := automaton(both(term, *map(multiples_of, steps))):
+                return token
+            self.unheld += source.pointers("multipleOf")
+        if token := self._token(term):
+            return token
+        self.unheld += source.pointers(*TYPE_KEYWORDS["number"])
+        return lexeme(number_term(None, None, whole=shape.whole, exponent=True))
+
+    def _arrays(self, shape: Arrays, depth: int) -> Term:
+        marks = _punctuation(self._layout, depth)
+        low, high = self._counts(shape.source, "Items", MAX_COUNT if self._has_lexer else MAX_UNROLLED, shape.low)
+        self.is_simple &= max(low, high or 0) <= 16
+        if any(shape.source.each("uniqueItems")) and (high is None or high > 1):
+            choices = _choices(shape.rest) if not shape.prefix else None
+            if choices is not None and len(choices) <= MAX_UNIQUE_CHOICES:
+                items = tuple(self._literal(each, depth + 1) for each in choices)
+                return _enclosed("[]", _distinct(items, low, high, marks.comma), marks, may_be_empty=low == 0)
+            self.unheld += shape.source.pointers("uniqueItems")
+            high = high if choices is None else min(len(choices), high or len(choices))
+        first, *others = [self._value(slot, depth + 1) for slot in (shape.prefix or [shape.rest])][:high] or [NOTHING]
+        count = 1 + len(others)
+        further = Rule(seq(marks.comma, self._value(shape.rest, depth + 1)))
+        tail = repeat(further, max(low - count, 0), None if high is None else high - count)
+        for written, item in reversed(list(enumerate(others, start=1))):
+            tail = Rule(alt(seq(marks.comma, item, tail), EMPTY if written >= low else NOTHING))
+        return _enclosed("[]", seq(first, tail), marks, may_be_empty=low == 0)
+
+    def _objects(self, shape: Objects, depth: int) -> Term:
+        source, marks = shape.source, _punctuation(self._layout, depth)
+        required = source.required
+        low, high = self._counts(source, "Properties", max(1, 4 * MAX_UNROLLED // (len(shape.members) + 1)))
+        other = alt(
+            *(seq(self._key(names, source), marks.colon, self._value(slot, depth + 1)) for names, slot in shape.others)
+        )
+        if other is NOTHING:
+            high = None if high is not None and high >= len(shape.members) else high
+        else:
+            other = Rule(other)
+            if low > len(required) + 1:
+                self.unheld += source.pointers("minProperties")  # Two of the further properties could be one name.
+        if low <= len(required):
+            low = min(low, 1)
+        counted = max(low, 1) if high is None else high  # Beyond it, the count makes no difference.
+
+        def further(count: int) -> Term:
+            most = min((each for each in (shape.most_others, high and high - count) if each is not None), default=None)
+            more = repeat(Rule(seq(marks.comma, other)), max(low - count - 1, 0), None if most is None else most - 1)
+            return seq(other, more)
+
+        # rests[count] is one or more of the properties still to come, when `count` are written.
+        rests = [further(count) for count in range(counted + 1)]
+        may_end = True
+        for name, slot in reversed(shape.members.items()):
+            member = seq(_spelled(name), marks.colon, self._value(slot, depth + 1))
+            before: list[Term] = []
+            for count, skipped in enumerate(rests):
+                ending = EMPTY if may_end and count + 1 >= low else NOTHING
+                written = seq(member, alt(seq(marks.comma, rests[min(count + 1, counted)]), ending))
+                before.append(
+                    Rule(alt(NOTHING if count == high else written, NOTHING if name in required else skipped))
+                )
+            rests, may_end = before, may_end and name not in required
+        return _enclosed("{}", rests[0], marks, may_be_empty=may_end and low == 0)
+
+    def _key(self, names: Term, source: Merged) -> Term:
+        if names is ANYTHING:
+            return lexeme(free_string())
+        if source.pointers("patternProperties", "propertyNames") or not self._has_lexer:
+            token = self._token(string_of(names))
+        else:
+            token, self.is_simple = lexeme(string_of(names)), False
+        if token is None:
+            self.unheld += source.pointers("properties", "patternProperties", "propertyNames")
+        return token or lexeme(free_string())
+
+
+def _spelled(value: Any) -> Term:
+    return text(json.dumps(value, ensure_ascii=False))
+
+
+def _enclosed(brackets: str, body: Term, marks: _Punctuation, *, may_be_empty: bool) -> Term:
+    filled = seq(marks.after_open, body, marks.before_close)
+    bare = marks.after_open if isinstance(marks.after_open, Repeat) else EMPTY
+    return seq(text(brackets[0]), alt(filled, bare if may_be_empty else NOTHING), text(brackets[1]))
+
+
+def _choices(slot: Slot) -> list[Any] | None:
+    """The values of a slot that has only a list of them."""
+    if not all(isinstance(shape, Literals) for shape in slot.shapes):
+        return None
+    values = (value for shape in slot.shapes if isinstance(shape, Literals) for value in shape.values)
+    return list({identity(value): value for value in values}.values())
+
+
+def _distinct(items: tuple[Term, ...], low: int, high: int | None, comma: Term) -> Term:
+    @cache
+    def rest(unused: tuple[Term, ...]) -> Term:
+        count = len(items) - len(unused) + 1
+        if high is not None and count > high:
+            return NOTHING
+        ending = EMPTY if count >= low else NOTHING
+        after = {item: seq(comma, rest(tuple(each for each in unused if each is not item))) for item in unused}
+        return Rule(alt(*(seq(item, alt(more, ending)) for item, more in after.items())))
+
+    return rest(items)

@@ -1,0 +1,169 @@
+"""Structural tags: every schema, pattern and grammar inside one is vetted and replaced by our own rendering."""
+
+import json
+import re
+from typing import Any
+
+from pydantic import ValidationError
+
+from ...parsers.vocabulary import Vocabulary
+from ...schemas.grammar import Constraint, Grammar
+from .language.printing import to_ebnf
+from .refusal import Refusal, invalid, place, pointer_of, quoted, read_json
+from .schema.plain import PlainSchema
+from .schema.writer import MAX_WHITESPACE
+from .translation import ebnf_term, for_xgrammar, is_lark, json_grammar, regex_term, shapes_of
+
+_SOURCE_FIELDS = {
+    "json_schema": "json_schema",
+    "qwen_xml_parameter": "json_schema",
+    "regex": "pattern",
+    "grammar": "grammar",
+}
+_TEXT_FIELDS = ("value", "begin", "end", "separator", "triggers")
+_TOKEN_FIELDS = ("token", "trigger_tokens")
+
+
+def from_tag(constraint: Constraint, vocabulary: Vocabulary) -> Grammar:
+    tag = read_json(constraint.source)
+    if not isinstance(tag, dict):
+        raise invalid("a structural tag must be a JSON object")
+    format = _legacy(tag) if "structures" in tag else tag.get("format")
+    if not constraint.composed:
+        _check_shape(format)
+    rewriter = _Rewriter(constraint, vocabulary)
+    source = json.dumps({"type": "structural_tag", "format": rewriter.node(format, "/format")}, ensure_ascii=False)
+    return Grammar(
+        backend="xgrammar",
+        syntax="structural_tag",
+        source=source,
+        checked_at_end=tuple(dict.fromkeys(rewriter.unheld)),
+        control_tokens=tuple(sorted(rewriter.named & vocabulary.control)),
+    )
+
+
+def _legacy(tag: dict[str, Any]) -> dict[str, Any]:
+    structures = tag["structures"]
+    if not (isinstance(structures, list) and all(isinstance(each, dict) and "schema" in each for each in structures)):
+        raise invalid("`structures` must be a list of objects with `begin`, `schema` and `end`")
+    tags = []
+    for each in structures:
+        schema = read_json(each["schema"]) if isinstance(each["schema"], str) else each["schema"]
+        content = {"type": "json_schema", "json_schema": schema}
+        tags.append({"type": "tag", "begin": each.get("begin"), "content": content, "end": each.get("end")})
+    return {"type": "triggered_tags", "triggers": tag.get("triggers"), "tags": tags}
+
+
+def _check_shape(format: Any) -> None:
+    from xgrammar import StructuralTag  # It loads torch, which a compile child has to head off first.
+
+    try:
+        StructuralTag.model_validate_json(json.dumps({"format": format}), strict=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        steps, value = ["format"], format
+        for step in problem["loc"][1:]:  # It also holds the names of union members.
+            if (isinstance(value, dict) and step in value and value.get("type") != step) or type(step) is int:
+                steps.append(str(step))
+                value = value[step]
+        what = f"lacks {quoted(str(problem['loc'][-1]))}" if problem["type"] == "missing" else "is of no known form"
+        raise invalid(f"the part at {place(pointer_of(steps))} {what}") from None
+
+
+class _Rewriter:
+    def __init__(self, constraint: Constraint, vocabulary: Vocabulary) -> None:
+        self._constraint = constraint
+        self._vocabulary = vocabulary
+        self.unheld: list[str] = []
+        self.named: set[int] = set()
+
+    def node(self, node: Any, pointer: str) -> Any:
+        if isinstance(node, list):
+            return [self.node(each, f"{pointer}/{index}") for index, each in enumerate(node)]
+        if not isinstance(node, dict):
+            return node
+        kind = node.get("type", "tag")
+        if isinstance(kind, str) and _SOURCE_FIELDS.get(kind) in node:
+            return self._blaming(node, pointer)
+        self._note_names(node, pointer)
+        if kind == "triggered_tags":
+            _check_triggers(node, pointer)
+        if kind == "or" and not node.get("elements"):
+            raise invalid(f"no text can match the empty `or` at {place(pointer)}")
+        return {name: self.node(value, pointer + pointer_of([name])) for name, value in node.items()}
+
+    def _note_names(self, node: dict[str, Any], pointer: str) -> None:
+        def values(fields: tuple[str, ...]) -> list[Any]:
+            return [each for name in fields if name in node for each in _listed(node[name])]
+
+        triggers = [rule[0] for rule in node.get("rules", ()) if isinstance(rule, list) and rule]
+        by_token = node.get("type") == "token_dispatch"
+        for text in values(_TEXT_FIELDS) + ([] if by_token else triggers):
+            if isinstance(text, str):
+                self.named.update(token for marker, token in self._vocabulary.added.items() if marker in text)
+        for name in values(_TOKEN_FIELDS) + (triggers if by_token else []):
+            self.named.add(self._token(name, pointer))
+
+    def _token(self, name: Any, pointer: str) -> int:
+        pieces = self._vocabulary.pieces
+        token = pieces.index(name.encode()) if isinstance(name, str) and name.encode() in pieces else name
+        if not (isinstance(token, int) and 0 <= token < len(pieces) and pieces[token]):
+            raise invalid(f"the token {quoted(str(name))} at {place(pointer)} is not one of this model's")
+        if token in self._vocabulary.end_tokens:
+            raise invalid(f"the token at {place(pointer)} ends the turn. Leave it out: it follows the tag anyway")
+        return token
+
+    def _blaming(self, node: dict[str, Any], pointer: str) -> dict[str, Any]:
+        param, tool = (node.get("param"), node.get("tool")) if self._constraint.composed else (None, None)
+        try:
+            rewritten, unheld = self._leaf(node)
+            if unheld and param is None:
+                raise invalid(
+                    f"no grammar can enforce the keyword at {place(unheld[0])}, and a schema inside a tag is not "
+                    "checked at the end. Remove the keyword, or use `tools` or `response_format`"
+                )
+        except Refusal as refusal:
+            refusal.param, refusal.tool = param, tool
+            if param is None:
+                refusal.reason = f"in the {node['type']} at {place(pointer)}, {refusal.reason}"
+            raise
+        # A tool's pointers start at the request, so that they say which tool.
+        start = pointer_of(re.findall(r"[^.\[\]]+", param)) if param and tool else ""
+        self.unheld += (start + each for each in unheld)
+        return rewritten
+
+    def _leaf(self, node: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        source = node[_SOURCE_FIELDS[node["type"]]]
+        if node["type"] == "regex":
+            return _ebnf(to_ebnf(for_xgrammar(regex_term(source)))), []
+        if node["type"] == "grammar" and (node.get("syntax") == "lark" or is_lark(source)):
+            if "%json" in source:
+                raise invalid("`%json` is not enforced inside a tag. Use a `json_schema` part")
+            return {"type": "grammar", "grammar": source, "syntax": "lark"}, []
+        if node["type"] == "grammar":
+            return _ebnf(to_ebnf(for_xgrammar(ebnf_term(source)))), []
+        if node.get("excludes"):
+            raise invalid("`excludes` is not supported beside a schema")
+        style = "qwen_xml" if node["type"] == "qwen_xml_parameter" else node.get("style", "json")
+        shapes = shapes_of(json.dumps(source), closed=True, as_object="tool" in node)
+        written = json_grammar(shapes, self._constraint.layout, has_lexer=False)
+        if style == "json":
+            return _ebnf(to_ebnf(written.root)), written.unheld
+        plain = PlainSchema(shapes)
+        styled = {"type": "json_schema", "json_schema": plain.root, "style": style}
+        return styled | {"max_whitespace_cnt": MAX_WHITESPACE}, plain.unheld
+
+
+def _check_triggers(node: dict[str, Any], pointer: str) -> None:
+    for index, tag in enumerate(node["tags"]):
+        begin = tag["begin"]
+        if not isinstance(begin, str) or sum(begin.startswith(trigger) for trigger in node["triggers"]) != 1:
+            raise invalid(f"`begin` at {place(f'{pointer}/tags/{index}')} must start with exactly one of the triggers")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _ebnf(source: str) -> dict[str, Any]:
+    return {"type": "grammar", "grammar": source}

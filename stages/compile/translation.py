@@ -1,0 +1,167 @@
+"""Turns each kind of constraint into the grammars that could serve it, the preferred one first."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+
+from ...schemas.grammar import Grammar, JsonLayout
+from .language.automata import automaton
+from .language.ebnf import parse_ebnf
+from .language.patterns import whole_match
+from .language.printing import LARK_HEADER, to_ebnf, to_lark
+from .language.terms import (
+    NOTHING,
+    Chars,
+    Repeat,
+    Rule,
+    Term,
+    Text,
+    alt,
+    children,
+    lexeme,
+    reachable,
+    rebuilt,
+    text,
+    without_dead_ends,
+)
+from .refusal import Refusal, invalid, read_json
+from .schema.document import read_document
+from .schema.nodes import Node, graph_of
+from .schema.shapes import Shapes
+from .schema.validation import validator_of
+from .schema.writer import JsonGrammar
+
+_MAX_SIMPLE_TERMS = 600
+_MAX_SIMPLE_COUNT = 8
+_MAX_INLINED_TERMS = 200_000
+_LARK_START = re.compile(r"^[ \t]*(?:%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
+
+
+def from_schema(source: str, layout: JsonLayout) -> Iterator[Grammar]:
+    shapes = shapes_of(source, closed=False)
+    written = json_grammar(shapes, layout, has_lexer=True)
+    unheld = tuple(dict.fromkeys(written.unheld))
+    if written.is_simple and len(reachable(written.root)) <= _MAX_SIMPLE_TERMS:
+        yield _xgrammar(written.root, unheld)
+    yield _llguidance(written.root, unheld)
+    # Where a pattern is too much for a lexer, the grammar can do without it.
+    written = json_grammar(shapes, layout, has_lexer=False)
+    yield _xgrammar(written.root, tuple(dict.fromkeys(written.unheld)))
+
+
+def shapes_of(source: str, *, closed: bool, as_object: bool = False) -> Shapes:
+    document = read_document(source)
+    validator_of(document)
+    root = graph_of(document)
+    if as_object:
+        root = Node("", {"allOf": [root, Node("", {"type": ["object"]})]})
+    return Shapes(root, closed=closed)
+
+
+def json_grammar(shapes: Shapes, layout: JsonLayout, *, has_lexer: bool) -> JsonGrammar:
+    written = JsonGrammar(shapes, layout, has_lexer=has_lexer)
+    if written.root is NOTHING:
+        raise invalid(f"no value can satisfy it: {shapes.why_nothing(written.has_text)}")
+    return written
+
+
+def from_regex(source: str) -> Iterator[Grammar]:
+    return _from_regular(regex_term(source))
+
+
+def regex_term(source: str) -> Term:
+    if (term := whole_match(source)) is NOTHING:
+        raise _admits_nothing()
+    return term
+
+
+def from_choice(source: str) -> Iterator[Grammar]:
+    choices = read_json(source)
+    if not (isinstance(choices, list) and choices and all(isinstance(each, str) for each in choices)):
+        raise invalid("it must be a list of one or more strings")
+    return _from_regular(alt(*map(text, choices)))
+
+
+def from_grammar(source: str) -> Iterator[Grammar]:
+    if is_lark(source):
+        yield Grammar(backend="llguidance", syntax="lark", source=f"{source}\n{LARK_HEADER}")
+        return
+    root = ebnf_term(source)
+    # A lexer is greedy, so llguidance means the same by a grammar only where all of it is one lexeme.
+    if (inlined := _inlined(root)) is not None:
+        yield from _from_regular(inlined)
+    else:
+        yield _xgrammar(root)
+
+
+def is_lark(source: str) -> bool:
+    return _LARK_START.search(source) is not None
+
+
+def ebnf_term(source: str) -> Term:
+    if (root := without_dead_ends(parse_ebnf(source))) is NOTHING:
+        raise _admits_nothing()
+    return root
+
+
+def for_xgrammar(term: Term) -> Term:
+    """The same language, in the form that xgrammar runs fastest."""
+    inlined = _inlined(term)
+    return term if inlined is None or _is_simple(inlined) else automaton(inlined) or term
+
+
+def _from_regular(term: Term) -> Iterator[Grammar]:
+    if _is_simple(term):
+        yield _xgrammar(term)
+    yield _llguidance(lexeme(term))
+    yield _xgrammar(for_xgrammar(term))
+
+
+def _is_simple(term: Term) -> bool:
+    """xgrammar follows every way to read a text, so it is quick only where there are few."""
+    terms = reachable(term)
+    if len(terms) > _MAX_SIMPLE_TERMS:
+        return False
+    repeats = [each for each in terms if isinstance(each, Repeat) and each.high != 1]
+    are_small = all(
+        isinstance(each.body, Chars | Text) and max(each.low, each.high or 0) <= _MAX_SIMPLE_COUNT for each in repeats
+    )
+    return are_small and _loops(term) <= 1
+
+
+@cache
+def _loops(term: Term) -> int:
+    return sum(map(_loops, children(term))) + (isinstance(term, Repeat) and term.high is None)
+
+
+def _inlined(root: Term) -> Term | None:
+    """The grammar without rules. None where it is recursive, or would be huge."""
+    done: dict[Term, tuple[Term, int]] = {}
+    path, on_path = [root], {root}
+    while path:
+        term = path[-1]
+        if pending := next((child for child in children(term) if child not in done and children(child)), None):
+            if pending in on_path:
+                return None
+            path.append(pending)
+            on_path.add(pending)
+            continue
+        parts = [done.get(child, (child, 1)) for child in children(term)]
+        size = 1 + sum(each for _, each in parts)
+        if size > _MAX_INLINED_TERMS:
+            return None
+        done[term] = parts[0] if isinstance(term, Rule) else (rebuilt(term, [each for each, _ in parts]), size)
+        on_path.remove(path.pop())
+    return done[root][0]
+
+
+def _admits_nothing() -> Refusal:
+    return invalid("no text can match it")
+
+
+def _xgrammar(root: Term, unheld: tuple[str, ...] = ()) -> Grammar:
+    return Grammar(backend="xgrammar", syntax="ebnf", source=to_ebnf(root), checked_at_end=unheld)
+
+
+def _llguidance(root: Term, unheld: tuple[str, ...] = ()) -> Grammar:
+    return Grammar(backend="llguidance", syntax="lark", source=to_lark(root), checked_at_end=unheld)
