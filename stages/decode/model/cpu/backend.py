@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from ctypes import CDLL
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +53,7 @@ class KernelCpuBackend(PlainCpuBackend):
         log.info("attention runs in torch: the CPU kernels do not cover this head size")
         return super().create_cache(layers, page_count)
 
-    def create_step(self, decoder: nn.Module, layers: Sequence[AttentionLayer], cache: PagedCache, length: int) -> Step:
+    def create_step(self, decoder: Any, layers: Sequence[AttentionLayer], cache: PagedCache, length: int) -> Step:
         modular = super().create_step(decoder, layers, cache, length)
         if not isinstance(cache, KernelCache):
             return modular

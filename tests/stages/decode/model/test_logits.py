@@ -1,6 +1,7 @@
 """The paged model against plain float32 transformers."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from transformers import AutoModelForCausalLM
 
 from headrace.stages.decode.batch import Row
 from headrace.stages.decode.model import ModelOptions, load_model
+from headrace.stages.decode.model.cpu.dense import FusedStep
 from support.tiny import VOCABULARY_SIZE, build_checkpoint
 
-OPTIONS = ModelOptions(device="cpu", max_model_len=256, threads=2)
+OPTIONS = ModelOptions(device="cpu", max_model_len=256, threads=1)
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CHECKPOINTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
@@ -63,9 +65,9 @@ def checkpoint(request, tmp_path_factory):
     return build_checkpoint(tmp_path_factory.mktemp("model"), model_type, **config)
 
 
-@pytest.fixture(scope="module")
-def model(checkpoint):
-    return load_model(checkpoint, OPTIONS)
+@pytest.fixture(scope="module", params=[True, False], ids=["kernels", "torch"])
+def model(request, checkpoint):
+    return load_model(checkpoint, replace(OPTIONS, kernels=request.param))
 
 
 def test_ragged_chunks_give_transformers_logits(checkpoint, model):
@@ -92,3 +94,26 @@ def test_a_subset_of_logits_equals_those_columns(model):
 
 def test_a_step_without_outputs_returns_no_states(model):
     assert len(model.forward([Row([5, 6, 7], 0, [0], 0)])) == 0
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+def test_fused_logits_are_the_same_to_the_bit_in_any_batch_on_any_threads(tmp_path, model_type):
+    checkpoint, rng = build_checkpoint(tmp_path, model_type), random.Random(2)
+    sequences = [random_tokens(rng, count) for count in (3, 70, 200)]
+    model = load_model(checkpoint, OPTIONS)
+    assert isinstance(model.step, FusedStep)
+    alone = [model.logits(model.forward([Row(tokens, 0, range(16), len(tokens))])) for tokens in sequences]
+    together = run_in_chunks(load_model(checkpoint, replace(OPTIONS, threads=3)), sequences, rng)
+    assert all(map(torch.equal, together, alone))
+
+
+def test_smollm2_has_float32_transformers_logits_and_greedy_tokens(smol):
+    tokens = smol.vocabulary.encode("<|im_start|>user\nWhy are there tides?<|im_end|>\n<|im_start|>assistant\n")
+    model, start, found = load_model(smol, OPTIONS), 0, []
+    assert isinstance(model.step, FusedStep)
+    for _ in range(60):
+        found.append(model.logits(model.forward([Row(tokens[start:], start, range(8), 1)]))[0])
+        start, tokens = len(tokens), [*tokens, int(found[-1].argmax())]
+    expected = reference(smol)(tokens[:-1])[-60:]
+    assert expected.argmax(-1).tolist() == tokens[-60:]
+    torch.testing.assert_close(torch.stack(found), expected, atol=1e-3, rtol=0)

@@ -6,7 +6,7 @@
 
 enum { PANEL_WIDTH = PANEL_VECTORS * LANES };
 enum { BLOCK_BYTES = 384 << 10, MIN_BLOCK_TILES = 4 };  // A block of input rows stays in L2 while the panels pass.
-enum { STREAM_AHEAD_BYTES = 2048 };
+enum { STREAM_AHEAD_BYTES = 8192 };
 
 typedef Vector Sums[TILE_ROWS][PANEL_VECTORS];
 
