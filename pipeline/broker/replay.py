@@ -1,0 +1,226 @@
+"""Reading a stream with no right but that of creating a consumer filtered to one's own subjects.
+
+`CONSUMER.CREATE.<stream>.<name>.<filter>` is the one JetStream call whose subject lets a permission tell tenants apart.
+So a consumer here pushes one page to our inbox, stops because nothing is acknowledged, and lapses once we stop
+listening: no pull, ack, info or delete is needed.
+"""
+
+import asyncio
+import random
+import secrets
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import anyio
+
+from ...schemas.subjects import StreamKind
+from .link import ApiError, Link, Msg, Unavailable, status_of
+from .stream import Stored
+
+_NANOSECONDS = 10**9
+_FIRST_PAGE = 32
+_LARGEST_PAGE = 2048
+_PAGE_BYTES = 8 * 2**20
+_HEARTBEAT_S = 2
+_SILENCE_S = 2.5 * _HEARTBEAT_S
+_TICK_S = 0.5
+_RETRY_S = 0.25
+_CREATIONS_AT_ONCE = 16
+_TOO_MANY_CONSUMERS = 10026
+
+# After a reconnect every reader wants a consumer at the same moment.
+_creating: WeakKeyDictionary[Link, anyio.Semaphore] = WeakKeyDictionary()
+
+
+class Denied(Exception):
+    """The broker's permissions forbid the subject."""
+
+
+class Closed(Exception):
+    """The connection has ended for good."""
+
+
+def raise_if_hopeless(link: Link, subject: str) -> None:
+    """After a request on `subject` got no answer: tell a refusal, which is silent, from an outage."""
+    if link.closed.is_set():
+        raise Closed
+    complaint = str(link.last_error).lower()
+    if "permissions violation" in complaint:
+        if f'"{subject}"'.lower() in complaint:
+            raise Denied(f"publish to {subject}")
+        if f'"{link.access.inbox_prefix}.'.lower() in complaint:
+            raise Denied(f"subscribe to the inbox prefix {link.access.inbox_prefix}")
+
+
+class _Mailbox:
+    """A subscription's messages. Waiting arms one timer a tick and not one a message, as this is the hot path."""
+
+    def __init__(self, limit: int) -> None:
+        self.messages: deque[Msg] = deque(maxlen=limit)
+        self._news: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def put(self, message: Msg) -> None:
+        self.messages.append(message)
+        self._wake()
+
+    async def wait(self) -> None:
+        """For the next message, or at most a tick."""
+        loop = asyncio.get_running_loop()
+        self._timer = self._timer or loop.call_later(_TICK_S, self._tick)
+        self._news = loop.create_future()
+        await self._news
+
+    def _tick(self) -> None:
+        self._timer = None
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)
+
+
+class Replay:
+    """What a stream holds on a subject, which may have wildcards: in order, once each, and through any outage."""
+
+    def __init__(self, link: Link, kind: StreamKind, subject: str, *, after: int | None = 0) -> None:
+        self.after = after
+        """The stream's sequence of the last message read. None begins with the next one to be stored."""
+        self._link, self._stream, self._subject = link, link.subjects.stream(kind), subject
+        self._page_size = _FIRST_PAGE
+        self._caught_up = False
+
+    async def read(self, *, follow: bool = False) -> AsyncGenerator[Stored]:
+        """Up to the present, or with `follow` for ever."""
+        self._caught_up = False
+        while follow or not self._caught_up:
+            try:
+                async with aclosing(self._page(follow)) as page:
+                    async for stored in page:
+                        yield stored
+            except Unavailable:
+                await anyio.sleep(_RETRY_S)
+
+    async def _page(self, follow: bool) -> AsyncGenerator[Stored]:
+        link, size = self._link, self._page_size
+        if link.closed.is_set():
+            raise Closed
+        inbox, mailbox, reconnects, largest = link.new_inbox(), _Mailbox(2 * size), link.reconnects, 1
+        async with link.subscribe(inbox, mailbox.put):
+            created = await self._create(inbox, size)
+            if self.after is None:
+                self.after = created["delivered"]["stream_seq"]
+            # Delivery may have begun before the answer was written.
+            backlog = created["num_pending"] + created["delivered"]["consumer_seq"]
+            for position in range(1, 1 + (size if follow else min(size, backlog))):
+                message = await self._delivery(mailbox, position, reconnects, follow)
+                self.after, largest = message.metadata.sequence.stream, max(largest, len(message.data))
+                yield Stored(self.after, message.subject, message.data)
+        self._caught_up = backlog <= size
+        self._page_size = min(8 * size, _PAGE_BYTES // largest or 1, _LARGEST_PAGE)
+
+    async def _delivery(self, mailbox: _Mailbox, position: int, reconnects: int, follow: bool) -> Msg:
+        heard_at = anyio.current_time()
+        while True:
+            while mailbox.messages:
+                message, heard_at = mailbox.messages.popleft(), anyio.current_time()
+                if not status_of(message):
+                    if message.metadata.sequence.consumer == position:
+                        return message
+                    raise Unavailable("a delivery was lost")
+                # Outside `follow`, an idle consumer means that what it counted has since been deleted.
+                if not follow or (message.headers or {}).get("Nats-Last-Consumer") != str(position - 1):
+                    raise Unavailable("a delivery will not come")
+            if self._link.reconnects != reconnects or anyio.current_time() - heard_at > _SILENCE_S:
+                self._page_size = _FIRST_PAGE  # It may be our own page that was too much for the connection.
+                raise Unavailable("the consumer is gone")
+            await mailbox.wait()
+
+    async def _create(self, inbox: str, page_size: int) -> dict[str, Any]:
+        name = secrets.token_hex(12)
+        start = {"deliver_policy": "by_start_sequence", "opt_start_seq": self.after + 1} if self.after else {}
+        config = start | {
+            "name": name,
+            "filter_subject": self._subject,
+            "deliver_subject": inbox,
+            "ack_policy": "explicit",
+            "ack_wait": 24 * 3600 * _NANOSECONDS,
+            "max_ack_pending": page_size,
+            "idle_heartbeat": _HEARTBEAT_S * _NANOSECONDS,
+            "inactive_threshold": _NANOSECONDS,
+            "mem_storage": True,
+            "num_replicas": 1,
+        }
+        if self.after is None:
+            config["deliver_policy"] = "new"
+        path = f"CONSUMER.CREATE.{self._stream}.{name}.{self._subject}"
+        async with _creating.setdefault(self._link, anyio.Semaphore(_CREATIONS_AT_ONCE)):
+            try:
+                return await self._link.api(path, {"stream_name": self._stream, "config": config})
+            except Unavailable:
+                raise_if_hopeless(self._link, f"$JS.API.{path}")
+                raise
+            except ApiError as error:
+                if error.code == _TOO_MANY_CONSUMERS:
+                    raise Unavailable("the stream's consumers must lapse first") from None
+                raise
+
+
+class Feed:
+    """One request's log, in order and once each.
+
+    It is heard on the live subject, which costs the broker nothing to set up, and read back only where that may have
+    missed something: before we listened, at a gap, after a reconnect, and after a quiet spell.
+    """
+
+    _MAX_HEARD = 1024
+    _FIRST_QUIET_S = 4.0
+    _LONGEST_QUIET_S = 60.0
+
+    def __init__(self, link: Link, kind: StreamKind, tenant: str, id: str, *, empty: bool = False) -> None:
+        """`empty` says that nothing will have been stored before `open` returns."""
+        self._link = link
+        self._live, self._stored = link.subjects.of(kind, tenant, id), link.subjects.of("log", kind, tenant, id)
+        self._replay = Replay(link, kind, self._stored)
+        self._mailbox = _Mailbox(self._MAX_HEARD)
+        self._subscription = AsyncExitStack()
+        self._behind = not empty
+        self._reconnects = link.reconnects
+
+    async def open(self) -> None:
+        if self._link.closed.is_set():
+            raise Closed
+        await self._subscription.enter_async_context(self._link.subscribe(self._live, self._mailbox.put))
+
+    async def close(self) -> None:
+        await self._subscription.aclose()
+
+    async def read(self) -> AsyncGenerator[bytes | None]:
+        """The messages, for ever. None follows each reading of the record: all that was stored has been given."""
+        link, replay, heard = self._link, self._replay, self._mailbox.messages
+        quiet_s, quiet_since = self._FIRST_QUIET_S * random.uniform(0.75, 1.25), anyio.current_time()
+        while True:
+            if self._behind:
+                self._behind, self._reconnects = False, link.reconnects
+                async with aclosing(replay.read()) as record:
+                    async for stored in record:
+                        yield stored.data
+                yield None
+                quiet_since = anyio.current_time()
+            elif heard:
+                message = heard.popleft()
+                headers, cursor = message.headers or {}, replay.after or 0
+                if (seq := int(headers.get("Nats-Sequence", 0))) > cursor:
+                    self._behind = int(headers.get("Nats-Last-Sequence", -1)) != cursor
+                    if not self._behind:
+                        replay.after, quiet_since = seq, anyio.current_time()
+                        yield message.data
+            elif link.reconnects != self._reconnects or link.closed.is_set():
+                self._behind = True
+            elif anyio.current_time() - quiet_since > quiet_s:
+                self._behind, quiet_s = True, min(2 * quiet_s, self._LONGEST_QUIET_S)
+            else:
+                await self._mailbox.wait()

@@ -1,0 +1,167 @@
+"""The asynchronous client."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import AsyncExitStack, aclosing
+from pathlib import Path
+from typing import Any, Self
+
+from ...schemas.errors import SetupError
+from ...schemas.events import Event, parse_event
+from ...schemas.results import Result
+from ...schemas.status import CheckAnswer, Status
+from ..broker.link import Link, connect
+from ..broker.replay import Replay
+from ..settings import BrokerSettings, resolve
+from ..tracing import traceparent_in
+from .bodies import Body, M, checked_name, encode
+from .calls import ask, in_our_words, store
+from .errors import HeadraceError, NoCluster, not_sent
+from .handle import Handle, Log, made_whole
+
+_PATIENCE_S = 30.0
+_HEADER_BYTES = 128
+_STATUS_S = 10.0
+_CHECK_S = 90.0
+
+
+class Client:
+    """One tenant's connection to a deployment. Open it with `async with`; it is for one event loop.
+
+    What is left out comes from the commands' environment variables, such as `HEADRACE_NATS_URL`. `patience_s` is how
+    long a submit, a cancel or a question waits out a broker that has gone. Readers wait for it without a limit.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        tenant: str = "default",
+        prefix: str | None = None,
+        credentials: str | Path | None = None,
+        nkey: str | Path | None = None,
+        tls_ca: str | Path | None = None,
+        tls_cert: str | Path | None = None,
+        tls_key: str | Path | None = None,
+        inbox_prefix: str | None = None,
+        patience_s: float = _PATIENCE_S,
+    ) -> None:
+        self.tenant = checked_name("tenant", tenant)
+        self._given = {
+            "nats_url": url,
+            "prefix": prefix,
+            "nats_creds": credentials,
+            "nats_nkey": nkey,
+            "nats_tls_ca": tls_ca,
+            "nats_tls_cert": tls_cert,
+            "nats_tls_key": tls_key,
+            "nats_inbox_prefix": inbox_prefix,
+        }
+        self._patience_s = patience_s
+        self._opened: Link | None = None
+        self._connection = AsyncExitStack()
+
+    @classmethod
+    def _over(cls, link: Link, tenant: str = "default", *, patience_s: float = _PATIENCE_S) -> Self:
+        """For Headrace's own programs: an open client on a connection that its caller keeps and closes."""
+        client = cls(tenant=tenant, patience_s=patience_s)
+        client._opened = link
+        return client
+
+    async def __aenter__(self) -> Self:
+        try:
+            settings = resolve(BrokerSettings, self._given)
+            connection = connect(settings.access, settings.subjects, name="client")
+            self._opened = await self._connection.enter_async_context(connection)
+        except SetupError as error:
+            raise NoCluster(str(error)) from None
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._connection.aclose()
+
+    async def submit(
+        self, body: Body, *, id: str | None = None, traceparent: str | None = None, fresh: bool = False
+    ) -> Handle:
+        """Store a request, and return once the broker has it.
+
+        The same body under the same id runs once, however often it is sent. `fresh` says that the id was never used,
+        which saves the first reader a look at the record.
+        """
+        link, data = self._link, self._encoded(body)
+        name = secrets.token_hex(16) if id is None else checked_name("id", id)
+        handle = Handle(link, self.tenant, name, hashlib.sha256(data).hexdigest(), self._patience_s)
+        if fresh or id is None:
+            await handle._listen_early()
+        # As the standard asks, a malformed one is dropped and fails nothing.
+        trace = traceparent_in({"traceparent": traceparent or ""})
+        headers = {"traceparent": trace} if trace else None
+        await store(link, link.subjects.request(self.tenant, name), data, headers, self._patience_s)
+        return handle
+
+    def attach(self, id: str) -> Handle:
+        """A request that anyone has submitted, or will."""
+        return Handle(self._link, self.tenant, checked_name("id", id), None, self._patience_s)
+
+    async def ask(self, body: Body, *, id: str | None = None, timeout: float | None = None) -> Result:
+        """Submit a request and wait for its result."""
+        return await (await self.submit(body, id=id)).result(timeout=timeout)
+
+    async def parse(
+        self, body: Mapping[str, Any], model: type[M], *, id: str | None = None, timeout: float | None = None
+    ) -> M:
+        """Submit a request under the schema of `model`, and wait for an instance."""
+        if body.get("response_format") not in (None, model):
+            raise not_sent("invalid_request", "The model is the `response_format`. Leave it out.", "response_format")
+        return await (await self.submit({**body, "response_format": model}, id=id)).parse(model, timeout=timeout)
+
+    async def follow(self, *, replay: bool = False) -> AsyncGenerator[Event]:
+        """The events of all the tenant's requests: from the first iteration on, or with `replay` all that is stored."""
+        async with aclosing(self._follow("out", replay)) as log:
+            async for data in log:
+                yield parse_event(data)
+
+    async def follow_results(self, *, replay: bool = False) -> AsyncGenerator[Result]:
+        """Like `follow`, with one result for each request. Errors are given, not raised."""
+        async with aclosing(self._follow("results", replay)) as log:
+            async for data in log:
+                yield await made_whole(self._link, Result.model_validate_json(data))
+
+    async def check(self, body: Body) -> CheckAnswer:
+        """Whether a request would be accepted, without generating."""
+        answer = await self._ask(f"check.{self.tenant}", self._encoded(body), _CHECK_S, "admission stage")
+        return CheckAnswer.model_validate_json(answer)
+
+    async def status(self) -> Status:
+        return Status.model_validate_json(await self._ask("status", b"", _STATUS_S, "stage"))
+
+    async def world_size(self, *, include_dp: bool = True) -> int:
+        """Tensor-parallel size times data-parallel size, or without `include_dp` the first alone."""
+        question = json.dumps({"include_dp": bool(include_dp)}).encode()
+        return int(json.loads(await self._ask("world_size", question, _STATUS_S, "stage"))["world_size"])
+
+    @property
+    def _link(self) -> Link:
+        if self._opened is None:
+            raise HeadraceError("the client is not open; use it in a `with` block")
+        return self._opened
+
+    def _encoded(self, body: Body) -> bytes:
+        data, limit = encode(body), self._link.max_payload - _HEADER_BYTES
+        if len(data) > limit:
+            raise not_sent("too_large", f"The body is {len(data)} bytes, and the broker takes at most {limit}.")
+        return data
+
+    async def _ask(self, name: str, data: bytes, timeout: float, who: str) -> bytes:
+        subject = self._link.subjects.of("control", name)
+        return await ask(self._link, subject, data, self._patience_s, timeout=timeout, who=who)
+
+    async def _follow(self, log: Log, replay: bool) -> AsyncGenerator[bytes]:
+        link = self._link
+        record = Replay(link, log, link.subjects.stored(log, self.tenant, "*"), after=0 if replay else None)
+        with in_our_words(link):
+            async with aclosing(record.read(follow=True)) as messages:
+                async for stored in messages:
+                    yield stored.data

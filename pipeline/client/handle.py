@@ -1,0 +1,141 @@
+"""One request, as seen from any process."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Literal
+
+import anyio
+
+from ...schemas.events import Done, Error, Event, parse_event
+from ...schemas.results import Message, Result
+from ..broker.link import Link
+from ..broker.replay import Feed, Replay
+from .bodies import M, instance_of
+from .calls import in_our_words, store
+from .errors import EventsExpired, IdReused, error_for
+
+Log = Literal["out", "results"]
+
+_EARLY_LISTENING_S = 2.0
+_closing: set[asyncio.Task[None]] = set()
+
+
+class Handle:
+    """From `Client.submit` or `Client.attach`. Dropping it leaves the request running."""
+
+    def __init__(self, link: Link, tenant: str, id: str, sha256: str | None, patience_s: float) -> None:
+        self.tenant, self.id = tenant, id
+        self._link, self._sha256, self._patience_s = link, sha256, patience_s
+        self._early: dict[Log, Feed] = {}
+
+    def __repr__(self) -> str:
+        return f"Handle(tenant={self.tenant!r}, id={self.id!r})"
+
+    async def events(self, after: int = -1) -> AsyncGenerator[Event]:
+        """The events whose `seq` is above `after`, once each and in order. The last is a `Done` or an `Error`."""
+        async with self._reading("out") as feed:
+            async for data in feed:
+                if data is None:
+                    continue
+                event = parse_event(data)
+                if event.seq == 0:
+                    self._check_is_ours(event)
+                if event.seq > after + 1:
+                    raise EventsExpired(f"event {after + 1} of {self.id} is no longer stored; its result may still be")
+                if event.seq > after:
+                    after = event.seq
+                    yield event
+                if isinstance(event, Done | Error):
+                    return
+
+    async def result(self, *, timeout: float | None = None, check: bool = True) -> Result:
+        """Wait for the outcome. An error is raised as `RequestFailed`, unless `check` is off.
+
+        After `timeout` seconds this raises `TimeoutError`, and the request goes on.
+        """
+        with anyio.fail_after(timeout):
+            result = await made_whole(self._link, await self._stored_result())
+        if check and result.error:
+            raise error_for(result.error, result)
+        return result
+
+    async def parse(self, model: type[M], *, timeout: float | None = None) -> M:
+        """Wait for the answer, and read it as an instance of `model`."""
+        return instance_of(model, await self.result(timeout=timeout))
+
+    async def cancel(self) -> None:
+        """Returns once the cancel is stored. A request that has not ended by then ends as `cancelled`."""
+        await store(self._link, self._link.subjects.cancel(self.tenant, self.id), b"", None, self._patience_s)
+
+    async def _stored_result(self) -> Result:
+        # Results outlive events, so an id may have older ones. The newest counts, once the record has been read.
+        newest, caught_up = None, "results" in self._early
+        async with self._reading("results") as feed:
+            while True:
+                data = await anext(feed)
+                if data is None:
+                    caught_up = True
+                else:
+                    newest = Result.model_validate_json(data)
+                if newest and caught_up:
+                    if self._sha256 in (None, newest.request_sha256):
+                        return newest
+                    await self._check_first_event()
+
+    async def _check_first_event(self) -> None:
+        subject = self._link.subjects.stored("out", self.tenant, self.id)
+        async with aclosing(Replay(self._link, "out", subject).read()) as record:
+            if first := await anext(record, None):
+                self._check_is_ours(parse_event(first.data))
+
+    def _check_is_ours(self, first: Event) -> None:
+        if self._sha256 not in (None, first.request_sha256):
+            raise IdReused(f"the id {self.id} was used for a request with another body; choose a new id")
+
+    async def _listen_early(self) -> None:
+        """Before a new request is published: a reader that comes soon after then needs nothing from the record."""
+        asyncio.get_running_loop().call_later(_EARLY_LISTENING_S, self._stop_listening_soon)
+        with in_our_words(self._link):
+            for log in ("out", "results"):
+                self._early[log] = feed = Feed(self._link, log, self.tenant, self.id, empty=True)
+                await feed.open()
+
+    def _stop_listening_soon(self) -> None:
+        if self._early:
+            task = asyncio.create_task(self._stop_listening())
+            _closing.add(task)
+            task.add_done_callback(_closing.discard)
+
+    async def _stop_listening(self) -> None:
+        while self._early:
+            await self._early.popitem()[1].close()
+
+    @asynccontextmanager
+    async def _reading(self, log: Log) -> AsyncIterator[AsyncGenerator[bytes | None]]:
+        early = self._early.pop(log, None)
+        feed = early or Feed(self._link, log, self.tenant, self.id)
+        try:
+            with in_our_words(self._link):
+                if not early:
+                    await feed.open()
+                elif log == "results":
+                    await self._stop_listening()
+                async with aclosing(feed.read()) as messages:
+                    yield messages
+        finally:
+            await feed.close()
+
+
+async def made_whole(link: Link, result: Result) -> Result:
+    """With its message, where that was too large for the result and was stored in pieces."""
+    if not result.message_parts:
+        return result
+    subject = link.subjects.result_part(result.tenant, result.id)
+    with in_our_words(link):
+        record = Replay(link, "parts", subject, after=min(result.message_parts) - 1).read()
+        pieces = {stored.seq: stored.data async for stored in record if stored.seq in result.message_parts}
+    if len(pieces) < len(result.message_parts):
+        raise EventsExpired(f"the message of {result.id} is no longer stored")
+    message = Message.model_validate_json(b"".join(pieces[seq] for seq in result.message_parts))
+    return result.model_copy(update={"message": message, "message_parts": None})
