@@ -1,0 +1,1 @@
+"""The one subpackage that knows NATS."""

@@ -1,0 +1,249 @@
+"""Reading and writing one JetStream stream. Every call here waits out a broker that is down."""
+
+import base64
+import json
+import logging
+import secrets
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import anyio
+
+from ...schemas.subjects import StreamKind
+from .link import ApiError, Link, Msg, Unavailable, patiently, status_of
+
+log = logging.getLogger(__name__)
+
+PART_BYTES = 512 * 1024
+_NO_MESSAGE = 10037
+_ALREADY_DELETED = frozenset({10043, 10057})
+_WRONG_LAST_SEQUENCE = frozenset({10071, 10164})
+_FULL = frozenset({10002, 10023, 10077})
+_SINGLE_READS = 8
+_BULK_READ = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    seq: int
+    subject: str
+    data: bytes
+    time: str = ""
+    raw_headers: bytes = b""
+
+    @property
+    def stored_at(self) -> float:
+        return datetime.fromisoformat(self.time).timestamp()
+
+    def header(self, name: str) -> str | None:
+        lines = (line.partition(":") for line in self.raw_headers.decode(errors="replace").split("\r\n"))
+        return next((value.strip() for key, _, value in lines if key == name), None)
+
+
+class Conflict(Exception):
+    """Someone else wrote to the subject first."""
+
+    def __init__(self, tail: Stored | None) -> None:
+        self.tail = tail
+
+
+class Stream:
+    def __init__(self, link: Link, kind: StreamKind) -> None:
+        self.link = link
+        self.name = link.subjects.stream(kind)
+
+    async def add(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> int:
+        """Store a message at least once, and return its sequence. A full stream is waited out too."""
+        warned = False
+        while True:
+            try:
+                receipt = await patiently(lambda: self.link.call(subject, data, headers=headers))
+                return int(receipt["seq"])
+            except ApiError as error:
+                if error.code not in _FULL:
+                    raise
+                if not warned:
+                    log.warning("%s is full; waiting for room: %s", self.name, error)
+                warned = True
+                await anyio.sleep(1)
+
+    async def append(self, subject: str, data: bytes, *, after: int, headers: dict[str, str] | None = None) -> int:
+        """Store a message exactly once, if the subject's last one is still `after` (0: none). Else `Conflict`."""
+        headers = {"Nats-Expected-Last-Subject-Sequence": str(after), **(headers or {})}
+        while True:
+            try:
+                return await self.add(subject, data, headers)
+            except ApiError as error:
+                if error.code not in _WRONG_LAST_SEQUENCE:
+                    raise
+            tail = await self.last(subject)
+            if (tail.seq if tail else 0) == after:
+                await anyio.sleep(0.01)  # A cluster also refuses while another write is undecided.
+            elif tail and tail.data == data:
+                return tail.seq  # Our own write, whose receipt was lost.
+            else:
+                raise Conflict(tail)
+
+    async def last(self, subject: str) -> Stored | None:
+        return await self._get({"last_by_subj": subject})
+
+    async def next(self, subject: str, after: int = 0) -> Stored | None:
+        return await self._get({"next_by_subj": subject, "seq": after + 1})
+
+    async def read(self, subject: str, after: int = 0) -> AsyncIterator[Stored]:
+        """All that is stored on a subject after a sequence. The leader has the last word, never a stale replica."""
+        singles = 0
+        while stored := await self.next(subject, after):
+            yield stored
+            after, singles = stored.seq, singles + 1
+            if singles == _SINGLE_READS:
+                singles = 0
+                while batch := await self._read_in_bulk(subject, after):
+                    for stored in batch:
+                        yield stored
+                    after = batch[-1].seq
+
+    async def delete(self, seq: int) -> None:
+        try:
+            await self._api("MSG.DELETE", {"seq": seq, "no_erase": True})
+        except ApiError as error:
+            if error.code not in _ALREADY_DELETED:
+                raise
+
+    async def delete_subject(self, subject: str) -> None:
+        """For a subject with few messages: cheaper than a purge, which walks the stream."""
+        while stored := await self.last(subject):
+            await self.delete(stored.seq)
+
+    async def purge(self, subject: str, *, before: int | None = None) -> int:
+        limit = {} if before is None else {"seq": before}
+        return int((await self._api("PURGE", {"filter": subject, **limit}, timeout=60))["purged"])
+
+    async def info(self) -> dict[str, Any]:
+        return await self._api("INFO")
+
+    async def counts(self, subjects: str) -> dict[str, int]:
+        """How many messages each matching subject holds."""
+        found: dict[str, int] = {}
+        offset = 0
+        while True:
+            page = await self._api("INFO", {"subjects_filter": subjects, "offset": offset}, timeout=30)
+            listed = page["state"].get("subjects") or {}
+            found |= listed
+            offset += len(listed)
+            if not listed or offset >= page.get("total", 0):
+                return found
+
+    async def put_parts(self, subject: str, data: bytes) -> tuple[int, ...]:
+        """Store bytes of any size, in pieces that fit a message."""
+        return tuple([await self.add(subject, data[at : at + PART_BYTES]) for at in range(0, len(data), PART_BYTES)])
+
+    async def get_parts(self, subject: str, seqs: Sequence[int]) -> bytes | None:
+        pieces = []
+        for seq in seqs:
+            stored = await self._get({"seq": seq})
+            if stored is None or stored.subject != subject:
+                return None
+            pieces.append(stored.data)
+        return b"".join(pieces)
+
+    async def _api(self, verb: str, body: dict[str, Any] | None = None, timeout: float = 3) -> dict[str, Any]:
+        return await patiently(lambda: self.link.api(f"STREAM.{verb}.{self.name}", body, timeout=timeout))
+
+    async def _get(self, which: dict[str, Any]) -> Stored | None:
+        try:
+            found = (await self._api("MSG.GET", which))["message"]
+        except ApiError as error:
+            if error.code != _NO_MESSAGE:
+                raise
+            return None
+        data, headers = (base64.b64decode(found.get(name, "")) for name in ("data", "hdrs"))
+        return Stored(found["seq"], found["subject"], data, found["time"], headers)
+
+    async def _read_in_bulk(self, subject: str, after: int) -> list[Stored]:
+        """Some of what follows `after`, with no hole in it; nothing, if the broker is in trouble."""
+        batch: list[Stored] = []
+        with suppress(Unavailable, ApiError), anyio.move_on_after(5):
+            async with _passing_consumer(self, subject, after) as (name, pending):
+                wanted, done, inbox = min(pending, _BULK_READ), anyio.Event(), self.link.new_inbox()
+
+                async def collect(message: Msg) -> None:
+                    in_order = not status_of(message) and message.metadata.sequence.consumer == len(batch) + 1
+                    if in_order:
+                        batch.append(Stored(message.metadata.sequence.stream, message.subject, message.data))
+                    if not in_order or len(batch) == wanted:
+                        done.set()
+
+                if wanted:
+                    async with self.link.subscribe(inbox, collect):
+                        pull = json.dumps({"batch": wanted, "max_bytes": 8 * 2**20, "no_wait": True}).encode()
+                        await self.link.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", pull, reply=inbox)
+                        await done.wait()
+        return batch
+
+
+@asynccontextmanager
+async def _passing_consumer(stream: Stream, subject: str, after: int) -> AsyncIterator[tuple[str, int]]:
+    name = secrets.token_hex(8)
+    config = {
+        "name": name,
+        "filter_subject": subject,
+        "deliver_policy": "by_start_sequence",
+        "opt_start_seq": after + 1,
+        "ack_policy": "explicit",
+        "ack_wait": 60 * 10**9,
+        "max_ack_pending": -1,
+        "inactive_threshold": 10 * 10**9,
+        "mem_storage": True,
+        "num_replicas": 1,
+    }
+    path = f"CONSUMER.CREATE.{stream.name}.{name}.{subject}"
+    created = await stream.link.api(path, {"stream_name": stream.name, "config": config})
+    yield name, created["num_pending"]
+    await stream.link.api(f"CONSUMER.DELETE.{stream.name}.{name}")
+
+
+class Follower:
+    """One subject's messages in order and without a hole: heard live where possible, read back where not."""
+
+    _QUIET_S = 1.5
+    _MAX_HEARD = 256
+
+    def __init__(self, stream: Stream, subject: str) -> None:
+        self._stream, self._subject = stream, subject
+        self._cursor = 0
+        self._behind = True
+        self._heard: deque[Msg] = deque(maxlen=self._MAX_HEARD)
+        self._news = anyio.Event()
+
+    async def hear(self, message: Msg) -> None:
+        """The callback for the subject's republish."""
+        self._heard.append(message)
+        self._news.set()
+
+    async def more(self) -> list[Stored]:
+        """The next messages; none after a quiet spell, so that the caller can look around."""
+        if not self._behind and not self._heard:
+            self._news = anyio.Event()
+            with anyio.move_on_after(self._QUIET_S):
+                await self._news.wait()
+            self._behind = not self._heard  # The last message may have been missed.
+        batch = []
+        if self._behind:
+            self._behind = False
+            batch = [stored async for stored in self._stream.read(self._subject, self._cursor)]
+            self._cursor = batch[-1].seq if batch else self._cursor
+        while self._heard and not self._behind:
+            message = self._heard.popleft()
+            headers = message.headers or {}
+            seq = int(headers.get("Nats-Sequence", 0))
+            if seq > self._cursor:
+                self._behind = int(headers.get("Nats-Last-Sequence", -1)) != self._cursor
+                if not self._behind:
+                    self._cursor = seq
+                    batch.append(Stored(seq, self._subject, message.data))
+        return batch

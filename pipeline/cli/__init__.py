@@ -1,0 +1,47 @@
+"""The `headrace` command."""
+
+import sys
+from typing import NoReturn
+
+import click
+
+from ...schemas.errors import SetupError
+from . import serving
+from .common import leaves_of, printable
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="headrace")
+def headrace() -> None:
+    """LLM inference as a stream pipeline over NATS."""
+
+
+for _command in serving.COMMANDS:
+    headrace.add_command(_command)
+
+
+def main() -> None:
+    try:
+        sys.exit(headrace.main(prog_name="headrace", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(130)
+    except (SetupError, BaseExceptionGroup) as error:
+        cause = next(leaves_of(error))
+        if isinstance(cause, KeyboardInterrupt):
+            sys.exit(130)
+        if isinstance(cause, click.ClickException):
+            _fail(cause.format_message(), cause.exit_code)
+        if not isinstance(cause, SetupError):
+            raise
+        _fail(str(cause), 2)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    if message:
+        click.echo(f"headrace: {printable(' '.join(message.split()))}", err=True)
+    sys.exit(status)

@@ -1,0 +1,135 @@
+"""The commands that run stages. They import the server's libraries only when run, so the clients need none."""
+
+import importlib.util
+import logging
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import click
+
+from ...schemas.errors import SetupError
+from ..logs import configure_logging
+from ..settings import Settings, resolve
+from .common import flags_of, leaves_of
+
+if TYPE_CHECKING:
+    from ..startup import Startup
+
+log = logging.getLogger(__name__)
+
+STAGES = ("admission", "compile", "decode", "detokenize")
+_EPILOG = "Each flag is also an environment variable: --max-model-len is HEADRACE_MAX_MODEL_LEN."
+
+
+def begin(name: str, flags: dict[str, Any], **defaults: Any) -> "Startup":
+    """Every serving command's first step."""
+    if not all(map(importlib.util.find_spec, ("tokenizers", "torch", "xgrammar", "prometheus_client"))):
+        raise SetupError(f"`{name}` needs the server's packages; install Headrace with its [server] extra")
+    from ..startup import start_up
+
+    settings = resolve(Settings, flags)
+    settings = settings.model_copy(update={k: v for k, v in defaults.items() if k not in settings.model_fields_set})
+    configure_logging(name, settings.log_level, settings.log_format)
+    return start_up(settings)
+
+
+def run_until_signal(main: Callable[[], Awaitable[None]]) -> bool:
+    """Run `main`, cancelling it on Ctrl-C, SIGTERM or a hang-up. Says whether it finished by itself."""
+    finished = False
+
+    async def run() -> None:
+        nonlocal finished
+
+        async def cancel_on_signal() -> None:
+            async for _ in signals:
+                tasks.cancel_scope.cancel()
+
+        # The receiver outlasts the clean-up, so that a second Ctrl-C cannot cut it short.
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(cancel_on_signal)
+                await main()
+                finished = not tasks.cancel_scope.cancel_called
+                tasks.cancel_scope.cancel()
+
+    anyio.run(run)
+    return finished
+
+
+@click.command(epilog=_EPILOG)
+@flags_of(Settings)
+def up(**flags: Any) -> None:
+    """Run the whole cluster on this machine.
+
+    Without --nats-url it starts a private nats-server on loopback.
+    """
+    startup = begin("up", flags)
+    from ..supervisor import cluster
+
+    async def main() -> None:
+        async with cluster(startup, gateway="gateway" in STAGES) as settings:
+            if not (startup.settings.nats_url or settings.data_dir):
+                log.warning("the streams are in a temporary folder; give --data-dir to keep them across restarts")
+            host = f"[{settings.host}]" if ":" in settings.host else settings.host
+            where = f"{settings.access.public_url} (prefix {settings.prefix}) and http://{host}:{settings.port}"
+            click.echo(f"ready: {settings.model_name} at {where}")
+            await anyio.sleep_forever()
+
+    run_until_signal(main)
+
+
+@click.command(epilog=_EPILOG)
+@click.argument("name", type=click.Choice(STAGES))
+@flags_of(Settings)
+def stage(name: str, **flags: Any) -> None:
+    """Run one stage against --nats-url. Stages start in any order."""
+    startup = begin(name, flags)
+    from ..stage import run_stage
+
+    status = 0
+    try:
+        anyio.run(run_stage, name, startup)
+    except Exception as error:
+        if isinstance(next(leaves_of(error)), SetupError):
+            raise
+        log.exception("the stage failed")
+        status = 1
+    # Our threads may be inside native code, which an orderly exit would wait for or crash under.
+    os._exit(status)
+
+
+@click.command(epilog=_EPILOG)
+@flags_of(Settings)
+def init(**flags: Any) -> None:
+    """Create the streams and record the deployment, or change both.
+
+    Give --nats-url, or the --data-dir of a private broker that is not running.
+    """
+    startup = begin("init", flags)
+    from ..broker.layout import Streams
+    from ..broker.link import connect
+    from ..deployment import initialize
+    from ..supervisor import supervised_broker
+
+    settings, record = startup.settings, startup.deployment
+
+    async def record_at(settings: Settings) -> None:
+        async with connect(settings.access, settings.subjects, name="init", wait_s=settings.nats_wait) as link:
+            await initialize(Streams(link), startup)
+
+    async def main() -> None:
+        if settings.data_dir is None:
+            return await record_at(settings)
+        async with supervised_broker(settings.model_copy(update={"nats_port": 0})) as private:
+            return await record_at(private)
+
+    if not run_until_signal(main):
+        raise click.Abort
+    sizes = f"data-parallel size {record.data_parallel_size}, tensor-parallel size {record.tensor_parallel_size}"
+    click.echo(f"recorded {record.model} under the prefix {settings.prefix}: {sizes}")
+
+
+COMMANDS = [up, stage, init]

@@ -1,0 +1,176 @@
+"""A request's `tokens` log: opening it once, and ending it once from whichever stage gets there first."""
+
+import logging
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from ..schemas.errors import Failure, Stage, failure
+from ..schemas.events import Usage
+from ..schemas.results import Message, Result
+from ..schemas.tokens import Claim, EarlyCancel, End, LogRecord, Open, Release, parse_record
+from ..schemas.work import Ticket, WorkItem
+from .broker.layout import Streams
+from .broker.stream import Conflict, Stored
+from .outlet import Outlet
+
+log = logging.getLogger(__name__)
+
+
+def timed_out(stage: Stage) -> Failure:
+    return failure("timeout", stage, "The request did not finish within its `timeout_s`.", "timeout_s")
+
+
+def broke(stage: Stage) -> Failure:
+    return failure("internal", stage, "The server failed on this request. The operator's log has the cause.")
+
+
+def kills_workers(stage: Stage) -> Failure:
+    return failure("internal", stage, "Workers died repeatedly while running this request alone, so it was ended.")
+
+
+class Ledger:
+    def __init__(self, streams: Streams, *, model: str, events_retention_s: float, log_retention_s: float) -> None:
+        self._streams, self._model = streams, model
+        self._events_retention_s, self._log_retention_s = events_retention_s, log_retention_s
+        self._subjects = streams.link.subjects
+
+    def subject(self, ticket: Ticket) -> str:
+        return self._subjects.stored("tokens", ticket.tenant, ticket.id)
+
+    async def append(self, ticket: Ticket, record: LogRecord, *, after: int) -> int:
+        return await self._streams.tokens.append(self.subject(ticket), record.encode(), after=after)
+
+    async def read(self, ticket: Ticket) -> tuple[list[LogRecord], int]:
+        """This run's records and the sequence of the last. There are none if its log is gone."""
+        stored = [each async for each in self._streams.tokens.read(self.subject(ticket))]
+        records = [record for each in stored if (record := parse_record(each.data)).run == ticket.run]
+        return (records, stored[-1].seq) if records and isinstance(records[0], Open) else ([], 0)
+
+    async def tail(self, ticket: Ticket) -> LogRecord | None:
+        """This run's last record, unless its log is gone."""
+        stored = await self._streams.tokens.last(self.subject(ticket))
+        return record if stored and (record := parse_record(stored.data)).run == ticket.run else None
+
+    async def is_open(self, ticket: Ticket) -> bool:
+        return not isinstance(await self.tail(ticket), End | None)
+
+    async def open(self, ticket: Ticket, metadata: dict[str, Any] | None) -> bool:
+        """Start the log, and say whether there is anything to admit: not for a repeated or a cancelled id."""
+        # In this order: a cancel that has left its queue has left its mark in the log.
+        cancelled = await self._streams.cancels.last(self._subjects.cancel(ticket.tenant, ticket.id)) is not None
+        after = 0
+        while True:
+            try:
+                opening = Open(run=ticket.run, ticket=ticket, metadata=metadata, cancelled=cancelled)
+                await self.append(ticket, opening, after=after)
+                break
+            except Conflict as conflict:
+                tail, after = conflict.tail, 0
+            if tail is None:
+                continue
+            last = parse_record(tail.data)
+            if last.run == ticket.run:  # This very message, delivered again.
+                cancelled |= isinstance(last, End) or (isinstance(last, Open) and last.cancelled)
+                break
+            if await self._has_lapsed(ticket, tail):
+                await self._streams.tokens.purge(self.subject(ticket), before=tail.seq + 1)
+            elif isinstance(last, EarlyCancel):
+                cancelled, after = True, tail.seq
+            else:
+                log.info("the id was used before, so nothing runs")
+                return False
+        if cancelled:
+            await self.end(ticket)
+        return not cancelled
+
+    async def cancel(self, tenant: str, id: str) -> None:
+        subject = self._subjects.stored("tokens", tenant, id)
+        opening = await self._opening(subject)
+        if opening is None:
+            try:
+                await self._streams.tokens.append(subject, EarlyCancel().encode(), after=0)
+            except Conflict:
+                opening = await self._opening(subject)
+        if opening:
+            await self.end(opening.ticket)
+
+    async def end(self, ticket: Ticket, why: Failure | None = None, *, forced: bool = False) -> None:
+        """End a request with a failure or as cancelled, unless it has ended already.
+
+        Once decode has claimed it, detokenize writes the ending. `forced` is for when detokenize cannot.
+        """
+        tail = await self._streams.tokens.last(self.subject(ticket))
+        while tail and (last := parse_record(tail.data)).run == ticket.run:
+            if isinstance(last, End):
+                if forced:
+                    await self.conclude(ticket, "error", why)
+                elif not last.decoded:
+                    await self.conclude(ticket, last.reason, last.failure)
+                return
+            decoded = not (isinstance(last, Open) or (isinstance(last, Claim | Release) and last.stage != "decode"))
+            end = End(run=ticket.run, reason="error" if why else "cancelled", failure=why, decoded=decoded)
+            try:
+                tail = Stored(await self.append(ticket, end, after=tail.seq), tail.subject, end.encode())
+            except Conflict as conflict:
+                tail = conflict.tail
+        await self.end_if_expired(ticket)
+
+    async def end_if_expired(self, ticket: Ticket) -> None:
+        """For a request whose log is gone. Purged, it is owed nothing; outlived by an outage, it is owed an ending."""
+        if time.time() - ticket.received_at >= self._log_retention_s:
+            await self.conclude(ticket, "error", timed_out("decode"))
+
+    async def conclude(self, ticket: Ticket, reason: str, why: Failure | None) -> None:
+        """Write the ending of a request that has no text to show."""
+        opening = await self._opening(self.subject(ticket))
+        if opening and opening.run != ticket.run:
+            return  # The id has passed to another request, and its events with it.
+        outlet = Outlet(self._streams, ticket)
+        await outlet.catch_up()
+        await outlet.end(self.result(ticket, opening.metadata if opening else None, reason, why, Usage(), Message()))
+        await self._streams.jobs.delete_subject(self._subjects.job(ticket.tenant, ticket.id))
+
+    async def discard(self, item: WorkItem) -> None:
+        """Delete what only an open request needs."""
+        for seq in (*item.job, *item.grammar):
+            await self._streams.jobs.delete(seq)
+        await self._streams.timers.delete(item.timer)
+
+    def result(
+        self,
+        ticket: Ticket,
+        metadata: dict[str, Any] | None,
+        finish_reason: str,
+        why: Failure | None,
+        usage: Usage,
+        message: Message,
+    ) -> Result:
+        return Result(
+            tenant=ticket.tenant,
+            id=ticket.id,
+            result_id=ticket.run,
+            request_sha256=ticket.request_sha256,
+            model=self._model,
+            metadata=metadata,
+            received_at=datetime.fromtimestamp(ticket.received_at, UTC),
+            finished_at=datetime.now(UTC),
+            finish_reason="error" if why else finish_reason,
+            usage=usage,
+            error=why,
+            message=message,
+        )
+
+    async def _opening(self, subject: str) -> Open | None:
+        stored = await self._streams.tokens.next(subject)
+        if stored and isinstance(parse_record(stored.data), EarlyCancel):
+            stored = await self._streams.tokens.next(subject, stored.seq)
+        return record if stored and isinstance(record := parse_record(stored.data), Open) else None
+
+    async def _has_lapsed(self, ticket: Ticket, tail: Stored) -> bool:
+        """Whether an earlier use of the id is over and past the events' retention, which frees the id."""
+        return (
+            isinstance(parse_record(tail.data), End | EarlyCancel)
+            and time.time() - tail.stored_at >= self._events_retention_s
+            and await self._streams.out.last(self._subjects.stored("out", ticket.tenant, ticket.id)) is None
+        )

@@ -1,0 +1,120 @@
+"""Runs one stage in this process, from joining the deployment to handing its work over."""
+
+import importlib
+import logging
+import secrets
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+from prometheus_client import start_http_server
+
+from ..schemas.errors import SetupError
+from .broker.layout import Streams
+from .broker.link import Unavailable, connect
+from .broker.timers import Timers
+from .deployment import check_record, join
+from .ledger import Ledger
+from .startup import Startup
+from .telemetry import HELD
+from .tracing import Spans
+from .workers.base import Context, Worker
+from .workers.control import Control
+
+log = logging.getLogger(__name__)
+
+# By name, so that a process imports only its own stage's libraries.
+_WORKERS = {
+    "admission": (".workers.admission", "AdmissionWorker"),
+    "compile": (".workers.compile", "CompileWorker"),
+    "decode": (".workers.decode", "DecodeWorker"),
+    "detokenize": (".workers.detokenize", "DetokenizeWorker"),
+}
+_HAND_OVER_S = 3.0
+_RECORD_CHECK_INTERVAL_S = 10.0
+
+
+async def run_stage(stage: str, startup: Startup, make_worker: Callable[[Context], Worker] | None = None) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    stop = anyio.Event()
+
+    async def stop_on_signal() -> None:
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            async for _ in signals:
+                stop.set()
+
+    def announce(detail: str) -> None:
+        print(f"ready: {stage} {detail}".strip(), flush=True)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(stop_on_signal)
+        await serve_stage(stage, startup, stop, announce, make_worker)
+        tasks.cancel_scope.cancel()
+
+
+async def serve_stage(
+    stage: str,
+    startup: Startup,
+    stop: anyio.Event,
+    on_ready: Callable[[str], None],
+    make_worker: Callable[[Context], Worker] | None = None,
+) -> None:
+    settings, name = startup.settings, f"{stage}-{secrets.token_hex(4)}"
+    _ = startup.deployment, startup.max_model_len  # A faulty model is reported before any socket opens.
+    if make_worker is None:
+        module, kind = _WORKERS[stage]
+        make_worker = getattr(importlib.import_module(module, __package__), kind)
+    spans = Spans(stage)
+    worker: Worker | None = None
+
+    async def work(streams: Streams) -> None:
+        nonlocal worker
+        await join(streams, startup)
+        worker = started = make_worker(await _context(name, startup, streams, spans))
+        HELD.labels(stage).set_function(lambda: started.held)
+        detail = await tasks.start(started.serve)
+        await tasks.start(Control(started, stage).serve)
+        with suppress(Unavailable):
+            await streams.link.flush()
+        on_ready(detail)
+        while not streams.link.closed.is_set():
+            with anyio.move_on_after(_RECORD_CHECK_INTERVAL_S):
+                await check_record(streams, startup)
+                await streams.link.closed.wait()
+        raise SetupError("the broker closed the connection for good; check its log and our credentials")
+
+    if settings.metrics_port is not None:
+        _serve_metrics(settings.host, settings.metrics_port)
+    async with (
+        connect(settings.access, settings.subjects, name=name, wait_s=settings.nats_wait) as link,
+        anyio.create_task_group() as tasks,
+    ):
+        tasks.start_soon(work, Streams(link))
+        await stop.wait()
+        if worker:
+            with anyio.move_on_after(_HAND_OVER_S):
+                await worker.hand_over()
+        tasks.cancel_scope.cancel()
+    spans.close()
+
+
+async def _context(name: str, startup: Startup, streams: Streams, spans: Spans) -> Context:
+    events_s = await streams.retention_s("out")
+    log_s = min(await streams.retention_s("tokens"), await streams.retention_s("jobs"))
+    return Context(
+        startup=startup,
+        streams=streams,
+        ledger=Ledger(streams, model=startup.deployment.model, events_retention_s=events_s, log_retention_s=log_s),
+        timers=Timers(streams.timers),
+        spans=spans,
+        name=name,
+        timeout_limit_s=startup.settings.timeout_limit_s(min(events_s, log_s)),
+    )
+
+
+def _serve_metrics(host: str, port: int) -> None:
+    try:
+        start_http_server(port, host)
+    except OSError as error:
+        raise SetupError(f"cannot listen on {host}:{port} ({error.strerror}); choose another --metrics-port") from None

@@ -1,0 +1,82 @@
+"""The one way in. Every entry point calls `start_up` before it opens a socket or loads weights."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..parsers.dialect import Dialect, check_parser_names, resolve_dialect
+from ..schemas.errors import SetupError
+from ..schemas.status import Deployment
+from ..stages.checkpoint import Checkpoint
+from .plugins import load_plugins
+from .settings import Settings
+from .topology import Topology
+
+
+@dataclass(frozen=True)
+class Startup:
+    """Checked settings. The model's files are read on first use, so that cheaper faults are reported first."""
+
+    settings: Settings
+    topology: Topology
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint.open(self.settings.model, chat_template=self.settings.chat_template)
+
+    def checkpoint_with_weights(self) -> Checkpoint:
+        return Checkpoint.open(self.settings.model, weights=True, chat_template=self.settings.chat_template)
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return resolve_dialect(
+            self.checkpoint.vocabulary,
+            "\n".join(self.checkpoint.chat_templates.values()) or None,
+            reasoning_parser=self.settings.reasoning_parser,
+            tool_call_parser=self.settings.tool_call_parser,
+        )
+
+    @cached_property
+    def max_model_len(self) -> int:
+        asked, limit = self.settings.max_model_len, self.checkpoint.context_length
+        if asked and limit and asked > limit:
+            raise SetupError(f"--max-model-len {asked} is above the model's limit of {limit}")
+        if length := asked or limit:
+            return length
+        raise SetupError("the model states no context length; give --max-model-len")
+
+    @cached_property
+    def deployment(self) -> Deployment:
+        return Deployment(
+            model=self.settings.model_name,
+            tokenizer=self.checkpoint.vocabulary.fingerprint,
+            reasoning_parser=self.dialect.reasoning_name,
+            tool_call_parser=self.dialect.tool_name,
+            format=self.dialect.fingerprint,
+            data_parallel_size=self.topology.data_parallel_size,
+            tensor_parallel_size=self.topology.tensor_parallel_size,
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that gives a job's tokens their meaning."""
+        deployment = self.deployment
+        return hashlib.sha256(f"{deployment.model} {deployment.tokenizer} {deployment.format}".encode()).hexdigest()[
+            :16
+        ]
+
+
+def start_up(settings: Settings) -> Startup:
+    """Load plugins, then resolve the parsers' names, then check the topology. Raises `SetupError`."""
+    load_plugins(settings.reasoning_parser_plugin)
+    check_parser_names(settings.reasoning_parser, settings.tool_call_parser)
+    _ = settings.subjects
+    settings.timeout_limit_s(settings.events_retention)
+    topology = Topology(
+        data_parallel_size=settings.data_parallel_size,
+        tensor_parallel_size=settings.tensor_parallel_size,
+        engine_start_index=settings.engine_start_index,
+        engine_count=settings.engine_count,
+        rank=settings.data_parallel_rank,
+    )
+    return Startup(settings, topology)

@@ -1,0 +1,21 @@
+"""The stages' Prometheus metrics. No label holds a tenant or an id, so their number is bounded."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+_FAST = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_SLOW = (*_FAST, 30, 60, 300, 1800, 7200, 43200)
+
+QUEUE_WAIT = Histogram("headrace_queue_wait_seconds", "Time in a stage's queue.", ["stage"], buckets=_SLOW)
+FIRST_TOKEN = Histogram("headrace_time_to_first_token_seconds", "From receipt to the first token.", buckets=_SLOW)
+BETWEEN_TOKENS = Histogram("headrace_inter_token_latency_seconds", "Between stored tokens of a request.", buckets=_FAST)
+COMPILE_TIME = Histogram("headrace_grammar_compile_seconds", "Time to get a grammar, cached or not.", buckets=_FAST)
+GRAMMAR_CACHE_HITS = Counter("headrace_grammar_cache_hits", "Constraints answered without compiling.")
+GRAMMAR_CACHE_MISSES = Counter("headrace_grammar_cache_misses", "Constraints that had to be compiled.")
+PROMPT_TOKENS = Counter("headrace_prompt_tokens", "Prompt tokens of the requests that decode started.")
+CACHED_TOKENS = Counter("headrace_prefix_cache_hit_tokens", "Prompt tokens that came from the prefix cache.")
+GENERATED_TOKENS = Counter("headrace_generation_tokens", "Tokens generated and stored.")
+KV_USE = Gauge("headrace_kv_cache_usage_ratio", "The share of KV pages in use.")
+HELD = Gauge("headrace_requests_held", "Requests in this worker's hands.", ["stage"])
+TAKEOVERS = Counter("headrace_takeovers", "Requests resumed from another owner.", ["cause"])
+ENDINGS = Counter("headrace_endings", "Results stored, by finish reason or error code.", ["code"])
+DROPPED = Counter("headrace_dropped_messages", "Stored messages with an illegal tenant or id.", ["kind"])

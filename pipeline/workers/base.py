@@ -1,0 +1,124 @@
+"""What every stage's worker shares."""
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from anyio.abc import TaskStatus
+
+from ...schemas.errors import RequestError, Stage
+from ...schemas.events import Accepted
+from ...schemas.grammar import Grammar
+from ...schemas.job import Job
+from ...schemas.status import DecodeLoad
+from ...schemas.work import Ticket, WorkItem
+from ..broker.layout import Streams
+from ..broker.queue import Delivery, Outcome
+from ..broker.timers import Timers
+from ..ledger import Ledger, broke
+from ..logs import about
+from ..outlet import Outlet
+from ..startup import Startup
+from ..telemetry import QUEUE_WAIT
+from ..tracing import Spans
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Context:
+    startup: Startup
+    streams: Streams
+    ledger: Ledger
+    timers: Timers
+    spans: Spans
+    name: str
+    """Unique to this process."""
+    timeout_limit_s: float
+
+
+class Worker(ABC):
+    """A process's one job. The gateway is one too, though it takes nothing from a queue."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.startup, self.settings = context.startup, context.startup.settings
+        self.streams, self.ledger = context.streams, context.ledger
+        self.link, self.subjects = context.streams.link, context.streams.link.subjects
+
+    @abstractmethod
+    async def serve(self, *, task_status: TaskStatus[str]) -> None:
+        """Run until cancelled. Call `task_status.started` once able to serve, with more for the `ready` line."""
+
+    @property
+    @abstractmethod
+    def held(self) -> int:
+        """How many requests are in this worker's hands."""
+
+    def load(self) -> DecodeLoad | None:
+        return None
+
+    async def hand_over(self) -> None:  # noqa: B027
+        """Called before an orderly exit, for work that cannot simply be dropped and given back."""
+
+
+class StageWorker(Worker):
+    stage: ClassVar[Stage]
+
+    async def guarded(self, ticket: Ticket, delivery: Delivery, work: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """Do one request's work. Whatever goes wrong in it ends that request and nothing else."""
+        if delivery.attempt == 1:
+            QUEUE_WAIT.labels(self.stage).observe(time.time() - delivery.stored_at)
+        with about(ticket), self.context.spans.around(ticket):
+            try:
+                return await work()
+            except RequestError as error:
+                why = error.failure
+                log.info("ended with %s", why.code)
+            except Exception:
+                log.exception("ended by a fault of ours")
+                why = broke(self.stage)
+            await self.ledger.end(ticket, why, forced=self.stage == "detokenize")
+            return Outcome.DONE
+
+    async def load_job(self, item: WorkItem) -> Job:
+        """A job is deleted when its request ends, and then the error raised here changes nothing."""
+        if item.fingerprint != self.startup.fingerprint:
+            message = "The deployment's model or format changed while the request waited. Send it again."
+            raise RequestError("internal", self.stage, message)
+        subject = self.subjects.job(item.ticket.tenant, item.ticket.id)
+        job = await self.streams.jobs.get_parts(subject, item.job)
+        grammar = await self.streams.jobs.get_parts(subject, item.grammar)
+        if job is None or grammar is None:
+            raise RequestError("internal", self.stage, "The broker no longer has the request. Send it again.")
+        compiled = Grammar.model_validate_json(grammar) if grammar else None
+        return Job.model_validate_json(job).model_copy(update={"grammar": compiled})
+
+    async def enqueue(self, stage: Stage, item: WorkItem) -> None:
+        ticket = item.ticket
+        subject = self.subjects.work(stage, ticket.rank if stage == "decode" else None, ticket.band, ticket.tenant)
+        await self.streams.work.add(subject, item.encode())
+
+    async def accept(self, item: WorkItem, job: Job, grammar: Grammar | None = None) -> None:
+        """Admission and compile have passed: say so, and queue for decode."""
+        event = Accepted(
+            prompt_tokens=len(job.prompt),
+            backend=grammar.backend if grammar else None,
+            checked_at_end=grammar.checked_at_end if grammar else None,
+        )
+        await Outlet(self.streams, item.ticket).accept(event)
+        await self.enqueue("decode", item)
+
+
+class ItemWorker(StageWorker):
+    """A stage after admission, whose queue holds work items."""
+
+    async def handle(self, delivery: Delivery) -> Outcome:
+        item = WorkItem.model_validate_json(delivery.data)
+        return await self.guarded(item.ticket, delivery, lambda: self.work_on(item, delivery))
+
+    @abstractmethod
+    async def work_on(self, item: WorkItem, delivery: Delivery) -> Outcome: ...

@@ -1,0 +1,80 @@
+"""Compile's loop: vet each job's constraint, and pass the job on or end it."""
+
+import time
+
+import anyio
+from anyio.abc import TaskStatus
+
+from ...schemas.errors import Failure
+from ...schemas.grammar import Constraint, Grammar
+from ...schemas.status import CheckAnswer
+from ...schemas.work import WorkItem
+from ...stages.compile.compiler import Compiler
+from ..broker.lanes import StageLanes
+from ..broker.queue import Delivery, Outcome, Queue
+from ..telemetry import COMPILE_TIME, GRAMMAR_CACHE_HITS, GRAMMAR_CACHE_MISSES
+from .base import Context, ItemWorker
+from .checks import COMPILE_CHECKS, constraint_asked_about, serve_checks
+
+# Far above the number of children, so that a small schema is taken from the queue while slow ones wait here.
+_CAPACITY = 256
+
+
+class CompileWorker(ItemWorker):
+    stage = "compile"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._compiler = Compiler(self.startup.checkpoint.vocabulary)
+        self._counted = (0, 0)
+        lanes = StageLanes(self.streams.work, self.stage)
+        self._queue = Queue(lanes, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
+
+    @property
+    def held(self) -> int:
+        return self._queue.held
+
+    async def serve(self, *, task_status: TaskStatus[str]) -> None:
+        async with self._compiler, anyio.create_task_group() as tasks:
+            await tasks.start(serve_checks, self.link, COMPILE_CHECKS, self._check)
+            await tasks.start(self._queue.serve)
+            task_status.started("")
+
+    async def work_on(self, item: WorkItem, delivery: Delivery) -> Outcome:
+        ticket = item.ticket
+        job = await self.load_job(item)
+        assert job.constraint is not None
+        outcome: Grammar | Failure | None = None
+
+        async def give_up_once_ended() -> None:
+            await anyio.sleep(1)
+            while await self.ledger.is_open(ticket):  # noqa: ASYNC110
+                await anyio.sleep(1)
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(give_up_once_ended)
+            outcome = await self._compile(job.constraint, ticket.tenant)
+            tasks.cancel_scope.cancel()
+        if isinstance(outcome, Grammar):
+            parts = await self.streams.jobs.put_parts(self.subjects.job(ticket.tenant, ticket.id), outcome.encode())
+            await self.accept(item.model_copy(update={"grammar": parts}), job, outcome)
+        else:
+            await self.ledger.end(ticket, outcome)
+            await self.ledger.discard(item)
+        return Outcome.DONE
+
+    async def _compile(self, constraint: Constraint, tenant: str) -> Grammar | Failure:
+        started = time.perf_counter()
+        outcome = await self._compiler.compile(constraint, tenant=tenant)
+        COMPILE_TIME.observe(time.perf_counter() - started)
+        (hits, misses), self._counted = self._counted, (self._compiler.cache_hits, self._compiler.cache_misses)
+        GRAMMAR_CACHE_HITS.inc(self._counted[0] - hits)
+        GRAMMAR_CACHE_MISSES.inc(self._counted[1] - misses)
+        return outcome
+
+    async def _check(self, tenant: str, question: bytes) -> CheckAnswer:
+        outcome = await self._compile(await constraint_asked_about(self.streams, question), tenant)
+        if isinstance(outcome, Failure):
+            return CheckAnswer(ok=False, error=outcome)
+        return CheckAnswer(ok=True, backend=outcome.backend, checked_at_end=outcome.checked_at_end)

@@ -1,0 +1,71 @@
+"""The deployment's record, and the answers on the control subjects."""
+
+from .base import Record, Value
+from .errors import Failure
+
+
+class Deployment(Record):
+    """What every stage must agree on. Only `headrace init` replaces it."""
+
+    model: str
+    tokenizer: str
+    reasoning_parser: str
+    tool_call_parser: str
+    format: str
+    data_parallel_size: int
+    tensor_parallel_size: int
+
+
+class DecodeLoad(Value):
+    running: int = 0
+    waiting: int = 0
+    kv_pages_used: int = 0
+    kv_pages_total: int = 0
+    tokens_per_s: float = 0.0
+
+
+class WorkerStatus(Record):
+    worker: str
+    stage: str
+    pid: int
+    host: str
+    requests: int = 0
+    """How many it holds now."""
+    rank: int | None = None
+    data_parallel_size: int | None = None
+    """A decode worker's own effective size: 1 for an independent engine. Never the deployment's size."""
+    engine_start_index: int = 0
+    engine_count: int = 1
+    load: DecodeLoad | None = None
+    leaving: bool | None = None
+
+
+class TopologyStatus(Value):
+    data_parallel_size: int
+    tensor_parallel_size: int
+    world_size: int
+
+
+class StreamUse(Value):
+    bytes: int
+    max_bytes: int
+
+
+class Status(Record):
+    model: str
+    max_model_len: int
+    reasoning_parser: str
+    tool_call_parser: str
+    topology: TopologyStatus
+    workers: tuple[WorkerStatus, ...]
+    queues: dict[str, int]
+    """By stage: the requests that wait for it or are in its hands."""
+    storage: dict[str, StreamUse]
+
+
+class CheckAnswer(Value):
+    ok: bool
+    prompt_tokens: int | None = None
+    backend: str | None = None
+    checked_at_end: tuple[str, ...] | None = None
+    error: Failure | None = None

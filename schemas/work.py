@@ -1,0 +1,41 @@
+"""What the stages hand to each other. None of it holds users' text, so a queue entry can outlive a purge."""
+
+from .base import Record, Value
+
+BANDS = (0, 1, 2)
+
+
+def band_of(priority: int) -> int:
+    """Band 0 runs first."""
+    return 1 + (priority > 0) - (priority < 0)
+
+
+class Ticket(Value):
+    """Which request this is, and how it is to be delivered."""
+
+    tenant: str
+    id: str
+    run: str
+    """Tells this use of the id from any other. It becomes the `result_id`."""
+    request_sha256: str
+    received_at: float
+    deadline: float
+    band: int = 1
+    rank: int | None = None
+    stream: bool = True
+    traceparent: str | None = None
+
+
+class WorkItem(Record):
+    """A request waiting for a stage. Its large parts are in the jobs stream, at these sequences."""
+
+    ticket: Ticket
+    fingerprint: str
+    """Of the model and format for which it was admitted."""
+    job: tuple[int, ...]
+    grammar: tuple[int, ...] = ()
+    timer: int = 0
+
+
+class Timer(Record):
+    ticket: Ticket

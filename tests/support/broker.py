@@ -1,0 +1,91 @@
+"""Real brokers: a container where a Docker engine answers, and a private nats-server that tests may harm."""
+
+import json
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from headrace.pipeline.broker.private import find_server
+from headrace.pipeline.processes import free_port
+
+IMAGE = "nats:2.11-alpine"
+# Every test has streams of its own, and the broker reserves each one's limit.
+CONFIG = {"jetstream": {"max_file_store": 2**50}}
+
+
+def any_port():
+    return free_port("127.0.0.1", 0, "")
+
+
+def wait_until(condition, what, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+
+
+def accepts(port, host="127.0.0.1"):
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
+
+
+class Broker:
+    """`config` is added to the server's configuration, as a dict or as its own text."""
+
+    def __init__(self, folder, config=None):
+        self.folder, self.port = Path(folder), any_port()
+        self.url = f"nats://127.0.0.1:{self.port}"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        own = {"listen": f"127.0.0.1:{self.port}", "jetstream": CONFIG["jetstream"] | {"store_dir": str(folder)}}
+        lines = [
+            f"{name}: {json.dumps(value)}"
+            for name, value in (own | (config if isinstance(config, dict) else {})).items()
+        ]
+        (self.folder / "nats.conf").write_text("\n".join([*lines, config if isinstance(config, str) else ""]))
+        self.process = None
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        with (self.folder / "nats.log").open("a") as log:
+            self.process = subprocess.Popen([find_server(), "-c", self.folder / "nats.conf"], stderr=log)
+        wait_until(lambda: self.process.poll() is not None or accepts(self.port), "the broker")
+        assert self.process.poll() is None, (self.folder / "nats.log").read_text()
+
+    def kill(self):
+        self.process.send_signal(signal.SIGKILL)
+        self.process.wait()
+
+
+def docker_answers():
+    import docker
+
+    try:
+        return docker.from_env(timeout=3).ping()
+    except (docker.errors.DockerException, OSError):
+        return False
+
+
+@contextmanager
+def shared_broker(folder):
+    """Yields the URL of a broker that tests share, each under its own prefix."""
+    if not docker_answers():
+        with Broker(folder) as broker:
+            yield broker.url
+        return
+    from testcontainers.core.container import DockerContainer
+    from testcontainers.core.wait_strategies import LogMessageWaitStrategy
+
+    config = Path(folder) / "nats.conf"
+    config.write_text(json.dumps(CONFIG))
+    container = DockerContainer(IMAGE).with_exposed_ports(4222).with_volume_mapping(str(config), "/etc/nats.conf")
+    with container.with_command("-c /etc/nats.conf").waiting_for(LogMessageWaitStrategy("Server is ready")):
+        yield f"nats://{container.get_container_host_ip()}:{container.get_exposed_port(4222)}"

@@ -1,0 +1,110 @@
+"""Stages as real processes that start in a moment, because they are forked from one that has done the imports."""
+
+import multiprocessing
+import os
+import secrets
+import signal
+import sys
+from contextlib import suppress
+from functools import partial
+
+import anyio
+
+from headrace.pipeline.settings import Settings
+
+STAGES = ("admission", "compile", "decode", "detokenize")
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(
+    [
+        "headrace.pipeline.stage",
+        *(f"headrace.pipeline.workers.{stage}" for stage in STAGES),
+        "headrace.stages.decode.model",
+        "transformers.models.llama.modeling_llama",
+        "xgrammar",
+        "pytest",
+    ]
+)
+
+
+def _run(stage, settings, load_model, prepare, ready):
+    from headrace.pipeline.logs import configure_logging
+    from headrace.pipeline.stage import run_stage
+    from headrace.pipeline.startup import start_up
+    from headrace.pipeline.workers.decode import DecodeWorker
+
+    os.setsid()
+    os.dup2(ready.fileno(), sys.stdout.fileno())
+    configure_logging(stage, settings.log_level, settings.log_format)
+    if prepare:
+        prepare()
+    make_worker = partial(DecodeWorker, load_model=load_model) if load_model and stage == "decode" else None
+    anyio.run(run_stage, stage, start_up(settings), make_worker)
+    os._exit(0)
+
+
+class Stage:
+    def __init__(self, name, settings, load_model=None, prepare=None):
+        self.name, self.ready_line = name, None
+        self._output, theirs = _processes.Pipe(duplex=False)
+        self._process = _processes.Process(target=_run, args=(name, settings, load_model, prepare, theirs))
+        self._process.start()
+        theirs.close()
+        self.pid = self._process.pid
+
+    def wait_ready(self):
+        assert self._output.poll(120), f"{self.name} did not get ready"
+        self.ready_line = os.read(self._output.fileno(), 4096).decode()
+        assert self.ready_line.startswith("ready"), f"{self.name} exited while starting"
+        return self
+
+    @property
+    def alive(self):
+        return self._process.is_alive()
+
+    def send(self, number):
+        os.kill(self.pid, number)
+
+    def wait(self):
+        self._process.join(60)
+        return self._process.exitcode
+
+    def kill(self):
+        if self.alive:
+            self._process.kill()
+        self._process.join()
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+
+class Cluster:
+    """A deployment under a prefix of its own.
+
+    `load_model(startup)` replaces decode's model, and `prepare()` runs in a stage's process before it starts. Both
+    must be importable, so define them in `support`.
+    """
+
+    def __init__(self, url, model, *, load_model=None, **settings):
+        self.url, self.prefix = url, settings.pop("prefix", f"t{secrets.token_hex(4)}")
+        self.stages, self._load_model = [], load_model
+        defaults = {"storage_size": "256MiB", "threads": 1, "port": 0}
+        self.settings = defaults | settings | {"nats_url": url, "prefix": self.prefix, "model": str(model)}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for stage in self.stages:
+            stage.kill()
+
+    def launch(self, name, *, load_model=None, prepare=None, **settings):
+        """Start a stage without waiting for it."""
+        self.stages.append(Stage(name, Settings(**self.settings | settings), load_model or self._load_model, prepare))
+        return self.stages[-1]
+
+    def start(self, name, **options):
+        return self.launch(name, **options).wait_ready()
+
+    def start_all(self, *names):
+        """The named stages, or the four of the pipeline. Returns them by name."""
+        return {stage.name: stage.wait_ready() for stage in [self.launch(name) for name in names or STAGES]}
