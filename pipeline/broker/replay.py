@@ -134,6 +134,8 @@ class Replay:
                 # Outside `follow`, an idle consumer means that what it counted has since been deleted.
                 if not follow or (message.headers or {}).get("Nats-Last-Consumer") != str(position - 1):
                     raise Unavailable("a delivery will not come")
+            if self._link.closed.is_set():
+                raise Closed
             if self._link.reconnects != reconnects or anyio.current_time() - heard_at > _SILENCE_S:
                 self._page_size = _FIRST_PAGE  # It may be our own page that was too much for the connection.
                 raise Unavailable("the consumer is gone")

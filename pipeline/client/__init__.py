@@ -12,6 +12,7 @@ from .errors import (
     RequestFailed,
 )
 from .handle import Handle
+from .sync import SyncClient, SyncHandle
 
 __all__ = [
     "Client",
@@ -24,4 +25,6 @@ __all__ = [
     "NotParsed",
     "NotPermitted",
     "RequestFailed",
+    "SyncClient",
+    "SyncHandle",
 ]

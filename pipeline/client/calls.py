@@ -56,6 +56,14 @@ async def ask(link: Link, subject: str, data: bytes, patience_s: float, *, timeo
         raise NoCluster(f"no {who} is running {where}; start the cluster with `headrace up`") from None
 
 
+async def look_up(link: Link, path: str, patience_s: float) -> None:
+    """Make a call of JetStream's API for its errors' sake."""
+    try:
+        await _insist(link, f"$JS.API.{path}", lambda: link.api(path), patience_s)
+    except NoResponders:
+        raise no_deployment(link) from None
+
+
 async def _insist(link: Link, subject: str, call: Callable[[], Awaitable[T]], patience_s: float) -> T:
     started_at = unheard_since = anyio.current_time()
     with in_our_words(link):

@@ -21,7 +21,7 @@ from .calls import ask, in_our_words, store
 from .errors import HeadraceError, NoCluster, not_sent
 from .handle import Handle, Log, made_whole
 
-_PATIENCE_S = 30.0
+PATIENCE_S = 30.0
 _HEADER_BYTES = 128
 _STATUS_S = 10.0
 _CHECK_S = 90.0
@@ -46,7 +46,7 @@ class Client:
         tls_cert: str | Path | None = None,
         tls_key: str | Path | None = None,
         inbox_prefix: str | None = None,
-        patience_s: float = _PATIENCE_S,
+        patience_s: float = PATIENCE_S,
     ) -> None:
         self.tenant = checked_name("tenant", tenant)
         self._given = {
@@ -64,7 +64,7 @@ class Client:
         self._connection = AsyncExitStack()
 
     @classmethod
-    def _over(cls, link: Link, tenant: str = "default", *, patience_s: float = _PATIENCE_S) -> Self:
+    def _over(cls, link: Link, tenant: str = "default", *, patience_s: float = PATIENCE_S) -> Self:
         """For Headrace's own programs: an open client on a connection that its caller keeps and closes."""
         client = cls(tenant=tenant, patience_s=patience_s)
         client._opened = link

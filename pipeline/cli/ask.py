@@ -1,0 +1,112 @@
+"""`headrace ask`."""
+
+import secrets
+import sys
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+import anyio
+import click
+
+from ..client import HeadraceError
+from .display import show_request
+from .inputs import is_request, name_of, read_json, read_text, under_schema
+from .session import CannotStart, Session, name_option, note, note_missing_stages, run_connected, tenant_flags
+
+_BODY_FLAGS = ("max_tokens", "temperature", "seed", "thinking_token_budget", "timeout_s")
+_CONSTRAINT_FIELDS = ("response_format", "structured_outputs")
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option("--system", help="A system message.")
+@click.option("--schema", type=click.File("rb"), help="A file with the JSON schema of the answer.")
+@click.option("--regex", help="A pattern that the whole answer matches.")
+@click.option("--choice", multiple=True, help="One of the allowed answers. Repeatable.")
+@click.option("--grammar", type=click.File("rb"), help="A file with the EBNF grammar of the answer.")
+@click.option("--max-tokens", type=int, help="The most tokens of reasoning and answer together.")
+@click.option("--temperature", type=float, help="0 is greedy. Default: the model's.")
+@click.option("--seed", type=int, help="Makes sampling repeatable.")
+@click.option("--thinking-token-budget", type=int, help="Close the reasoning after this many tokens.")
+@click.option("--timeout", "timeout_s", type=float, help="End the request after this many seconds.")
+@click.option("--body", type=click.File("rb"), help="A file with any other fields of the request, or all of them.")
+@click.option("--id", callback=name_option, help="Asking again under it replays the answer. Default: a new one.")
+@click.option("--json", "as_json", is_flag=True, help="Print the events, one JSON object a line.")
+@tenant_flags
+def ask(prompt: str | None, system: str | None, id: str | None, as_json: bool, **flags: Any) -> None:
+    """Stream the answer to PROMPT, or to standard input.
+
+    The answer goes to standard output, and reasoning to standard error. Ctrl-C cancels the request, unless it has
+    an --id to come back to.
+    """
+    constraint = _constraint(flags["schema"], flags["regex"], flags["choice"], flags["grammar"])
+    body = _conversation(_fields_in(flags["body"]), prompt, system) | constraint
+    body |= {name: flags[name] for name in _BODY_FLAGS if flags[name] is not None}
+
+    async def main(session: Session) -> None:
+        client, name = session.client, id or secrets.token_hex(16)
+        try:
+            handle = await client.submit(body, id=name, fresh=id is None)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(note_missing_stages, client)
+                done = await show_request(handle.events(), as_json=as_json)
+                tasks.cancel_scope.cancel()
+        except BaseException as error:
+            if id is None and _leaves_it_running(error):
+                with anyio.move_on_after(2, shield=True), suppress(HeadraceError):
+                    await client.attach(name).cancel()
+            raise
+        if done.finish_reason == "length":
+            cut = f"the answer was cut off at {done.usage.completion_tokens} tokens, by --max-tokens or the context"
+            if any(body.get(field) for field in _CONSTRAINT_FIELDS):
+                raise click.ClickException(f"{cut}, before it met its constraint")
+            note(cut)
+
+    run_connected(flags, main)
+
+
+def _leaves_it_running(error: BaseException) -> bool:
+    """Ctrl-C, or a reader of our output that has gone."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_leaves_it_running, error.exceptions))
+    return isinstance(error, anyio.get_cancelled_exc_class() | BrokenPipeError)
+
+
+def _fields_in(file: BinaryIO | None) -> dict[str, Any]:
+    if file is None:
+        return {}
+    fields = read_json(file)
+    if not isinstance(fields, dict):
+        raise CannotStart(f"{name_of(file)} must hold a JSON object")
+    return fields
+
+
+def _conversation(fields: dict[str, Any], prompt: str | None, system: str | None) -> dict[str, Any]:
+    messages = fields.get("messages") or []
+    if prompt is None and not messages and "prompt" not in fields:
+        if sys.stdin.isatty():
+            raise CannotStart("give a prompt, as an argument or on standard input")
+        prompt = "-"
+    if prompt == "-":
+        prompt = read_text(sys.stdin.buffer).rstrip("\n")
+    if prompt is not None and not prompt.strip():
+        raise CannotStart("the prompt is empty")
+    if not isinstance(messages, list) or (prompt is None and system is None):
+        return fields
+    before = [] if system is None else [{"role": "system", "content": system}]
+    after = [] if prompt is None else [{"role": "user", "content": prompt}]
+    return fields | {"messages": [*before, *messages, *after]}
+
+
+def _constraint(
+    schema: BinaryIO | None, regex: str | None, choices: tuple[str, ...], grammar: BinaryIO | None
+) -> dict[str, Any]:
+    if sum(given is not None for given in (schema, regex, choices or None, grammar)) > 1:
+        raise CannotStart("give one of --schema, --regex, --choice and --grammar")
+    if schema:
+        value = read_json(schema)
+        if isinstance(value, dict) and is_request(value):
+            raise CannotStart(f"{name_of(schema)} holds a request and not a schema; give it as --body")
+        return under_schema(value)
+    given = {"regex": regex, "choice": list(choices) or None, "grammar": grammar and read_text(grammar)}
+    return next(({"structured_outputs": {kind: value}} for kind, value in given.items() if value is not None), {})

@@ -1,0 +1,74 @@
+"""A status as tables."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console, Group
+from rich.filesize import decimal
+from rich.live import Live
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from ...schemas.status import Status, WorkerStatus
+from .common import printable
+
+_PIPE_WIDTH = 160
+
+
+@contextmanager
+def dashboard(*, live: bool) -> Iterator[Callable[[Status], None]]:
+    """Yields what draws a status: in place if `live` on a terminal, else one below the other."""
+    console = Console()
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    if live and console.is_terminal:
+        with Live(console=console, auto_refresh=False) as screen:
+            yield lambda status: screen.update(_view(status), refresh=True)
+    else:
+        yield lambda status: console.print(_view(status))
+
+
+def _view(status: Status) -> Group:
+    topology = status.topology
+    rate = sum(worker.load.tokens_per_s for worker in status.workers if worker.load)
+    summary = (
+        f"{status.model}: {rate:,.0f} tokens/s\n"
+        f"context {status.max_model_len:,}, reasoning parser {status.reasoning_parser}, "
+        f"tool-call parser {status.tool_call_parser}\n"
+        f"world size {topology.world_size} (data {topology.data_parallel_size}, tensor {topology.tensor_parallel_size})"
+    )
+    stages = [worker.stage for worker in status.workers]
+    queues = [
+        (stage, str(stages.count(stage) or "none running"), f"{status.queues.get(stage, 0):,}")
+        for stage in dict.fromkeys([*status.queues, *stages])
+    ]
+    workers = ("worker", "host:pid", "rank", "held", "running", "waiting", "KV use", "tokens/s")
+    storage = [
+        (name, decimal(use.bytes), decimal(use.max_bytes) if use.max_bytes > 0 else "none")
+        for name, use in status.storage.items()
+    ]
+    return Group(
+        Text(printable(summary)),
+        _table(("stage", "workers", "requests"), queues),
+        _table(workers, [_worker_row(worker) for worker in status.workers]),
+        _table(("stream", "stored", "limit"), storage),
+    )
+
+
+def _worker_row(worker: WorkerStatus) -> tuple[str, ...]:
+    rank = "" if worker.rank is None else str(worker.rank)
+    row = (worker.worker, f"{worker.host}:{worker.pid}", rank, str(worker.requests))
+    if (load := worker.load) is None:
+        return row
+    kv_use = load.kv_pages_used / (load.kv_pages_total or 1)
+    return *row, str(load.running), str(load.waiting), f"{kv_use:.1%}", f"{load.tokens_per_s:,.0f}"
+
+
+def _table(headings: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> Padding:
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
+    for number, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return Padding(table, (1, 0, 0, 0), expand=False)

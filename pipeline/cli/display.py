@@ -1,0 +1,87 @@
+"""A request's events on a terminal, or in a pipe."""
+
+import json
+import os
+import sys
+from collections.abc import AsyncIterator
+from typing import TextIO
+
+import click
+
+from ...schemas.base import Value
+from ...schemas.errors import Failure
+from ...schemas.events import Content, Done, Error, Event, Reasoning, ToolCallDelta
+from .common import printable
+
+
+def write(text: str, file: TextIO | None = None, *, dim: bool = False) -> None:
+    """A terminal gets its control characters spelled out. A pipe gets the text as it is."""
+    file = file or sys.stdout
+    if file.isatty():
+        text = click.style(printable(text), dim=True) if dim and not os.environ.get("NO_COLOR") else printable(text)
+    file.write(text.encode(file.encoding, "backslashreplace").decode(file.encoding))
+    file.flush()
+
+
+def write_json(value: Value) -> None:
+    write(json.dumps(value.model_dump(mode="json", exclude_none=True)) + "\n")
+
+
+def explain(why: Failure) -> str:
+    return f"{why.code} in {why.stage}: {why.message}"
+
+
+class Transcript:
+    """The answer goes to standard output. Reasoning goes apart, dimmed, on standard error."""
+
+    def __init__(self, aside: TextIO | None = None) -> None:
+        self._aside = aside or sys.stderr
+        self._open_line: TextIO | None = None
+        self._part = ""
+
+    async def show(self, events: AsyncIterator[Event]) -> Done | Error:
+        try:
+            async for event in events:
+                self._add(event)
+        finally:
+            self._end_line()
+        assert isinstance(event, Done | Error)
+        return event
+
+    def _add(self, event: Event) -> None:
+        match event:
+            case Reasoning():
+                self._write("reasoning", event.text, self._aside, label="[reasoning] ", dim=True)
+            case Content():
+                self._write("content", event.text, sys.stdout)
+            case ToolCallDelta():
+                self._write(f"call {event.index}", event.arguments, sys.stdout, label=f"[call {event.name}] ")
+
+    def _write(self, part: str, text: str, file: TextIO, *, label: str = "", dim: bool = False) -> None:
+        if part != self._part:
+            self._end_line()
+            self._part, text = part, label + text
+        if text:
+            write(text, file, dim=dim)
+            self._open_line = None if text.endswith("\n") else file
+
+    def _end_line(self) -> None:
+        file, self._open_line = self._open_line, None
+        if file:
+            write("\n", file)
+
+
+async def show_request(events: AsyncIterator[Event], *, as_json: bool) -> Done:
+    """Raises for a request that failed or was cancelled."""
+    ending: Event
+    if as_json:
+        async for ending in events:
+            write_json(ending)
+    else:
+        ending = await Transcript().show(events)
+    if isinstance(ending, Error):
+        raise click.ClickException(explain(ending))
+    assert isinstance(ending, Done)
+    if ending.finish_reason == "cancelled":
+        raise click.ClickException("the request was cancelled")
+    return ending

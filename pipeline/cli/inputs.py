@@ -1,0 +1,58 @@
+"""Prompts, schemas, grammars and request bodies from users' files."""
+
+import json
+from typing import Any, BinaryIO
+
+from ...schemas.errors import RequestError
+from ...schemas.request import load_body
+from ...schemas.spellings import SPELLINGS
+from ..text_files import chunks_of, is_readable
+from .session import CannotStart
+
+_MAX_CHARS = 64 * 2**20
+_REQUEST_FIELDS = frozenset({"messages", "prompt", "tools", *SPELLINGS})
+_SCHEMA_KEYWORDS = frozenset({"$schema", "$ref", "type", "properties"})
+
+
+def name_of(file: BinaryIO) -> str:
+    return "standard input" if file.name == "<stdin>" else str(file.name)
+
+
+def read_text(file: BinaryIO) -> str:
+    text = ""
+    for chunk in chunks_of(file):
+        text += chunk
+        if len(text) > _MAX_CHARS:
+            raise CannotStart(f"{name_of(file)} is far larger than a request can be")
+    if not is_readable(text):
+        line = next(number for number, line in enumerate(text.split("\n"), 1) if not is_readable(line))
+        raise CannotStart(f"line {line} of {name_of(file)} is not UTF-8 or UTF-16; save the file as UTF-8")
+    if not text.strip():
+        raise CannotStart(f"{name_of(file)} is empty")
+    return text
+
+
+def read_json(file: BinaryIO) -> dict[str, Any] | bool:
+    """A request or a schema, which may be a bare `true` or `false`."""
+    text = read_text(file)
+    if text.strip() in ("true", "false"):
+        return bool(json.loads(text))
+    try:
+        return load_body(text.encode())
+    except RequestError as error:
+        raise CannotStart(f"{name_of(file)}: {error}".replace("The body", "The file")) from None
+
+
+def is_request(value: dict[str, Any]) -> bool:
+    return bool(value.keys() & _REQUEST_FIELDS) and not value.keys() & _SCHEMA_KEYWORDS
+
+
+def under_schema(value: dict[str, Any] | bool) -> dict[str, Any]:
+    """The request's field for a schema. One in OpenAI's wrappers would otherwise be a schema that allows anything."""
+    match value:
+        case {"type": "json_schema" | "json_object" | "structural_tag"}:
+            return {"response_format": value}
+        case {"schema": dict()} if not value.keys() & _SCHEMA_KEYWORDS:
+            return {"response_format": {"type": "json_schema", "json_schema": value}}
+        case _:
+            return {"structured_outputs": {"json": value}}

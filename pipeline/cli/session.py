@@ -1,0 +1,86 @@
+"""What the client commands share: their connection, and how they stop."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import click
+
+from ..broker.link import Link, connect
+from ..client import Client, HeadraceError, NoCluster, NotPermitted
+from ..client.bodies import checked_name
+from ..settings import BrokerSettings, resolve
+from .common import F, flags_of, leaves_of, printable
+from .serving import run_until_signal
+
+_STAGES = ("admission", "compile", "decode", "detokenize")
+_STALL_NOTICE_S = 3.0
+
+
+@dataclass(frozen=True)
+class Session:
+    link: Link
+    client: Client
+
+
+class CannotStart(click.ClickException):
+    exit_code = 2
+
+
+def name_option(_: click.Context, option: click.Parameter, given: Any) -> Any:
+    """A click callback: an id or a tenant is refused before any connection is made."""
+    try:
+        for name in given if isinstance(given, tuple) else [] if given is None else [given]:
+            checked_name("tenant" if option.name == "tenant" else "id", name)
+    except HeadraceError as error:
+        raise CannotStart(str(error)) from None
+    return given
+
+
+def tenant_flags(command: F) -> F:
+    help = "Whose requests these are. Default: default."
+    tenant = click.option("--tenant", default="default", envvar="HEADRACE_TENANT", callback=name_option, help=help)
+    return tenant(flags_of(BrokerSettings)(command))
+
+
+def run_connected(flags: dict[str, Any], main: Callable[[Session], Awaitable[None]]) -> None:
+    """Ctrl-C cancels `main`. The client's errors become one line and an exit status."""
+    settings = resolve(BrokerSettings, flags)
+
+    async def connected() -> None:
+        async with connect(settings.access, settings.subjects, name="cli") as link:
+            await main(Session(link, Client._over(link, flags.get("tenant", "default"))))
+
+    try:
+        finished = run_until_signal(connected)
+    except ExceptionGroup as errors:
+        match next(leaves_of(errors)):
+            case NoCluster() | NotPermitted() as error:
+                raise CannotStart(str(error)) from None
+            case HeadraceError() as error:
+                raise click.ClickException(str(error)) from None
+            case BrokenPipeError() as error:
+                raise error from None  # Click ends quietly on it.
+            case _:
+                raise
+    if not finished:
+        raise click.Abort
+
+
+def note(message: str) -> None:
+    print(f"headrace: {printable(message)}", file=sys.stderr, flush=True)
+
+
+async def note_missing_stages(client: Client) -> None:
+    """A stored request waits for the stages, and whoever waits for it should know."""
+    await anyio.sleep(_STALL_NOTICE_S)
+    try:
+        running = {worker.stage for worker in (await client.status()).workers}
+    except NotPermitted:
+        return
+    except NoCluster:
+        running = set()
+    if missing := [stage for stage in _STAGES if stage not in running]:
+        note(f"not running: {', '.join(missing)}; stored requests wait until `headrace up` or `headrace stage` runs")

@@ -1,0 +1,87 @@
+"""Cancelling a whole tenant, and erasing requests. Both need an operator's rights on the streams."""
+
+from collections.abc import Iterator
+
+import anyio
+
+from ...schemas.subjects import address_of
+from ..broker.layout import Streams
+from ..broker.link import Link
+from ..broker.stream import Stream
+from .bodies import checked_name
+from .calls import in_our_words, look_up
+from .client import PATIENCE_S, Client
+from .errors import NoCluster
+
+_CANCELS_AT_ONCE = 32
+_POLL_S = 0.1
+_STALLED_S = 10.0
+
+
+class Operator:
+    def __init__(self, link: Link, tenant: str) -> None:
+        self._link, self._streams = link, Streams(link)
+        self._client = Client._over(link, tenant)
+
+    async def cancel_open(self, id: str | None = None) -> set[str]:
+        """Cancel the tenant's requests that have not ended, or just that one. Returns their ids."""
+        # A stream's own calls wait for ever, which is wrong for a missing right or a missing deployment.
+        await look_up(self._link, f"STREAM.INFO.{self._streams.requests.name}", PATIENCE_S)
+        ids = await self._open_ids(id)
+
+        async def cancel(some: Iterator[str]) -> None:
+            for each in some:
+                await self._client.attach(each).cancel()
+
+        async with anyio.create_task_group() as tasks:
+            shared = iter(ids)
+            for _ in range(_CANCELS_AT_ONCE):
+                tasks.start_soon(cancel, shared)
+        return ids
+
+    async def purge(self, id: str | None = None) -> int:
+        """Erase all that is stored of the tenant or the request, and say how many messages that was.
+
+        What is open is cancelled first, so that its readers get an ending and its workers let go.
+        """
+        if cancelled := await self.cancel_open(id):
+            await self._wait_for_endings(cancelled, id)
+        streams = self._streams
+        # Work goes before its log, and the log before the events: a worker that is still at it is then fenced out.
+        places = [
+            (streams.requests, "requests"),
+            (streams.cancels, "cancel"),
+            (streams.tokens, "log.tokens"),
+            (streams.jobs, "job"),
+            (streams.out, "log.out"),
+            (streams.results, "log.results"),
+            (streams.parts, "log.parts"),
+        ]
+        with in_our_words(self._link):
+            return sum([await stream.purge(self._subject(kind, id)) for stream, kind in places])
+
+    async def _wait_for_endings(self, ids: set[str], id: str | None) -> None:
+        try:
+            await self._client.world_size()
+        except NoCluster:
+            return
+        left, progress_at = len(ids), anyio.current_time()
+        while left and anyio.current_time() - progress_at < _STALLED_S:
+            await anyio.sleep(_POLL_S + left / 10_000)
+            # A cancel that was carried out after the purge would mark the id as used again.
+            busy = await self._open_ids(id) | await self._ids_in(self._streams.cancels, "cancel", id)
+            if len(busy & ids) < left:
+                left, progress_at = len(busy & ids), anyio.current_time()
+
+    async def _open_ids(self, id: str | None) -> set[str]:
+        # In this order: a request leaves its queue only once it has a job or an ending.
+        waiting = await self._ids_in(self._streams.requests, "requests", id)
+        return waiting | await self._ids_in(self._streams.jobs, "job", id)
+
+    async def _ids_in(self, stream: Stream, kind: str, id: str | None) -> set[str]:
+        with in_our_words(self._link):
+            subjects = await stream.counts(self._subject(kind, id))
+        return {address[1] for subject in subjects if (address := address_of(subject))}
+
+    def _subject(self, kind: str, id: str | None) -> str:
+        return self._link.subjects.of(kind, self._client.tenant, ">" if id is None else checked_name("id", id))
