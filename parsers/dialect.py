@@ -22,14 +22,15 @@ _REASONING_SIGNS = {
     "gemma4": ["<|channel>", "thought"],
     "mistral": ["[THINK]"],
     "granite": ["my thought process"],
-    "granite3_3": ["<think>", "<response>"],
+    "granite3_3": ["<think>", "<response>", "<|start_of_role|>"],
     "hunyuan_a13b": ["<think>", "<|extra_0|>"],
     "minimax_m2": ["</think>", "minimax:tool_call"],
     "kimi_k2": ["</think>", "<|im_middle|>"],
     "glm45": ["</think>", "[gMASK]"],
     "step3": ["<think>", "steptml"],
     "deepseek_v3": ["</think>", "<｜Assistant｜>", "thinking"],
-    "qwen3": ["</think>", "<|im_start|>", "last_query_index", "multi_step_tool", "enable_thinking"],
+    "step3p5": ["</think>", "<|im_start|>", "<function=", "bos_token"],
+    "qwen3": ["</think>", "<|im_start|>", "last_query_index"],
     "olmo3": ["<think>", "<functions>"],
 }
 _TOOL_SIGNS = {
@@ -100,3 +101,7 @@ def _detect_reasoning(vocabulary: Vocabulary, template: str | None) -> str:
 
 def _first_match(signs: Mapping[str, list[str]], template: str) -> str | None:
     return next((name for name, wanted in signs.items() if all(sign in template for sign in wanted)), None)
+
+
+def known_parser_names() -> list[str]:
+    return sorted(REASONING_FORMATS)

@@ -81,7 +81,6 @@ class ReasoningMachine:
         while text:
             text = self._read(text, parts)
         if self.rules.max_tokens is not None and self._waited > self.rules.max_tokens:
-            self.held, self.pending = "", ()
             self._follow(Edge(Phase.REASONING), parts)
         self._watch_budget(parts)
         return parts
@@ -119,8 +118,11 @@ class ReasoningMachine:
         if self._span() > len(marker) + len(rest):
             tokens += self.pending[:1]
         self._emit(before, tokens, parts)
+        edge = self.rules.edges[marker]
+        if edge.target is Phase.REASONING and not rest.strip(BLANKS):
+            rest = ""  # Padding in the opener's last token is no thought, and costs no budget.
         self._take_pending(len(rest))
-        self._follow(self.rules.edges[marker], parts)
+        self._follow(edge, parts)
         return rest
 
     def _begin_answer(self, text: str) -> str:

@@ -119,7 +119,9 @@ class PhaseTable:
             self._add([Phase.ANSWER], stray, Edge(Phase.ANSWER))
 
     def _add_calls(self, tools: ToolFormat) -> None:
-        phases = [Phase.UNDECIDED, Phase.PAUSED] if tools.in_header else [Phase.REASONING, Phase.CLOSED]
+        phases = [Phase.UNDECIDED, Phase.PAUSED] if tools.in_header else [Phase.REASONING]
+        if tools.opener not in tools.implicit:  # Otherwise it simply begins the answer.
+            phases.append(Phase.CLOSED)
         self._add(phases, self._bind(tools.implicit), Edge(Phase.ANSWER, "implicit", opens_calls=True))
 
     def _bind(self, markers: Iterable[str | None]) -> list[str]:

@@ -24,9 +24,9 @@ class TurnReader:
         self.calling = False
         names = [tool.name for tool in turn.tools]
         self._openers = Scanner(map(as_symbols, dialect.tools.openers(names) if dialect.tools and names else ()))
-        self._stops = Scanner([*self._openers.markers, *map(as_symbols, job.sampling.stop)])
+        self._stops = Scanner(map(as_symbols, job.sampling.stop))
         self._stop_tokens = frozenset(job.sampling.stop_token_ids)
-        self._held = ""
+        self._held_opener = self._held_stop = ""
         self._may_call = bool(names)
         self._cut = False
 
@@ -59,10 +59,9 @@ class TurnReader:
     def flush(self) -> list[Part]:
         """Give up what is held back: nothing more will come."""
         parts = self._split(self.machine.flush())
-        if self._held:
-            parts.append(Text("answer", self._held))
-        self._held = ""
-        return parts
+        rest = self._until_stop(self._held_opener) + self._held_stop
+        self._held_opener = self._held_stop = ""
+        return [*parts, Text("answer", rest)] if rest else parts
 
     def _stop_token_counts(self) -> bool:
         if self.machine.forced or self.machine.generated < self._sampling.min_tokens:
@@ -70,7 +69,7 @@ class TurnReader:
         return not self.gated or (self.free_text and not self.calling and self.machine.rules.phase not in THINKING)
 
     def _split(self, parts: list[Part]) -> list[Part]:
-        if not self._stops.markers:
+        if not (self._stops.markers or self._openers.markers):
             return parts
         split: list[Part] = []
         for part in parts:
@@ -79,24 +78,39 @@ class TurnReader:
             elif self.calling:
                 split.append(Text("calls", part.symbols))
             else:
-                text, self._held = self._held + part.symbols, ""
+                text, self._held_opener = self._held_opener + part.symbols, ""
                 split += self._read_free(text) if self.free_text else self._read_constrained(text)
         return [part for part in split if not isinstance(part, Text) or part.symbols]
 
     def _read_free(self, text: str) -> list[Text]:
+        before, opener, rest = self._openers.split(text)
+        answer = self._until_stop(before)
         if self._cut:
-            return []
-        # Stop strings wait for `min_tokens`.
-        scanner = self._stops if self.machine.generated > self._sampling.min_tokens else self._openers
-        before, marker, rest = scanner.split(text)
-        if marker is None:
-            self._held = rest
-        elif marker in self._openers.markers:
-            self.calling = True
-            return [Text("answer", before), Text("calls", marker + rest)]
-        else:
-            self.finish, self._cut = "stop", True
-        return [Text("answer", before)]
+            return [Text("answer", answer)]
+        if opener is None:
+            self._held_opener = rest
+            return [Text("answer", answer)]
+        answer, self._held_stop, self.calling = answer + self._held_stop, "", True
+        return [Text("answer", answer), Text("calls", opener + rest)]
+
+    def _until_stop(self, text: str) -> str:
+        """The part of the answer that is now known to come before any stop string."""
+        if self._cut:
+            return ""
+        if not self.free_text:
+            return text
+        text, self._held_stop = self._held_stop + text, ""
+        answer = ""
+        while True:
+            before, stop, rest = self._stops.split(text)
+            if stop is None:
+                self._held_stop = rest
+            elif self.machine.generated <= self._sampling.min_tokens:
+                answer, text = answer + before + stop, rest
+                continue
+            else:
+                self.finish, self._cut = "stop", True
+            return answer + before
 
     def _read_constrained(self, text: str) -> list[Text]:
         """The turn is either calls or an answer, and an answer may quote the opener."""
@@ -104,7 +118,7 @@ class TurnReader:
             self.calling = True
             return [Text("calls", text)]
         if self._may_call and self._openers.may_become(text):
-            self._held = text
+            self._held_opener = text
             return []
         self._may_call = False
         return [Text("answer", text)]

@@ -20,7 +20,7 @@ class KeyValueSyntax:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """Calls read: opener, call (separator, call)*, closer. A call: name, after_name, arguments, after_call."""
+    """Calls read: opener, calls, closer. A call reads: before_name, name, after_name, arguments, after_call."""
 
     name: str
     opener: str
@@ -29,13 +29,14 @@ class ToolFormat:
     after_name: tuple[str, ...]
     """Its spellings. `#` stands for the call's number."""
     after_call: str = ""
-    separator: str | None = None
-    """None where a turn holds one call at most."""
+    repeats_opener: bool = False
+    """Whether each call has an opener of its own, on a new line."""
+    parallel: bool = True
     closer: str = ""
     key_values: KeyValueSyntax | None = None
     """None where the arguments are one JSON object."""
-    loose_newlines: bool = False
-    """Whether a newline before `after_call` and `separator` is optional."""
+    loose_newline: bool = False
+    """Whether a newline before `after_call` is optional."""
     implicit: tuple[str, ...] = ()
     """Each of these ends reasoning, and stands for the opener."""
     in_header: bool = False
@@ -48,7 +49,7 @@ class ToolFormat:
 
     @property
     def texts(self) -> tuple[str, ...]:
-        fixed = (self.opener, self.before_name, self.after_call, self.separator or "", self.closer)
+        fixed = (self.opener, self.before_name, self.after_call, self.closer)
         return (*fixed, *self.after_name, *self.implicit)
 
 
@@ -59,7 +60,7 @@ _BUILT_IN = (
         before_name='\n{"name": "',
         after_name=('", "arguments": ',),
         after_call="}\n</tool_call>",
-        separator="\n<tool_call>",
+        repeats_opener=True,
         implicit=("<tool_call>",),
     ),
     ToolFormat(
@@ -68,8 +69,8 @@ _BUILT_IN = (
         before_name="\n<function=",
         after_name=(">\n",),
         after_call="\n</function>\n</tool_call>",
-        separator="\n<tool_call>",
-        loose_newlines=True,
+        repeats_opener=True,
+        loose_newline=True,
         key_values=KeyValueSyntax(
             style="qwen_xml",
             before_key="<parameter=",
@@ -86,8 +87,8 @@ _BUILT_IN = (
         before_name="",
         after_name=("", "\n"),
         after_call="</tool_call>",
-        separator="\n<tool_call>",
-        loose_newlines=True,
+        repeats_opener=True,
+        loose_newline=True,
         key_values=KeyValueSyntax(
             style="glm_xml",
             before_key="<arg_key>",
@@ -109,6 +110,7 @@ _BUILT_IN = (
         ),
         implicit=("to=", "<|channel|>commentary to=", "<|channel|>analysis to="),
         in_header=True,
+        parallel=False,
     ),
     ToolFormat(
         name="deepseek_v31",
@@ -116,7 +118,6 @@ _BUILT_IN = (
         before_name="<｜tool▁call▁begin｜>",
         after_name=("<｜tool▁sep｜>",),
         after_call="<｜tool▁call▁end｜>",
-        separator="",
         closer="<｜tool▁calls▁end｜>",
         implicit=("<｜tool▁calls▁begin｜>",),
     ),
@@ -126,7 +127,6 @@ _BUILT_IN = (
         before_name="<|tool_call_begin|>functions.",
         after_name=(":#<|tool_call_argument_begin|>",),
         after_call="<|tool_call_end|>",
-        separator="",
         closer="<|tool_calls_section_end|>",
         implicit=("<|tool_calls_section_begin|>",),
         past_call_id="functions.{name}:{number}",
@@ -137,7 +137,6 @@ _BUILT_IN = (
         before_name='<|open|>call tool="',
         after_name=('" index="#"<|sep|>',),
         after_call="<|close|>call<|sep|>",
-        separator="",
         closer="<|close|>tools<|sep|>",
         key_values=KeyValueSyntax(
             style="kimi_k3_xml",
@@ -149,7 +148,12 @@ _BUILT_IN = (
         implicit=("<|open|>tools<|sep|>",),
     ),
     ToolFormat(
-        name="llama3_json", opener="", before_name='{"name": "', after_name=('", "parameters": ',), after_call="}"
+        name="llama3_json",
+        opener="",
+        before_name='{"name": "',
+        after_name=('", "parameters": ',),
+        after_call="}",
+        parallel=False,
     ),
 )
 

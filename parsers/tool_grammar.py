@@ -32,20 +32,14 @@ def turn_constraint(turn: Turn, format: ToolFormat, vocabulary: Vocabulary, layo
 
 
 def _calls(turn: Turn, format: ToolFormat) -> Node:
-    call = _sequence(
-        format.before_name, _one_of([_call(tool, format) for tool in turn.tools]), *_padded(format, format.after_call)
-    )
-    if not turn.parallel_tool_calls or format.separator is None:
+    newline = _optional(_text("\n"))
+    end: list[Node | str] = [newline, format.after_call.lstrip("\n")] if format.loose_newline else [format.after_call]
+    call = _sequence(format.before_name, _one_of([_call(tool, format) for tool in turn.tools]), *end)
+    if not (turn.parallel_tool_calls and format.parallel):
         return _sequence(format.opener, call, format.closer)
-    more = {"type": "star", "content": _sequence(*_padded(format, format.separator), call)}
-    return _sequence(format.opener, call, more, format.closer)
-
-
-def _padded(format: ToolFormat, text: str) -> list[Node | str]:
-    """Between elements, versions of one family differ in whether they write a newline."""
-    if format.loose_newlines:
-        return [_optional(_text("\n")), text.removeprefix("\n")]
-    return [text]
+    if format.repeats_opener:
+        return {"type": "plus", "content": _sequence(format.opener, call, newline)}
+    return _sequence(format.opener, {"type": "plus", "content": call}, format.closer)
 
 
 def _call(tool: Tool, format: ToolFormat) -> Node:

@@ -261,14 +261,26 @@ _WANTED = {
 }
 # Pydantic puts the name of a union's branch in the path.
 _BRANCH = re.compile(r"str|constrained-str|NamedToolChoice|\[key\]|[a-z-]+\[.*\]")
-_MODEL_OF = {"messages": ChatMessage, "tools": ToolDefinition, "function": FunctionDefinition, "content": TextPart}
+_MODEL_OF: dict[str, type[_Body]] = {
+    "messages": ChatMessage,
+    "messages.content": TextPart,
+    "messages.tool_calls": PastToolCall,
+    "messages.tool_calls.function": CalledFunction,
+    "tools": ToolDefinition,
+    "tools.function": FunctionDefinition,
+    "tool_choice": NamedToolChoice,
+    "tool_choice.function": FunctionName,
+}
 
 
 def _explain(error: ValidationError) -> RequestError:
     problems = error.errors(include_url=False, include_input=False)
     # Of a union's branches, the one that got furthest is the one that the author meant.
     first_field = problems[0]["loc"][:1]
-    problem = max((each for each in problems if each["loc"][:1] == first_field), key=lambda each: len(each["loc"]))
+    problem = max(
+        (each for each in problems if each["loc"][:1] == first_field),
+        key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")),
+    )
     unknown = problem["type"] == "extra_forbidden"
     *parents, last = problem["loc"]
     steps = [step for step in parents if not _BRANCH.fullmatch(str(step))]
@@ -277,7 +289,7 @@ def _explain(error: ValidationError) -> RequestError:
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
     if unknown:
         owners = [step for step in steps[:-1] if isinstance(step, str)]
-        known = _MODEL_OF.get(owners[-1], PastToolCall).model_fields if owners else _top_level_names()
+        known = _MODEL_OF.get(".".join(owners), Request).model_fields if owners else _top_level_names()
         nearest = difflib.get_close_matches(str(last)[:64], known, n=1, cutoff=0)[0]
         return invalid_request(f"Unknown field `{param}`. The nearest known one is `{nearest}`.", param)
     wanted = _WANTED.get(problem["type"], "has a wrong value").format(**problem.get("ctx", {}))
@@ -286,3 +298,11 @@ def _explain(error: ValidationError) -> RequestError:
 
 def _top_level_names() -> list[str]:
     return [*Request.model_fields, *SPELLINGS, *_INERT, *_ONLY_VALUE]
+
+
+def metadata_of(body: bytes) -> dict[str, Any] | None:
+    """The `metadata` of a body that failed validation, where it is usable, so that the result can still echo it."""
+    try:
+        return Request(prompt="-", metadata=load_body(body).get("metadata")).metadata
+    except (RequestError, ValidationError):
+        return None

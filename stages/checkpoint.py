@@ -109,7 +109,8 @@ class Checkpoint:
             if not file.is_file():
                 from transformers import AutoTokenizer  # Slow to import; it converts the older formats.
 
-                return AutoTokenizer.from_pretrained(self.folder).backend_tokenizer
+                converted: Tokenizer = AutoTokenizer.from_pretrained(self.folder).backend_tokenizer
+                return converted
             tokenizer = Tokenizer.from_file(str(file))
         except Exception as error:
             log.debug("the tokenizer failed to load", exc_info=True)
@@ -161,4 +162,7 @@ def _has_weights(folder: Path) -> bool:
     index = folder / "model.safetensors.index.json"
     if not index.is_file():
         return (folder / "model.safetensors").is_file()
-    return all((folder / shard).is_file() for shard in set(json.loads(index.read_bytes())["weight_map"].values()))
+    try:
+        return all((folder / shard).is_file() for shard in set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (OSError, ValueError, LookupError, TypeError):
+        return False

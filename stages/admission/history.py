@@ -17,7 +17,7 @@ _JOINS_ARGUMENTS = re.compile(r"""\+ *\w+\[['"]function['"]\]\[['"]arguments['"]
 def shape_history(messages: list[ChatMessage], template: str, tools: ToolFormat | None) -> list[Shaped]:
     shaped = [_shape(message, f"messages[{index}]", template) for index, message in enumerate(messages)]
     _link_results(shaped, tools.past_call_id if tools else None)
-    return _one_call_each(shaped) if tools and tools.separator is None else shaped
+    return _one_call_each(shaped) if tools and not tools.parallel else shaped
 
 
 def _shape(message: ChatMessage, place: str, template: str) -> Shaped:

@@ -6,6 +6,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -107,23 +108,31 @@ class Guide:
     def _fill_answer_mask(self, answer: "_AnswerGrammar", mask: Bitmask) -> None:
         """What is held may be the answer's own text or the start of a marker, so both readings stay open."""
         machine = self._reader.machine
-        if not machine.rules.edges and machine.rules.phase is Phase.ANSWER:
-            answer.matcher().fill_mask(mask)
-        else:
-            anchored = machine.rules.phase in ANCHORED
-            if not anchored or not machine.pending:
-                answer.matcher().fill_mask(mask)
-            # Inside the answer, every marker ends the turn.
-            may_mark = anchored or (machine.aligned and self._may_end(mask))
-            if machine.pending:
-                answer.fill_mask_after(machine.pending, mask)
+        if machine.rules.phase in ANCHORED:
             markers = marker_masks(machine.table, machine.rules, machine.held)
-            if anchored:
-                mask &= markers.whole
-            if may_mark:
-                mask |= markers.continuing
+            answer.fill_mask_after(machine.pending, mask)
+            mask &= markers.whole
+            mask |= markers.continuing
+        else:
+            answer.matcher().fill_mask(mask)
+            if machine.rules.edges:
+                self._allow_wrapper(answer, mask)
         if not mask.any():
             raise RequestError("grammar_invalid", "decode", "The grammar allows no way to go on from the text so far.")
+
+    def _allow_wrapper(self, answer: "_AnswerGrammar", mask: Bitmask) -> None:
+        """The closer of a wrapper may follow a complete answer. `mask` is the grammar's, before what is held."""
+        machine = self._reader.machine
+        closing = marker_masks(machine.table, machine.rules, machine.held).continuing
+        complete = machine.aligned and self._may_end(mask)
+        if machine.pending:
+            answer.fill_mask_after(machine.pending, mask)
+        if complete:
+            mask |= closing
+        elif self._may_end(mask) and self._may_end(closing):
+            # The answer itself ends in a closer, which an end token would remove. The wrapper's own has to follow.
+            mask &= mask_without(self._end_tokens, len(self._pieces))
+            mask |= marker_masks(machine.table, machine.rules, "").continuing & ~closing
 
     def _may_end(self, mask: Bitmask) -> bool:
         return any(int(mask[token >> 5]) >> (token & 31) & 1 for token in self._end_tokens)
@@ -134,7 +143,7 @@ class _AnswerGrammar:
 
     def __init__(self, grammar: Grammar, open_matcher: Callable[[Grammar], Matcher]) -> None:
         self.tokens: list[int] = []
-        self._open = lambda: open_matcher(grammar)
+        self._open = partial(open_matcher, grammar)
         self._matcher: Matcher | None = None
         self._accepted = 0
         self._stale = 0

@@ -19,6 +19,7 @@ from ...schemas.tokens import TokenLogprobs
 from .channel import Channel
 
 _MAX_CHARACTER_BYTES = 4
+_LOGPROBS_PER_EVENT = 100  # With 20 alternatives each, an event still fits a broker message.
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
@@ -66,6 +67,7 @@ class Detokenizer:
         return self._reader.machine.reasoning_tokens
 
     def feed(self, tokens: Iterable[int], logprobs: Sequence[TokenLogprobs] | None = None) -> list[Event]:
+        events: list[Event] = []
         pieces: list[_Piece] = []
         for index, token in enumerate(tokens):
             if self._reader.finish:
@@ -76,7 +78,10 @@ class Detokenizer:
                 self._waiting.append((token, logprobs[index]))
                 self._collect_logprobs()
             self._route(parts, pieces)
-        return self._events(pieces)
+            if len(self._unsent) >= _LOGPROBS_PER_EVENT:
+                events += self._events(pieces)
+                pieces = []
+        return events + self._events(pieces)
 
     def flush(self) -> list[Event]:
         pieces: list[_Piece] = []
@@ -128,10 +133,18 @@ class Detokenizer:
             elif owner == "reasoning":
                 events.append(Reasoning(text="".join(texts)))
             else:
-                logprobs = tuple(self._unsent) if self._reports_logprobs else None
-                events.append(Content(text="".join(texts), logprobs=logprobs))
-                self._unsent.clear()
+                events += self._content_events("".join(texts))
         return events
+
+    def _content_events(self, text: str) -> list[Content]:
+        if not self._reports_logprobs:
+            return [Content(text=text)]
+        unsent, self._unsent = self._unsent, []
+        # There are too many for one event only where a long stop string held their text back.
+        return [
+            Content(text="" if start else text, logprobs=tuple(unsent[start : start + _LOGPROBS_PER_EVENT]))
+            for start in range(0, len(unsent) or 1, _LOGPROBS_PER_EVENT)
+        ]
 
     def _call_event(self, index: int, arguments: str) -> ToolCallDelta:
         call = self._calls[index]

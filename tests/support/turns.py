@@ -4,12 +4,10 @@ import json
 from dataclasses import dataclass
 from functools import cache
 
-import anyio
 import numpy as np
 
-from headrace.schemas.errors import Failure
-from headrace.stages.compile.compiler import Compiler
 from headrace.stages.compile.matchers import Matchers
+from headrace.stages.compile.vetting import Vetter
 from headrace.stages.decode.guide import Guide
 from headrace.stages.detokenize import Detokenizer
 
@@ -85,20 +83,21 @@ def matchers(vocabulary):
 
 
 @cache
-def _compile(vocabulary, constraint):
-    async def run():
-        async with Compiler(vocabulary) as compiler:
-            return await compiler.compile(constraint)
+def _vetter(vocabulary):
+    return Vetter(vocabulary)
 
-    grammar = anyio.run(run)
-    assert not isinstance(grammar, Failure), grammar
-    return grammar
+
+@cache
+def _compile(vocabulary, constraint):
+    return _vetter(vocabulary).vet(constraint)
 
 
 def prepare(deployment, **body):
     """An admitted job, with its grammar if it has a constraint."""
     job = deployment.admit(**body)
-    return job.model_copy(update={"grammar": _compile(deployment.vocabulary, job.constraint)}) if job.constraint else job
+    return (
+        job.model_copy(update={"grammar": _compile(deployment.vocabulary, job.constraint)}) if job.constraint else job
+    )
 
 
 def open_guide(deployment, job):

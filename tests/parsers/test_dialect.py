@@ -1,0 +1,76 @@
+import pytest
+
+from headrace import parsers
+from headrace.parsers import ReasoningFormat, register
+from headrace.parsers.dialect import check_parser_names, resolve_dialect
+from headrace.parsers.formats import REASONING_FORMATS
+from headrace.schemas.errors import SetupError
+from support.families import FAMILIES, Family, deploy
+from support.turns import insist, prepare
+
+MINE = ReasoningFormat(name="mine", open="<plan>", close="</plan>")
+
+
+@pytest.fixture
+def registry():
+    before = dict(REASONING_FORMATS)
+    yield REASONING_FORMATS
+    REASONING_FORMATS.clear()
+    REASONING_FORMATS.update(before)
+
+
+def test_a_plugin_sees_two_names():
+    assert parsers.__all__ == ["ReasoningFormat", "register"]
+
+
+def test_the_tests_cover_every_built_in_format():
+    assert FAMILIES.keys() == REASONING_FORMATS.keys()
+
+
+def test_a_plugin_gets_budgets_and_constraints(registry):
+    register(MINE)
+    register(ReasoningFormat(name="mine", open="<plan>", close="</plan>"))
+    model = deploy(Family("mine", ""))
+    reading = insist(model, prepare(model, guided_choice=["yes"], thinking_token_budget=2), "<plan>abcdef")
+    assert (reading.reasoning, reading.causes, reading.content) == ("ab", ["budget"], "yes")
+    assert resolve_dialect(model.vocabulary, "{{ messages }}<plan>").reasoning_name == "mine"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "auto", "none"])
+def test_a_name_keeps_its_meaning(registry, name):
+    with pytest.raises(ValueError, match=name):
+        register(ReasoningFormat(name, "<a>", "</a>"))
+
+
+@pytest.mark.parametrize(
+    "change", [{"name": "a b"}, {"open": ""}, {"close": ()}, {"close": "\n"}, {"open": 1}, {"closing": "x"}], ids=str
+)
+def test_a_format_that_could_not_work_is_refused(change):
+    with pytest.raises(ValueError, match=r"name|must|needs"):
+        ReasoningFormat(**{"name": "mine", "open": "<a>", "close": "</a>"} | change)
+
+
+def test_an_unknown_name_lists_the_known_ones():
+    with pytest.raises(SetupError, match=r"--reasoning-parser 'qwen' .*qwen3"):
+        check_parser_names("qwen", "auto")
+    with pytest.raises(SetupError, match=r"--tool-call-parser .*hermes"):
+        check_parser_names("none", "qwen3")
+
+
+def test_the_fingerprint_follows_a_formats_data(registry):
+    vocabulary, seen = deploy("qwen3").vocabulary, []
+    for close in ("</plan>", "</plan>", "<done>"):
+        registry["mine"] = ReasoningFormat("mine", "<plan>", close)
+        seen.append(resolve_dialect(vocabulary, None, reasoning_parser="mine").fingerprint)
+    assert seen[0] == seen[1] != seen[2]
+
+
+def test_auto_logs_its_choice(smol, caplog):
+    caplog.set_level("INFO")
+    dialect = resolve_dialect(smol.vocabulary, smol.chat_templates["default"])
+    assert (dialect.reasoning_name, dialect.tool_name) == ("none", "none")
+    assert "reasoning parser: none" in caplog.text
+
+
+def test_without_a_template_auto_reads_the_tokenizer():
+    assert resolve_dialect(deploy("seed_oss").vocabulary, None).reasoning_name == "seed_oss"

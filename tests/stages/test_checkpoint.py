@@ -1,0 +1,117 @@
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from headrace.schemas.errors import SetupError
+from headrace.stages.checkpoint import Checkpoint
+from support.families import FAMILIES, Deployment, write_family
+from support.turns import read
+
+TEXTS = ["Hi there", " two  spaces\n", "é🧭\x00", "</think>\n\n"]
+
+
+def amend(folder, name, **fields):
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | fields))
+    return Checkpoint.open(str(folder))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_family(tmp_path, FAMILIES["qwen3"])
+    return tmp_path
+
+
+@pytest.fixture(params=["normalizer", "metaspace"])
+def sentencepiece(request, tmp_path):
+    """Both ways in which a converted SentencePiece tokenizer adds its leading space."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "H", "i", "▁H", "▁Hi"]
+    ids = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(ids, [("▁", "H"), ("▁H", "i")], byte_fallback=True, unk_token="<unk>"))
+    if request.param == "normalizer":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.enable_truncation(3)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text("{}")
+    template = "{{ bos_token }}{{ messages[0].content }}"
+    settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": template}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    return Deployment(Checkpoint.open(str(tmp_path)))
+
+
+def test_byte_level_pieces_spell_the_text(smol):
+    vocabulary = smol.vocabulary
+    assert (len(vocabulary), vocabulary.end_tokens, vocabulary.adds_prefix_space) == (49152, {2}, False)
+    for text in TEXTS:
+        assert b"".join(vocabulary.pieces[token] for token in vocabulary.encode(text)) == text.encode()
+
+
+def test_sentencepiece_pieces_spell_the_text(sentencepiece):
+    for text in TEXTS:
+        assert sentencepiece.spell(sentencepiece.encode(text)) == text
+
+
+def test_a_sentencepiece_prompt_gets_one_bos_and_is_not_truncated(sentencepiece):
+    assert sentencepiece.spell(sentencepiece.admit(prompt="Hi Hi Hi Hi").prompt) == "<s> Hi Hi Hi Hi"
+    prompt = sentencepiece.admit(messages=[{"role": "user", "content": "Hi<s>Hi"}]).prompt
+    assert prompt.count(1) == 1
+    assert sentencepiece.spell(prompt).endswith("Hi<s>Hi")
+
+
+def test_a_sentencepiece_answer_loses_its_leading_space_but_a_completion_keeps_it(sentencepiece):
+    tokens = sentencepiece.encode(" Hi Hi")
+    assert read(sentencepiece, sentencepiece.admit(), tokens).content == "Hi Hi"
+    assert read(sentencepiece, sentencepiece.admit(prompt="Say"), tokens).content == " Hi Hi"
+
+
+def test_every_declared_end_token_counts(folder):
+    amend(folder, "generation_config.json", eos_token_id=[7, 10**6])
+    vocabulary = amend(folder, "config.json", eos_token_id=0).vocabulary
+    assert vocabulary.end_tokens == {0, 7, vocabulary.added["<|im_end|>"]}
+
+
+def test_the_vocabulary_is_as_wide_as_the_text_models_logits(folder):
+    checkpoint = amend(folder, "config.json", text_config={"vocab_size": 400, "max_position_embeddings": 64})
+    assert (len(checkpoint.vocabulary), checkpoint.vocabulary.pieces[-1], checkpoint.context_length) == (400, b"", 64)
+
+
+def test_tokens_listed_only_in_the_tokenizers_config_are_added(folder):
+    token = max(Checkpoint.open(str(folder)).vocabulary.added.values()) + 1
+    listed = {str(token): {"content": "<|late|>", "special": True}}
+    vocabulary = amend(folder, "tokenizer_config.json", added_tokens_decoder=listed).vocabulary
+    assert vocabulary.encode("<|late|>") == [token]
+    assert token in vocabulary.control
+
+
+def test_where_templates_come_from(folder):
+    (folder / "mine.jinja").write_text("mine")
+    assert Checkpoint.open(str(folder), chat_template=folder / "mine.jinja").chat_templates == {"default": "mine"}
+    (folder / "chat_template.jinja").unlink()
+    named = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
+    assert amend(folder, "tokenizer_config.json", chat_template=named).chat_templates == {
+        "default": "a",
+        "tool_use": "b",
+    }
+    with pytest.raises(SetupError, match=r"absent\.jinja"):
+        _ = Checkpoint.open(str(folder), chat_template=folder / "absent.jinja").chat_templates
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_a_broken_file_is_named(folder, name):
+    (folder / name).write_text("[")
+    with pytest.raises(SetupError, match=name):
+        _ = Checkpoint.open(str(folder)).vocabulary
+
+
+@pytest.mark.parametrize("index", [None, '{"weight_map": {"w": "model-1.safetensors"}}', "{", "{}"])
+def test_missing_weights_are_reported(folder, index):
+    if index:
+        (folder / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(SetupError, match="weights"):
+        Checkpoint.open(str(folder), weights=True)

@@ -1,0 +1,48 @@
+"""Trained two-layer checkpoints through admission, compile, the real engine and detokenize."""
+
+import pytest
+
+from headrace.stages.decode.engine import Engine
+from headrace.stages.decode.model import ModelOptions, load_model
+from support.families import FAMILIES, Deployment
+from support.recite import build_reciter
+from support.scripted import drain
+from support.turns import matchers, prepare, read, schema_format, tool
+
+_HERMES = '<tool_call>\n{"name": "sky", "arguments": {"at": "Oslo"}}\n</tool_call><|im_end|>'
+CALLS = {
+    "qwen3": "<think>\nAsk.\n</think>\n\n" + _HERMES,
+    "openai_gptoss": (
+        "<|channel|>analysis<|message|>Ask.<|end|><|start|>assistant<|channel|>commentary to=functions.sky "
+        '<|constrain|>json<|message|>{"at": "Oslo"}<|call|>'
+    ),
+    "kimi_k3": (
+        "Ask.<|close|>think<|sep|><|open|>response<|sep|><|close|>response<|sep|><|open|>tools<|sep|>"
+        '<|open|>call tool="sky" index="1"<|sep|><|open|>argument key="at" type="string"<|sep|>Oslo'
+        "<|close|>argument<|sep|><|close|>call<|sep|><|close|>tools<|sep|><|close|>message<|sep|><|end_of_msg|>"
+    ),
+    "olmo3": "Ask.</think>\n\n" + _HERMES,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_reciter_reasons_answers_and_calls(name, tmp_path):
+    family = FAMILIES[name]
+    asked = {"messages": [{"role": "user", "content": "2+2"}]}
+    calling = {"messages": [{"role": "user", "content": "Rain?"}], "tools": [tool("sky", at={"type": "string"})]}
+    checkpoint = build_reciter(tmp_path, name, [(asked, family.transcript("Add.", '{"n": 4}')), (calling, CALLS[name])])
+    deployment = Deployment(checkpoint, family.reasoning, family.tools, max_model_len=512)
+    schema = schema_format(tool("answer", n={"type": "integer"})["function"]["parameters"])
+    bodies = {"free": asked, "json": asked | {"response_format": schema}, "call": calling}
+    jobs = {key: prepare(deployment, **body) for key, body in bodies.items()}
+    model = load_model(checkpoint, ModelOptions(max_model_len=512, kv_cache_bytes=2**22, threads=1))
+    engine = Engine(model, deployment.dialect, matchers(deployment.vocabulary).open)
+    for key, job in jobs.items():
+        engine.add(key, job)
+
+    turns = {key: read(deployment, jobs[key], each.tokens, ending=each.finish) for key, each in drain(engine).items()}
+
+    for key in ("free", "json"):
+        assert (turns[key].reasoning, turns[key].content, turns[key].finish_reason) == ("Add.", '{"n": 4}', "stop")
+    call = turns["call"]
+    assert (call.reasoning, call.calls, call.finish_reason) == ("Ask.", [("sky", {"at": "Oslo"})], "tool_calls")
