@@ -41,10 +41,20 @@ class DenseLayer(Structure):
     )
 
 
+class DenseDecoder(Structure):
+    _fields_ = (
+        ("layers", POINTER(DenseLayer)),
+        ("layer_count", c_int64),
+        ("frequencies", c_void_p),
+        ("rotary_scale", c_float),
+        ("final_norm", Norm),
+    )
+
+
 class DenseStep(Structure):
     _fields_ = (
         *_fields(c_int64, "count output_count"),
-        *_fields(c_void_p, "tokens outputs cosines sines hidden projected attended scratch"),
+        *_fields(c_void_p, "tokens outputs hidden rotations projected attended scratch"),
     )
 
 
@@ -55,7 +65,7 @@ def declare(library: CDLL) -> CDLL:
         ("panel_width", c_int64, []),
         ("linear", None, [POINTER(Matrix), c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_void_p]),
         ("paged_attention", None, [POINTER(Attention), c_void_p, c_int64, c_void_p, c_void_p]),
-        ("dense_step", None, [POINTER(DenseLayer), c_int64, POINTER(DenseStep)]),
+        ("dense_step", None, [POINTER(DenseDecoder), POINTER(DenseStep)]),
     ]:
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments

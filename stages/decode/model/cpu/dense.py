@@ -3,11 +3,12 @@
 from ctypes import CDLL
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..packing import PackedBatch
-from .bindings import Attention, DenseLayer, DenseStep, Norm, address
+from .bindings import Attention, DenseDecoder, DenseLayer, DenseStep, Norm, address
 from .cache import KernelCache, TokenTable
 from .linear import PackedLinear
 
@@ -20,6 +21,8 @@ _PARTS = {"", "self_attn", "mlp", "mlp.act_fn", *_PROJECTIONS, *_NORMS}
 def has_dense_shape(decoder: Any, cache: KernelCache) -> bool:
     """Whether the parts are there, in sizes that are safe to run. Only a trial shows that they are used alike."""
     if {name for name, _ in decoder.named_children()} != {"embed_tokens", "layers", "norm", "rotary_emb"}:
+        return False
+    if not _is_rms_norm(decoder.norm, decoder.config.hidden_size):
         return False
     frequencies = getattr(decoder.rotary_emb, "inv_freq", ())
     return len(decoder.layers) == len(cache.attentions) and all(
@@ -39,17 +42,25 @@ def _is_dense(layer: nn.Module, attention: Attention, width: int) -> bool:
     shapes = [(width, queries), (width, keys), (width, keys), (queries, width), *[(width, inner)] * 2, (inner, width)]
     norm_sizes = dict.fromkeys(_NORMS, width) | dict.fromkeys(_HEAD_NORMS, attention.head_size)
     return shapes == [(parts[name].in_features, parts[name].out_features) for name in _PROJECTIONS] and all(
-        hasattr(parts[name], "variance_epsilon") and parts[name].weight.shape == (size,)
-        for name, size in norm_sizes.items()
-        if name in parts
+        _is_rms_norm(parts[name], size) for name, size in norm_sizes.items() if name in parts
     )
+
+
+def _is_rms_norm(module: Any, size: int) -> bool:
+    return hasattr(module, "variance_epsilon") and module.weight.shape == (size,)
 
 
 class FusedStep:
     def __init__(self, kernels: CDLL, decoder: Any, cache: KernelCache) -> None:
         self._kernels = kernels
-        self._decoder, self._cache = decoder, cache  # They own the memory that the layers point to.
-        self._layers = (DenseLayer * len(decoder.layers))(*map(_describe, decoder.layers, cache.attentions))
+        self._decoder, self._cache = decoder, cache  # They own the memory that the description points to.
+        self._description = DenseDecoder(
+            layers=(DenseLayer * len(decoder.layers))(*map(_describe, decoder.layers, cache.attentions)),
+            layer_count=len(decoder.layers),
+            frequencies=address(decoder.rotary_emb.inv_freq),
+            rotary_scale=getattr(decoder.rotary_emb, "attention_scaling", 1.0),
+            final_norm=_norm(decoder.norm),
+        )
         # No product of a layer reads or writes rows wider than this.
         self._widest = max(
             *(module.depth for module in decoder.modules() if isinstance(module, PackedLinear)),
@@ -57,16 +68,13 @@ class FusedStep:
         )
 
     def __call__(self, batch: PackedBatch) -> Tensor:
-        hidden = self._decoder.embed_tokens(torch.tensor(batch.tokens))
-        cosines, sines = (
-            each.contiguous() for each in self._decoder.rotary_emb(hidden, torch.tensor([batch.positions]))
-        )
-        table, outputs = TokenTable(batch), torch.tensor(batch.outputs, dtype=torch.int64)
-        buffers = [outputs, cosines, sines, hidden, *hidden.new_empty(3, len(hidden), self._widest)]
-        step = DenseStep(len(hidden), len(outputs), table.address, *map(address, buffers))
-        self._kernels.dense_step(self._layers, len(self._layers), step)
-        normalized: Tensor = self._decoder.norm(hidden[: len(outputs)])
-        return normalized
+        hidden: Tensor = self._decoder.embed_tokens(torch.from_numpy(np.array(batch.tokens, np.int64)))
+        table, outputs = TokenTable(batch), np.array(batch.outputs, np.int64)
+        room = hidden.new_empty(4, len(batch.tokens), self._widest)
+        buffers = [address(hidden), *range(room.data_ptr(), room.data_ptr() + room.nbytes, room.nbytes // 4)]
+        step = DenseStep(len(batch.tokens), len(outputs), table.address, outputs.ctypes.data, *buffers)
+        self._kernels.dense_step(self._description, step)
+        return hidden[: len(outputs)]
 
 
 def _describe(layer: Any, attention: Attention) -> DenseLayer:

@@ -14,12 +14,21 @@ from support.tiny import VOCABULARY_SIZE, build_checkpoint
 
 OPTIONS = ModelOptions(device="cpu", max_model_len=256, threads=1)
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
 CHECKPOINTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-float16-biased": ("llama", {"dtype": "float16", "attention_bias": True, "mlp_bias": True}),
-    "llama-float32": ("llama", {"dtype": "float32"}),
+    "llama-float32": ("llama", {"dtype": "float32", "rope_parameters": LLAMA3_ROPE}),
     "llama-odd-heads": ("llama", {"hidden_size": 40}),
     "qwen2": ("qwen2", {}),
+    "qwen2-yarn": ("qwen2", {"rope_parameters": YARN}),
     "qwen3": ("qwen3", {}),
     "qwen3-moe": ("qwen3_moe", EXPERTS),
     "mistral": ("mistral", {}),
@@ -96,9 +105,10 @@ def test_a_step_without_outputs_returns_no_states(model):
     assert len(model.forward([Row([5, 6, 7], 0, [0], 0)])) == 0
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
-def test_fused_logits_are_the_same_to_the_bit_in_any_batch_on_any_threads(tmp_path, model_type):
-    checkpoint, rng = build_checkpoint(tmp_path, model_type), random.Random(2)
+@pytest.mark.parametrize("name", ["llama-float32", "llama-float16-biased", "mistral", "qwen2-yarn", "qwen3"])
+def test_fused_logits_are_the_same_to_the_bit_in_any_batch_on_any_threads(tmp_path, name):
+    model_type, config = CHECKPOINTS[name]
+    checkpoint, rng = build_checkpoint(tmp_path, model_type, **config), random.Random(2)
     sequences = [random_tokens(rng, count) for count in (3, 70, 200)]
     model = load_model(checkpoint, OPTIONS)
     assert isinstance(model.step, FusedStep)

@@ -21,7 +21,7 @@ typedef struct {
 typedef struct {
     Vector total;  // Of the softmax weights so far, lane by lane.
     float peak;    // The largest score so far.
-    const float *values;
+    const float *vector;
     float *output;
     const int64_t *pages;
     int64_t first, end;  // The positions that it sees.
@@ -83,7 +83,7 @@ static void weigh(const Attention *layer, Query *query, int64_t block_start, flo
     Vector block[BLOCK_VECTORS], peaks = splat(query->peak);
     UNROLLED for (int v = 0; v < BLOCK_VECTORS; v++) {
         Vector score = load(scores + v * LANES) * layer->scale;
-        if (layer->soft_cap) score = layer->soft_cap * (1.0f - 2.0f / (exponential(2 / layer->soft_cap * score) + 1.0f));
+        if (layer->soft_cap) score = layer->soft_cap * hyperbolic_tangent(score / layer->soft_cap);
         Integers at = lane_indexes() + v * LANES;
         block[v] = choose((at >= first) & (at < end), score, splat(-INFINITY));
         peaks = maximum(peaks, block[v]);
@@ -91,7 +91,8 @@ static void weigh(const Attention *layer, Query *query, int64_t block_start, flo
     if (any_lane(peaks > query->peak)) {
         float peak = largest_lane(peaks);
         Vector shrink = exponential(splat(query->peak - peak));
-        for (int64_t at = 0; at < layer->head_size; at += LANES) store(query->output + at, load(query->output + at) * shrink);
+        for (int64_t at = 0; at < layer->head_size; at += LANES)
+            store(query->output + at, load(query->output + at) * shrink);
         query->total *= shrink;
         query->peak = peak;
     }
@@ -115,7 +116,10 @@ static void attend_block(const Attention *layer, int64_t kv_head, Query *queries
     for (int64_t token = 0; token < filled; token += ATTENTION_VECTORS * LANES) {
         for (int v = 0, at = token; v < ATTENTION_VECTORS; v++, at += LANES)
             tile.columns[v] = keys_on(layer, pages[at / PAGE_TOKENS], kv_head) + at % PAGE_TOKENS;
-        for (int row = 0; row < rows; row++) tile.sums[row] = scores[row] + token, tile.factors[row] = queries[row].values;
+        for (int row = 0; row < rows; row++) {
+            tile.sums[row] = scores[row] + token;
+            tile.factors[row] = queries[row].vector;
+        }
         add_any_products(rows, true, &tile);
     }
     for (int row = 0; row < rows; row++) weigh(layer, &queries[row], block_start, scores[row]);
@@ -130,7 +134,10 @@ static void attend_block(const Attention *layer, int64_t kv_head, Query *queries
         for (int64_t at = 0; at < size;) {
             int vectors = at + ATTENTION_VECTORS * LANES <= size ? ATTENTION_VECTORS : 1;
             for (int v = 0; v < vectors; v++) tile.columns[v] = values + at + v * LANES;
-            for (int row = 0; row < rows; row++) tile.sums[row] = queries[row].output + at, tile.factors[row] = scores[row] + token;
+            for (int row = 0; row < rows; row++) {
+                tile.sums[row] = queries[row].output + at;
+                tile.factors[row] = scores[row] + token;
+            }
             add_any_products(rows, vectors > 1, &tile);
             at += vectors * LANES;
         }
@@ -143,7 +150,7 @@ static Query begin_query(const Job *job, int64_t index, int64_t head) {
     Query query = {
         .total = {layer->sinks ? 1 : 0},
         .peak = layer->sinks ? layer->sinks[head] : -FLT_MAX,
-        .values = job->projected + index * projected_width(layer) + head * layer->head_size,
+        .vector = job->projected + index * projected_width(layer) + head * layer->head_size,
         .output = job->output + (index * layer->heads + head) * layer->head_size,
         .pages = token.pages,
         .first = layer->window ? larger(0, token.position + 1 - layer->window) : 0,
@@ -177,13 +184,15 @@ static void attend_run(const void *argument, int64_t index) {
         for (int at = 0, rows; at < count; at += rows) {
             rows = 1;
             if (!sees(&queries[at], block_start)) continue;
-            while (rows < TILE_QUERIES && at + rows < count && shares_block(&queries[at], &queries[at + rows], block_start)) rows++;
+            int most = smaller(TILE_QUERIES, count - at);
+            while (rows < most && shares_block(&queries[at], &queries[at + rows], block_start)) rows++;
             attend_block(layer, kv_head, &queries[at], rows, block_start);
         }
     }
     for (Query *query = queries; query < queries + count; query++) {
         float total = sum_of_lanes(query->total);
-        for (int64_t at = 0; at < layer->head_size; at += LANES) store(query->output + at, load(query->output + at) / total);
+        for (int64_t at = 0; at < layer->head_size; at += LANES)
+            store(query->output + at, load(query->output + at) / total);
     }
 }
 
@@ -195,7 +204,8 @@ void attend(const Attention *layer, const Token *tokens, int64_t count, const fl
     run_tasks(attend_run, &job, layer->kv_heads * job.runs);
 }
 
-void paged_attention(const Attention *layer, const Token *tokens, int64_t count, const float *projected, float *output) {
+void paged_attention(const Attention *layer, const Token *tokens, int64_t count, const float *projected,
+                     float *output) {
     for (int64_t at = 0; at < count; at++) store_token(layer, tokens[at], projected + at * projected_width(layer));
     attend(layer, tokens, count, projected, output);
 }

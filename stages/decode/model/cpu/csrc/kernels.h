@@ -44,13 +44,21 @@ typedef struct {
     Attention attention;
 } DenseLayer;
 
+typedef struct {
+    const DenseLayer *layers;
+    int64_t layer_count;
+    const float *frequencies;  // Of the rotary embedding: one for each pair of a head's values.
+    float rotary_scale;
+    Norm final_norm;
+} DenseDecoder;
+
 // A step's tokens and the room to work on them. Each array has a row a token.
 typedef struct {
     int64_t count, output_count;
     Token *tokens;
     const int64_t *outputs;  // Ascending indexes of the tokens whose hidden states are wanted.
-    const float *cosines, *sines;
-    float *hidden;     // In: the embeddings. Out: the outputs' states, before the final norm, in the first rows.
+    float *hidden;     // In: the embeddings. Out: the outputs' final states, in the first rows.
+    float *rotations;  // As wide as a head: cosines, then sines.
     float *projected;  // As wide as the widest result of a layer's products.
     float *attended;   // As wide as the queries.
     float *scratch;    // As wide as the widest padded input of a layer's products.
@@ -67,4 +75,4 @@ void linear(const Matrix *matrix, const float *input, int64_t rows, const int64_
 // A row of `projected` holds a token's queries, keys and values.
 void paged_attention(const Attention *layer, const Token *tokens, int64_t count, const float *projected, float *output);
 
-void dense_step(const DenseLayer *layers, int64_t layer_count, const DenseStep *step);
+void dense_step(const DenseDecoder *decoder, const DenseStep *step);

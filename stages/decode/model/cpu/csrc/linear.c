@@ -94,7 +94,8 @@ static void compute(const Job *job, const Matrix *matrix, int64_t panel, int64_t
 
 static void write_row(float *output, const Vector *sums, int64_t columns, bool added) {
     if (columns == PANEL_WIDTH) {
-        for (int v = 0; v < PANEL_VECTORS; v++, output += LANES) store(output, added ? load(output) + sums[v] : sums[v]);
+        for (int v = 0; v < PANEL_VECTORS; v++, output += LANES)
+            store(output, added ? load(output) + sums[v] : sums[v]);
         return;
     }
     for (int64_t column = 0; column < columns; column++)

@@ -96,3 +96,5 @@ INLINE Vector exponential(Vector x) {
     UNROLLED for (int term = 0; term < 7; term++) result = multiply_add(result, rest, splat(series[term]));
     return choose(x < -64.0f, splat(0), result * (Vector)(((Bits)rounded + 127) << 23));
 }
+
+INLINE Vector hyperbolic_tangent(Vector x) { return 1.0f - 2.0f / (exponential(x + x) + 1.0f); }
