@@ -19,7 +19,7 @@ class Row:
     start: int
     """The position of the first of them."""
     pages: Sequence[int]
-    """The sequence's page table, passed by reference. It covers `start + len(tokens)` positions."""
+    """The sequence's page table, passed by reference. It covers at least `start + len(tokens)` positions."""
     outputs: int
     """How many trailing positions need logits: 0 for a prefill chunk."""
 
@@ -40,4 +40,7 @@ class Model(Protocol):
         """
 
     def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """Return float32 logits, `[len(hidden), vocabulary]`, or only the columns `tokens`."""
+        """Return float32 logits, `[len(hidden), vocabulary]`, or only the columns `tokens`.
+
+        The caller overwrites them.
+        """

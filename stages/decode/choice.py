@@ -6,6 +6,7 @@ batch to another. It is run in two heats, among blocks of ids and then within on
 values rather than one for every token.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,6 +23,8 @@ NO_TOKEN = -1
 
 _BLOCK = 256
 _COLDEST = 1e-5  # Below this temperature a pick is greedy.
+_LIGHTEST_LOG2 = -80.0  # Lighter weights count as 0: subnormal numbers are tens of times slower on a CPU.
+_SHORTLIST = 128
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -42,29 +45,36 @@ def choose(logits: Tensor, settings: Sequence[Sampling], positions: Sequence[int
 
 def _weights(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
     """Unnormalised probabilities with a maximum of 1, and 0 for what the filters drop. Ties at a cut all stay."""
-    columns = [(each.temperature, each.min_p) for each in settings]
-    temperature, floor = upload(columns, np.float32, logits.device).split(1, dim=1)
-    weights = logits.div_(temperature).exp_()
-    rows = [row for row, each in enumerate(settings) if each.top_k > 0 or each.top_p < 1]
+    device, size = logits.device, logits.shape[1]
+    columns = [(math.log2(math.e) / each.temperature, each.min_p, each.top_p) for each in settings]
+    sharpness, floor, top_p = upload(columns, np.float32, device).split(1, dim=1)
+    weights = torch.threshold_(logits.mul_(sharpness), _LIGHTEST_LOG2, -math.inf).exp2_()
+    top_k = [each.top_k if 0 < each.top_k < size else size for each in settings]
+    rows = [row for row, each in enumerate(settings) if top_k[row] < size or each.top_p < 1]
     if rows:
-        index = upload(rows, np.int64, logits.device)
-        cut = _lightest_kept(weights.index_select(0, index), [settings[row] for row in rows])
+        index = upload(rows, np.int64, device)
+        counts = [top_k[row] for row in rows]
+        # Most cuts fall among the first few, but finding out that one did not would mean a wait for a device.
+        widths = [_SHORTLIST if count == size and logits.is_cpu else count for count in counts]
+        filtered = weights if len(rows) == len(settings) else weights[index]
+        cut = _lightest_kept(filtered, upload(counts, np.int64, device)[:, None], top_p[index], min(max(widths), size))
         floor[index] = torch.maximum(floor[index], cut)
     if rows or any(each.min_p for each in settings):
-        weights.mul_(weights >= floor)
+        weights.mul_(torch.ge(weights, floor, out=torch.empty_like(weights)))
     return weights
 
 
-def _lightest_kept(weights: Tensor, settings: Sequence[Sampling]) -> Tensor:
-    """Top-k, then top-p of what is left."""
-    device, size = weights.device, weights.shape[1]
-    counts = [each.top_k if 0 < each.top_k < size else size for each in settings]
-    ranked = _descending(weights, max(counts))
-    last = upload(counts, np.int64, device)[:, None] - 1
+def _lightest_kept(weights: Tensor, top_k: Tensor, top_p: Tensor, width: int) -> Tensor:
+    """Top-k, then top-p of what is left. The `width` heaviest are looked at first."""
+    size = weights.shape[1]
+    ranked = _descending(weights, width)
     mass = ranked.cumsum(1)
-    top_p = upload([each.top_p for each in settings], np.float32, device)[:, None]
-    reached = torch.searchsorted(mass, top_p * mass.gather(1, last))
-    return ranked.gather(1, torch.where(top_p < 1, torch.minimum(reached, last), last))
+    total = torch.where(top_k < size, mass.gather(1, top_k.clamp(max=width) - 1), weights.sum(1, keepdim=True))
+    last = torch.where(top_p < 1, torch.searchsorted(mass, top_p * total), size).minimum(top_k - 1)
+    lightest = ranked.gather(1, last.clamp(max=width - 1))
+    if weights.is_cpu and (deeper := last[:, 0] >= width).any():
+        lightest[deeper] = _lightest_kept(weights[deeper], top_k[deeper], top_p[deeper], size)
+    return lightest
 
 
 def _race(weights: Tensor, settings: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
@@ -72,7 +82,7 @@ def _race(weights: Tensor, settings: Sequence[Sampling], positions: Sequence[int
     if size % _BLOCK:
         weights = pad(weights, (0, -size % _BLOCK))
     blocks = weights.view(count, -1, _BLOCK)
-    seeds = [each.seed for each in settings]
+    seeds = [each.seed % 2**64 for each in settings]
     noise = upload(exponential_noise(seeds, positions, _BLOCK + blocks.shape[1]), np.float32, weights.device)
     block = (blocks.sum(2) / noise[:, _BLOCK:]).argmax(1)
     runners = blocks[torch.arange(count, device=weights.device), block]
@@ -94,7 +104,7 @@ def _mix(bits: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
     return bits ^ (bits >> np.uint64(31))
 
 
-# On the CPU, numpy has vector code for these two and torch has not: it is ten times slower or more.
+# On the CPU, torch's argmax and sort are several times slower than numpy's.
 
 
 def _argmax(values: Tensor) -> Tensor:
@@ -102,10 +112,7 @@ def _argmax(values: Tensor) -> Tensor:
 
 
 def _descending(values: Tensor, count: int) -> Tensor:
-    """The `count` largest of each row. Overwrites `values`."""
-    if not values.is_cpu:
-        return values.topk(count).values
-    rows = values.numpy()
-    rows.partition(-count)
-    rows[:, -count:].sort()
-    return values[:, -count:].flip(1)
+    """The `count` largest of each row."""
+    if values.is_cpu and count > values.shape[1] // 8:
+        return torch.from_numpy(np.sort(values.numpy())[:, -count:]).flip(1)
+    return values.topk(count).values

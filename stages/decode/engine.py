@@ -18,7 +18,7 @@ from .batch import Model, Row
 from .choice import NO_TOKEN
 from .draft_policy import Acceptance, StepCost
 from .drafts import Drafter
-from .generation import Generation, Plan, Update
+from .generation import Generation, Plan, Slot, Update
 from .guide import Guide
 from .mask_threads import MaskThreadsWedged
 from .options import EngineOptions
@@ -132,13 +132,7 @@ class Engine:
 
     def _restore(self, key: str, job: Job, tokens: Sequence[int]) -> Generation:
         pieces = self._dialect.vocabulary.pieces
-        for param, ids in (("prompt", (*job.prompt, *tokens)), ("logit_bias", job.sampling.logit_bias)):
-            if ids and not 0 <= min(ids) <= max(ids) < len(pieces):
-                raise RequestError(
-                    "invalid_request", "decode", f"`{param}` has a token id that the model lacks.", param
-                )
-        if not job.prompt:
-            raise RequestError("invalid_request", "decode", "The prompt is empty.", "prompt")
+        _check_tokens(job, tokens, len(pieces))
         guide = Guide(job, self._dialect, self._open_matcher)
         generation = Generation(key, job, guide, None, Acceptance(self._acceptance))
         for token in tokens:
@@ -168,12 +162,7 @@ class Engine:
             message = f"The request outgrew the server's cache of {self._scheduler.capacity} tokens. Shorten it."
             self._fail(generation, failure("context_length", "decode", message))
         elif plan:
-            # Forced tokens at the end of a plan are not fed: the request may end there, and needs no logits so far.
-            last = len(plan) - 1
-            while not generation.needs_logits(plan[last]):
-                last -= 1
-            generation.plan = plan
-            generation.ahead = [slot.token for slot in plan[:last] if slot.token is not None] if last else []
+            generation.follow(plan)
         else:
             self._planning.request(generation)
 
@@ -209,7 +198,7 @@ class Engine:
         for generation, row in rows.items():
             # A request whose mask is late sits the step out, and feeds its last token again.
             if row.outputs and generation.ahead is not None:
-                draws[generation] = _draws(generation, row.outputs, first_row)
+                draws[generation] = generation.draws(row.outputs, first_row)
             first_row += row.outputs
         if draws:
             self._sampler.sample(hidden, [draw for own in draws.values() for draw in own.values()])
@@ -224,14 +213,12 @@ class Engine:
 
     def _take(self, generation: Generation, plan: Plan, draws: dict[int, Draw]) -> int:
         """Append tokens for as long as the plan holds. Gives their number."""
-        totals, guide, update = self.totals, generation.guide, self._update(generation)
+        guide, update = generation.guide, self._update(generation)
         taken = 0
         try:
             for slot in plan:
                 if draw := draws.get(taken):
                     token = _token_of(draw)
-                    if update.logprobs is not None and draw.logprobs:
-                        update.logprobs.append(draw.logprobs)
                 elif generation.needs_logits(slot) or slot.token is None:
                     break
                 else:
@@ -239,27 +226,32 @@ class Engine:
                 guide.advance(token)
                 generation.tokens.append(token)
                 update.tokens.append(token)
+                if draw and draw.logprobs and update.logprobs is not None:
+                    update.logprobs.append(draw.logprobs)
                 taken += 1
-                if slot.forced:
-                    totals.forced_tokens += 1
-                elif slot.token is not None:
-                    # A guess that was not fed is judged too, for nothing.
-                    generation.acceptance.record(slot.kind, token == slot.token)
-                    if taken <= max(draws):
-                        totals.drafted_tokens += 1
-                        totals.accepted_tokens += token == slot.token
+                if slot.token is not None:
+                    self._count(generation, slot, token, fed=taken <= max(draws, default=0))
                 if token != slot.token or guide.finish:
                     break
             update.transitions += guide.take_transitions()
         except Exception as error:  # noqa: BLE001
             self._fail(generation, _explain(generation.key, error))
             return taken
-        totals.output_tokens += taken
+        self.totals.output_tokens += taken
         self._planning.earn(generation, taken)
         if guide.finish:
             update.finish = guide.finish
             self._forget(generation)
         return taken
+
+    def _count(self, generation: Generation, slot: Slot, token: int, *, fed: bool) -> None:
+        if slot.forced:
+            self.totals.forced_tokens += 1
+            return
+        # A guess that was not fed is judged too, so acceptance stays known while drafting does not pay.
+        generation.acceptance.record(slot.kind, token == slot.token)
+        self.totals.drafted_tokens += fed
+        self.totals.accepted_tokens += fed and token == slot.token
 
     def _update(self, generation: Generation) -> Update:
         key = generation.key
@@ -281,15 +273,13 @@ class Engine:
         self._planning.cancel(generation)
 
 
-def _draws(generation: Generation, outputs: int, first_row: int) -> dict[int, Draw]:
-    position, ahead = len(generation.tokens) - generation.prompt_length, generation.ahead or []
-    return {
-        at: Draw(
-            first_row + at, generation.sampling, position + at, slot.mask, slot.legal, generation.history, ahead[:at]
-        )
-        for at, slot in enumerate(generation.plan[:outputs])
-        if generation.needs_logits(slot)
-    }
+def _check_tokens(job: Job, output: Sequence[int], vocabulary_size: int) -> None:
+    """Admission has checked these, but one that is wrong would take the whole batch down."""
+    if not job.prompt:
+        raise RequestError("invalid_request", "decode", "The prompt is empty.", "prompt")
+    for param, ids in (("prompt", (*job.prompt, *output)), ("logit_bias", job.sampling.logit_bias)):
+        if ids and not 0 <= min(ids) <= max(ids) < vocabulary_size:
+            raise RequestError("invalid_request", "decode", f"`{param}` has a token id that the model lacks.", param)
 
 
 def _token_of(draw: Draw) -> int:

@@ -13,6 +13,7 @@ from .drafts import Drafter
 from .guide import Guide
 from .masks import TokenIds
 from .penalties import History, has_penalties
+from .sampler import Draw
 from .scheduler import Sequence
 
 
@@ -67,3 +68,20 @@ class Generation(Sequence):
 
     def needs_logits(self, slot: Slot) -> bool:
         return self.scored or not slot.forced
+
+    def follow(self, plan: Plan) -> None:
+        # Forced tokens at the end of a plan are not fed: no logits depend on them yet, and the request may end there.
+        last = len(plan) - 1
+        while not self.needs_logits(plan[last]):
+            last -= 1
+        self.plan = plan
+        self.ahead = [slot.token for slot in plan[:last] if slot.token is not None] if last else []
+
+    def draws(self, outputs: int, first_row: int) -> dict[int, Draw]:
+        """What to sample, by slot, when the model has given hidden states for the first `outputs` slots."""
+        position, ahead = len(self.tokens) - self.prompt_length, self.ahead or []
+        return {
+            at: Draw(first_row + at, self.sampling, position + at, slot.mask, slot.legal, self.history, ahead[:at])
+            for at, slot in enumerate(self.plan[:outputs])
+            if self.needs_logits(slot)
+        }

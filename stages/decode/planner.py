@@ -89,7 +89,7 @@ class Planner:
             slot.token, slot.kind = guess
         if not guide.masked:
             return slot
-        if guide.may_be_slow and not (ahead or forced_text or generation.slowness or self._promising(generation, slot)):
+        if not (ahead or forced_text or generation.slowness or self._promising(generation, slot)):
             slot.mask_due = True  # No token to feed depends on it.
             return slot
         self._fill(generation, slot)

@@ -13,6 +13,7 @@ from .planner import Planner
 _LATE_WAIT_S = 0.01
 # Slowness rises by two with an overdue task and falls by one with a quick one, so one hiccup does not make it slow.
 _SLOW = 3
+_NO_HICCUP_S = 0.2
 
 Outcome = tuple[Generation, Plan | Exception]
 
@@ -26,16 +27,20 @@ class Planning:
         self._threads: MaskThreads[Plan] = MaskThreads(
             limit=options.mask_threads, patience_s=options.mask_patience_s, stuck_s=options.mask_budget_s
         )
-        self._wanted: list[Generation] = []
+        self._wanted: list[tuple[Generation, Callable[[Generation], Plan | None]]] = []
         self._tasks: dict[Generation, Task[Plan]] = {}
 
     def request(self, generation: Generation) -> None:
         generation.ahead = None
-        self._wanted.append(generation)
+        self._wanted.append((generation, self._planner.plan_quickly))
 
     def start_due_mask(self, generation: Generation) -> None:
+        """Call before the forward pass, and `collect` after launching it."""
         generation.ahead = None
-        self._submit(generation, self._planner.fill_due_mask)
+        if generation.guide.may_be_slow:
+            self._submit(generation, self._planner.fill_due_mask)
+        else:
+            self._wanted.append((generation, self._planner.fill_due_mask))
 
     def earn(self, generation: Generation, tokens: int) -> None:
         earned = min(self._options.mask_budget_s, generation.mask_credit_s + tokens * self._options.mask_token_s)
@@ -49,11 +54,11 @@ class Planning:
         """The plans that are ready, or will be in a moment. Raises `MaskThreadsWedged`."""
         outcomes: list[Outcome] = []
         wanted, self._wanted = self._wanted, []
-        for generation in wanted:
+        for generation, quick_work in wanted:
             if generation.ended:
                 continue
             try:
-                if plan := self._planner.plan_quickly(generation):
+                if plan := quick_work(generation):
                     outcomes.append((generation, plan))
                     continue
             except Exception as error:  # noqa: BLE001 - It ends this request only.
@@ -87,6 +92,6 @@ class Planning:
             return None
         del self._tasks[generation]
         generation.mask_credit_s -= seconds
-        change = 2 if seconds > self._options.mask_patience_s else -1
+        change = -1 if seconds <= self._options.mask_patience_s else 2 if seconds < _NO_HICCUP_S else _SLOW
         generation.slowness = min(max(0, generation.slowness + change), 2 * _SLOW)
         return task.outcome

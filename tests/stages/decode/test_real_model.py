@@ -40,7 +40,8 @@ def jobs(smol):
     prompts += [STORY * (number % 3) + each for number, each in enumerate(QUESTIONS)]
     return {
         str(number): Job(
-            prompt=tuple(smol.vocabulary.encode(prompt)), sampling=Sampling(max_tokens=10 + number, ignore_eos=True)
+            prompt=tuple(smol.vocabulary.encode(prompt)),
+            sampling=Sampling(max_tokens=36 + number % 7, ignore_eos=True),
         )
         for number, prompt in enumerate(prompts)
     }
@@ -73,7 +74,7 @@ def test_sixteen_greedy_requests_equal_transformers_with_prefix_reuse(smol, jobs
 
 
 def test_preemption_and_drafts_give_the_same_tokens(smol, model, jobs, roomy, monkeypatch):
-    monkeypatch.setattr(model, "page_count", 192 // model.page_size)
+    monkeypatch.setattr(model, "page_count", 320 // model.page_size)
     monkeypatch.setattr(model, "step_tokens", 64)
     monkeypatch.setattr("headrace.stages.decode.engine.StepCost.record", lambda *_, **__: None)
     outcomes, totals = run(smol, model, jobs)

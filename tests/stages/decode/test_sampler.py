@@ -181,6 +181,18 @@ def test_a_tight_mask_computes_only_its_logits():
     assert (draw.token, model.computed) == (500, 3)
 
 
+def test_the_device_is_read_only_once_everything_is_launched():
+    # Any read of a meta tensor raises, so getting as far as the copy of the tokens shows that none came before.
+    rng, draws = random.Random(0), []
+    for row in range(40):
+        sampling, mask = random_sampling(rng), rng.choice([None, mask_of(range(9), SIZE), mask_of(range(400), SIZE)])
+        history = History(sampling, [1, 2, 3], 2) if has_penalties(sampling) else None
+        draws.append(Draw(row, sampling, 0, mask, None if mask is None else legal_tokens(mask, 20), history, [4]))
+    with pytest.raises(NotImplementedError, match="copy out of meta") as raised:
+        Sampler(Identity(), VOCABULARY).sample(torch.empty(40, SIZE, device="meta"), draws)
+    assert raised.traceback[-1].name == "sample"
+
+
 def test_masks_round_trip():
     tokens = [0, 31, 32, 63, 300, 599]
     mask = mask_of(tokens, SIZE)
