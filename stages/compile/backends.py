@@ -98,10 +98,7 @@ class _XgrammarMatcher:
             self._inner.rollback(tokens)
 
     def forced_bytes(self) -> bytes:
-        try:
-            text: str = self._inner.find_jump_forward_string()
-        except UnicodeDecodeError as error:  # The forced text starts or ends inside a character.
-            return bytes(error.object)
+        text: str = self._inner.find_jump_forward_string()  # Whole characters only.
         return text.encode()
 
 

@@ -58,7 +58,7 @@ class _Flight:
 class Compiler:
     """An async context manager, ready once entered."""
 
-    def __init__(self, vocabulary: Vocabulary, limits: CompileLimits = CompileLimits()) -> None:  # noqa: B008
+    def __init__(self, vocabulary: Vocabulary, limits: CompileLimits = CompileLimits()) -> None:
         self._limits = limits
         table = {
             "pieces": [piece.decode("latin-1") for piece in vocabulary.pieces],

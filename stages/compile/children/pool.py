@@ -14,8 +14,6 @@ from itertools import count
 from typing import Any
 
 import anyio
-from anyio.abc import UNIXSocketStream
-from anyio.streams.buffered import BufferedByteReceiveStream
 
 from ....schemas.errors import SetupError
 from .lane import Lane
@@ -27,11 +25,10 @@ QUICK_S = 0.5
 """Every job first gets this long. One that needs more starts again in the slow lane, out of the others' way."""
 _SLOTS = 2
 _MAX_SLOW_WAITING = 12
-_QUICK_NICENESS = 4
-_SLOW_NICENESS = 12
-_WALL_S_PER_CPU_S = 6
-_MAX_ANSWER_BYTES = 64 * 2**20
-_GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, OSError)
+_QUICK_NICENESS = 2
+_SLOW_NICENESS = 7
+_SLOW_S = 60.0
+_CHUNK_BYTES = 2**18
 
 
 class Lost(enum.Enum):
@@ -74,7 +71,7 @@ class Pool:
             outcome = await self._attempt(job, _QUICK_NICENESS, QUICK_S)
         if outcome is Lost.BUSY and self._slow.waiting(tenant) < _MAX_SLOW_WAITING:
             async with self._slow.slot(tenant, size):
-                return await self._attempt(job, _SLOW_NICENESS, self._cpu_s * _WALL_S_PER_CPU_S)
+                return await self._attempt(job, _SLOW_NICENESS, _SLOW_S)
         return outcome
 
     async def _live_nursery(self) -> "_Nursery | None":
@@ -91,38 +88,34 @@ class Pool:
         try:
             nursery = await self._live_nursery()
             return await nursery.run(ticket, json.dumps(order).encode(), wall_s) if nursery else Lost.CRASHED
-        except _GONE:
+        except OSError:
             log.warning("could not reach a child of %s", self._module, exc_info=True)
             return Lost.CRASHED
 
 
 class _Nursery:
-    def __init__(self, process: subprocess.Popen[bytes], control: UNIXSocketStream, raw: socket.socket) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], control: socket.socket) -> None:
         self._process = process
         self._control = control
-        self._raw = raw
-        self._replies = BufferedByteReceiveStream(control)
-        self._talking = anyio.Lock()
+        self._collecting = anyio.Lock()
 
     @classmethod
     async def start(cls, module: str, setup: bytes) -> "_Nursery | None":
-        ours, theirs = socket.socketpair()
-        with anyio.CancelScope(shield=True):
-            control = await UNIXSocketStream.from_socket(ours)
+        ours, theirs = _socket_pair()
         with theirs:
-            nursery = cls(_spawn(module, setup, theirs), control, ours)
+            nursery = cls(_spawn(module, setup, theirs), ours)
+        is_ready = False
         try:
-            await nursery._replies.receive_exactly(STATUS.size)
-        except BaseException as error:
-            await nursery.stop()
-            if isinstance(error, _GONE):
-                return None
-            raise
-        return nursery
+            with suppress(OSError):
+                is_ready = bool(await _receive(ours, STATUS.size))
+        finally:
+            if not is_ready:
+                await nursery.stop()
+        return nursery if is_ready else None
 
     def is_alive(self) -> bool:
         try:
-            return self._raw.recv(1, socket.MSG_PEEK) != b""
+            return self._control.recv(1, socket.MSG_PEEK) != b""
         except OSError as error:
             return isinstance(error, BlockingIOError)
 
@@ -132,46 +125,65 @@ class _Nursery:
                 with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
                     os.killpg(self._process.pid, signal.SIGKILL)
                 await anyio.to_thread.run_sync(self._process.wait)
-            await self._control.aclose()
+            async with self._collecting:
+                self._control.close()
 
     async def run(self, ticket: int, order: bytes, wall_s: float) -> Any | Lost:
-        ours, theirs = socket.socketpair()
-        with theirs, anyio.CancelScope(shield=True):
-            channel = await UNIXSocketStream.from_socket(ours)
-            async with self._talking:
-                try:
-                    await self._control.send_fds(COMMAND.pack(Operation.START, ticket), [theirs.fileno()])
-                except _GONE:
-                    await channel.aclose()
-                    raise
-        ending = Operation.KILL
-        outcome: Any = Lost.BUSY
-        try:
-            with anyio.move_on_after(wall_s):
-                await channel.send(order)
-                await channel.send_eof()
-                outcome = json.loads(await BufferedByteReceiveStream(channel).receive_until(b"\n", _MAX_ANSWER_BYTES))
-        except _GONE:
-            ending = Operation.COLLECT
-        finally:
-            with anyio.CancelScope(shield=True):
-                await channel.aclose()
-                status = await self._end(ending, ticket)
-        if ending is Operation.KILL:
-            return outcome
+        ours, theirs = _socket_pair()
+        with ours:
+            with theirs:
+                # A few commands at most are unread, so sending one never has to wait.
+                socket.send_fds(self._control, [COMMAND.pack(Operation.START, ticket)], [theirs.fileno()])
+            is_running = True
+            try:
+                with anyio.move_on_after(wall_s) as deadline:
+                    answer = await _exchange(ours, order)
+                    is_running = answer.endswith(b"\n")
+            finally:
+                if is_running:
+                    with suppress(OSError):
+                        self._control.send(COMMAND.pack(Operation.KILL, ticket))
+        if not self.is_alive():
+            await self.stop()  # Its children would run on otherwise.
+            return Lost.CRASHED
+        if deadline.cancelled_caught:
+            return Lost.BUSY
+        return json.loads(answer) if is_running else await self._cause_of_death(ticket)
+
+    async def _cause_of_death(self, ticket: int) -> Lost:
+        with anyio.CancelScope(shield=True):
+            async with self._collecting:
+                self._control.send(COMMAND.pack(Operation.COLLECT, ticket))
+                reply = await _receive(self._control, STATUS.size)
+        status = STATUS.unpack(reply)[0] if reply else 0
         if status not in _CAUSES:
             log.warning("a child ended with status %s", status)
         return _CAUSES.get(status, Lost.CRASHED)
 
-    async def _end(self, operation: Operation, ticket: int) -> int:
-        try:
-            async with self._talking:
-                await self._control.send(COMMAND.pack(operation, ticket))
-                if operation is Operation.COLLECT:
-                    return int(STATUS.unpack(await self._replies.receive_exactly(STATUS.size))[0])
-        except _GONE:
-            await self.stop()  # Its children would run on otherwise.
-        return 0
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    return ours, theirs
+
+
+async def _receive(channel: socket.socket, size: int) -> bytes:
+    await anyio.wait_readable(channel)
+    return channel.recv(size)
+
+
+async def _exchange(channel: socket.socket, order: bytes) -> bytes:
+    """The child's answer. It lacks its closing newline where the child died first."""
+    answer = bytearray()
+    with suppress(OSError):
+        unsent = memoryview(order)
+        while unsent:
+            await anyio.wait_writable(channel)
+            unsent = unsent[channel.send(unsent) :]
+        channel.shutdown(socket.SHUT_WR)
+        while not answer.endswith(b"\n") and (chunk := await _receive(channel, _CHUNK_BYTES)):
+            answer += chunk
+    return bytes(answer)
 
 
 def _spawn(module: str, setup: bytes, control: socket.socket) -> subprocess.Popen[bytes]:

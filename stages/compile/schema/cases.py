@@ -75,12 +75,12 @@ def _product(left: list[Case], right: list[Case], pointer: str) -> list[Case]:
 @cache
 def _expand(node: Node) -> list[Case]:
     keywords = node.keywords
-    # Properties are written in the order of the source, so the node's own stand where its `properties` does.
-    own = next((name for name in ("properties", "required") if name in keywords), None)
-    found = [Case() if own else Case((node,))]
+    # Properties are written in the order of the source, so the node's own stand where its keywords do.
+    found = [Case() if "properties" in keywords else Case((node,))]
     for name, value in keywords.items():
-        if name == own:
-            found = [case & Case((node,)) for case in found]
+        if name in ("properties", "required"):
+            own = Case((node if name == "properties" else Node(node.pointer, {name: value}),))
+            found = [case & own for case in found]
         elif name in DYNAMIC_REFS or (name == "$ref" and value is None):
             found = [case & Case(unheld=(node.at(name),)) for case in found]
         elif name in ("$ref", "allOf"):

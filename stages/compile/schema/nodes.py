@@ -61,7 +61,7 @@ def graph_of(document: Document) -> Node:
         _respell(keywords)
     checked: set[Node] = set()
     for node in nodes.values():
-        _refuse_loops(node, set(), checked)
+        _break_loops(node, [], checked)
     return node_at("")
 
 
@@ -79,16 +79,21 @@ def _respell(keywords: dict[str, Any]) -> None:
                 keywords.setdefault(plain, keywords.pop(late))
 
 
-def _refuse_loops(node: Node, path: set[Node], checked: set[Node]) -> None:
+def _break_loops(node: Node, path: list[Node], checked: set[Node]) -> None:
+    """A schema can apply itself to the same value. Where it only repeats its own conditions, that does no harm."""
     if node in path:
-        raise invalid(f"`$ref` leads from {place(node.pointer)} back to itself without describing a value")
-    if node in checked:
-        return
-    path.add(node)
-    for name in _IN_PLACE:
-        value = node.keywords.get(name)
-        for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
-            if isinstance(child, Node):
-                _refuse_loops(child, path, checked)
-    path.remove(node)
-    checked.add(node)
+        loop = path[path.index(node) :]
+        used = {name for each in loop for name in each.keywords}
+        if used <= {*_IN_PLACE, "$defs", "definitions"} or used & set(_IN_PLACE) - {"$ref", "allOf"}:
+            raise invalid(f"`$ref` leads from {place(node.pointer)} back to itself without describing a value")
+        for each in reversed(loop):
+            if each.keywords.get("$ref") in loop:
+                each.keywords["$ref"] = None
+                break
+    elif node not in checked:
+        for name in _IN_PLACE:
+            value = node.keywords.get(name)
+            for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
+                if isinstance(child, Node):
+                    _break_loops(child, [*path, node], checked)
+        checked.add(node)

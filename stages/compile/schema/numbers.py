@@ -30,13 +30,13 @@ _EXPONENT = optional(seq(one_of("eE"), optional(one_of("+-")), repeat(_DIGIT, 1,
 _ZERO = Bound(Decimal(0), exclusive=False)
 
 
-def number_term(low: Bound | None, high: Bound | None, *, whole: bool, exponent: bool) -> Term:
-    """Without `exponent`, each number has the plain spellings only."""
+def number_term(low: Bound | None, high: Bound | None, *, whole: bool, exponent: bool, limited: bool = True) -> Term:
+    """Without `exponent`, each number has the plain spellings only. `limited` limits the digits."""
     if low is None and high is None:
-        return seq(optional(text("-")), _unsigned(MAX_DIGITS, MAX_DIGITS * (not whole), exponent and not whole))
-    positive = _magnitudes(max(low or _ZERO, _ZERO), high, whole, exponent)
+        return seq(optional(text("-")), _magnitudes(_ZERO, None, whole, exponent, limited))
+    positive = _magnitudes(max(low or _ZERO, _ZERO), high, whole, exponent, limited)
     below_zero = max(_mirrored(high) or _ZERO, Bound(Decimal(0), exclusive=True))
-    return alt(positive, seq(text("-"), _magnitudes(below_zero, _mirrored(low), whole, exponent)))
+    return alt(positive, seq(text("-"), _magnitudes(below_zero, _mirrored(low), whole, exponent, limited)))
 
 
 def multiples_of(step: Decimal) -> Term:
@@ -56,22 +56,20 @@ def _mirrored(bound: Bound | None) -> Bound | None:
     return bound and Bound(bound.value.copy_negate(), bound.exclusive)
 
 
-def _unsigned(before: int, after: int, exponent: bool) -> Term:
-    whole = alt(text("0"), seq(_NONZERO, repeat(_DIGIT, 0, before - 1)))
-    return seq(whole, optional(seq(text("."), repeat(_DIGIT, 1, after))), _EXPONENT if exponent else EMPTY)
-
-
-def _magnitudes(low: Bound, high: Bound | None, whole: bool, exponent: bool) -> Term:
+def _magnitudes(low: Bound, high: Bound | None, whole: bool, exponent: bool, limited: bool) -> Term:
     if high and (high.value < low.value or (high.value == low.value and (low.exclusive or high.exclusive))):
         return NOTHING
     before, after = (max(MAX_DIGITS, len(digits) + 1) for digits in _digits(low.value))
-    if high and high.value >= 10**before:
+    plain = alt(text("0"), seq(_NONZERO, repeat(_DIGIT, 0, before - 1 if limited else None)))
+    if not whole:
+        plain = seq(plain, optional(seq(text("."), repeat(_DIGIT, 1, after if limited else None))))
+    if limited and high and high.value >= 10**before:
         high = None  # The limit on digits is the tighter one.
     if low == _ZERO and high is None:
-        return _unsigned(before, after * (not whole), exponent and not whole)
+        return seq(plain, _EXPONENT if exponent and not whole else EMPTY)
     at_least = [] if low == _ZERO else [_above(low)]
     at_most = [] if high is None else [negation(_above(Bound(high.value, not high.exclusive)))]
-    return both(_unsigned(before, after * (not whole), exponent=False), *at_least, *at_most)
+    return both(plain, *at_least, *at_most)
 
 
 def _digits(value: Decimal) -> tuple[str, str]:

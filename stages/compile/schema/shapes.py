@@ -15,9 +15,11 @@ from .formats import HELD_FORMATS, UNHELD_FORMATS, format_term
 from .merged import TYPE_KEYWORDS, Merged, type_of
 from .nodes import NEVER, Node
 
-MAX_UNDECLARED = 8
-"""How many properties a model may invent, where the schema lists its own and is silent about others."""
+MAX_UNDECLARED = 32
+"""How many properties a model may invent in a row, where the schema lists its own and is silent about others."""
 _MAX_OVERLAPPING_PATTERNS = 3
+_MAX_JOINT_SLOTS = 400
+"""Values under several subschemas at once multiply. Beyond this many, the deeper ones follow just their first."""
 
 
 @dataclass(eq=False, repr=False)
@@ -59,8 +61,9 @@ class Arrays:
 class Objects:
     source: Merged
     members: dict[str, Slot]
+    orders: list[tuple[str, ...]]
     others: list[tuple[Term, Slot]]
-    """Further properties, which follow the members: their possible names, and the value for those."""
+    """Further properties, not declared: their possible names, and the value for those."""
     most_others: int | None
 
 
@@ -74,10 +77,10 @@ class Shapes:
         self._closed = closed
         self._slots: dict[tuple[Node, ...], Slot] = {}
         self._waiting: list[tuple[Node, ...]] = []
+        self._joint_slots = 0
         self.unheld: list[str] = []
         self.root = self._slot([root])
-        while self._waiting:
-            nodes = self._waiting.pop()
+        for nodes in self._waiting:  # It grows on the way.
             for case in cases_of(nodes):
                 shapes = list(self._shapes(Merged(case.nodes)))
                 self._slots[nodes].shapes += shapes
@@ -89,7 +92,7 @@ class Shapes:
         while True:
             needed = (slot for shape in path[-1].shapes for slot in _needed(shape) if not has_text(slot))
             if (below := next(needed, None)) is None or NEVER in below.nodes:
-                where = place(path[-1].nodes[0].pointer)
+                where = place(path[-1].nodes[0].pointer if path[-1].nodes else "")
                 return "it is `false`" if path[-1].nodes == (NEVER,) else f"the keywords at {where} exclude every value"
             if below in path:
                 return f"the value at {place(below.nodes[0].pointer)} must hold another like it, without end"
@@ -97,7 +100,12 @@ class Shapes:
 
     def _slot(self, nodes: Sequence[Node]) -> Slot:
         said = (node for node in map(_behind_references, nodes) if node.keywords or node.barred_values)
-        key = tuple(dict.fromkeys(said))
+        key = (NEVER,) if NEVER in nodes else tuple(dict.fromkeys(said))
+        if len(key) > 1 and key not in self._slots:
+            self._joint_slots += 1
+            if self._joint_slots > _MAX_JOINT_SLOTS:
+                self.unheld += (node.pointer for node in key[1:])
+                key = key[:1]
         if key not in self._slots:
             self._slots[key] = Slot(key)
             self._waiting.append(key)
@@ -167,7 +175,14 @@ class Shapes:
         if is_silent and any(name in declared for names in merged.each("properties") for name in names):
             # Where every listed property is required, the author has described the whole object.
             most = 0 if self._closed or all(name in merged.required for name in declared) else MAX_UNDECLARED
-        return Objects(merged, members, [] if most == 0 else list(self._others(merged, undeclared)), most)
+        others = [] if most == 0 else list(self._others(merged, undeclared))
+        return Objects(merged, members, self._orders(merged, tuple(members)), others, most)
+
+    def _orders(self, merged: Merged, names: tuple[str, ...]) -> list[tuple[str, ...]]:
+        """Properties from several subschemas have no one order, so the order of `required` is allowed too."""
+        is_merged = sum(any(each is not NEVER for each in own.values()) for own in merged.each("properties")) > 1
+        required_first = tuple(merged.required | dict.fromkeys(names))
+        return [names, required_first] if is_merged and not self._closed and required_first != names else [names]
 
     def _others(self, merged: Merged, names: Term) -> Iterator[tuple[Term, Slot]]:
         patterns = {pattern: search(pattern) for each in merged.each("patternProperties") for pattern in each}

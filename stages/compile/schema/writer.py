@@ -1,6 +1,7 @@
 """Writes shapes as a grammar of JSON text in one layout."""
 
 import json
+import math
 from decimal import Decimal
 from functools import cache
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from ..language.terms import (
     without_dead_ends,
 )
 from .formats import HELD_FORMATS, format_term
+from .lists import Member, distinct_list, property_list
 from .merged import TYPE_KEYWORDS, Merged, identity
 from .numbers import multiples_of, number_term, spellings_of
 from .shapes import Arrays, Literals, Numbers, Objects, Shape, Shapes, Slot, Strings
@@ -41,6 +43,7 @@ MAX_COUNT = 1_000_000
 MAX_UNROLLED = 1024
 """Where a count takes a rule for each step, the most rules that it may take."""
 MAX_UNIQUE_CHOICES = 7
+_MAX_STEP_WITH_DIGIT_LIMIT = 20
 
 
 class _Punctuation(NamedTuple):
@@ -80,7 +83,8 @@ class JsonGrammar:
         self.root = without_dead_ends(root)
 
     def has_text(self, slot: Slot) -> bool:
-        return without_dead_ends(next(rule for key, rule in self._rules.items() if key[0] is slot)) is not NOTHING
+        rule = next((rule for key, rule in self._rules.items() if key[0] is slot), None)
+        return bool(slot.shapes) if rule is None else without_dead_ends(rule) is not NOTHING
 
     def _value(self, slot: Slot, depth: int) -> Term:
         key = slot, min(depth, MAX_INDENTED_LEVELS) if self._layout == "indented" else 0
@@ -157,13 +161,16 @@ class JsonGrammar:
         term = number_term(source.low, source.high, whole=shape.whole, exponent=not steps and not shape.barred)
         if not (source.low or source.high or steps or shape.barred):
             return lexeme(term)
-        term = both(term, negation(alt(*map(spellings_of, shape.barred))))
+        unbarred = negation(alt(*map(spellings_of, shape.barred)))
         if steps:
             self.is_simple = False
-            if token := automaton(both(term, *map(multiples_of, steps))):
+            # Counting digits beside a large remainder would take too many states.
+            limited = shape.whole and math.prod(steps) <= _MAX_STEP_WITH_DIGIT_LIMIT
+            numbers = number_term(source.low, source.high, whole=shape.whole, exponent=False, limited=limited)
+            if token := automaton(both(numbers, unbarred, *map(multiples_of, steps))):
                 return token
             self.unheld += source.pointers("multipleOf")
-        if token := self._token(term):
+        if token := self._token(both(term, unbarred)):
             return token
         self.unheld += source.pointers(*TYPE_KEYWORDS["number"])
         return lexeme(number_term(None, None, whole=shape.whole, exponent=True))
@@ -176,7 +183,7 @@ class JsonGrammar:
             choices = _choices(shape.rest) if not shape.prefix else None
             if choices is not None and len(choices) <= MAX_UNIQUE_CHOICES:
                 items = tuple(self._literal(each, depth + 1) for each in choices)
-                return _enclosed("[]", _distinct(items, low, high, marks.comma), marks, may_be_empty=low == 0)
+                return _enclosed("[]", distinct_list(items, low, high, marks.comma), marks, may_be_empty=low == 0)
             self.unheld += shape.source.pointers("uniqueItems")
             high = high if choices is None else min(len(choices), high or len(choices))
         first, *others = [self._value(slot, depth + 1) for slot in (shape.prefix or [shape.rest])][:high] or [NOTHING]
@@ -189,40 +196,19 @@ class JsonGrammar:
 
     def _objects(self, shape: Objects, depth: int) -> Term:
         source, marks = shape.source, _punctuation(self._layout, depth)
-        required = source.required
         low, high = self._counts(source, "Properties", max(1, 4 * MAX_UNROLLED // (len(shape.members) + 1)))
+        members = {
+            name: Member(seq(_spelled(name), marks.colon, self._value(slot, depth + 1)), name in source.required)
+            for name, slot in shape.members.items()
+        }
         other = alt(
             *(seq(self._key(names, source), marks.colon, self._value(slot, depth + 1)) for names, slot in shape.others)
         )
-        if other is NOTHING:
-            high = None if high is not None and high >= len(shape.members) else high
-        else:
-            other = Rule(other)
-            if low > len(required) + 1:
-                self.unheld += source.pointers("minProperties")  # Two of the further properties could be one name.
-        if low <= len(required):
-            low = min(low, 1)
-        counted = max(low, 1) if high is None else high  # Beyond it, the count makes no difference.
-
-        def further(count: int) -> Term:
-            most = min((each for each in (shape.most_others, high and high - count) if each is not None), default=None)
-            more = repeat(Rule(seq(marks.comma, other)), max(low - count - 1, 0), None if most is None else most - 1)
-            return seq(other, more)
-
-        # rests[count] is one or more of the properties still to come, when `count` are written.
-        rests = [further(count) for count in range(counted + 1)]
-        may_end = True
-        for name, slot in reversed(shape.members.items()):
-            member = seq(_spelled(name), marks.colon, self._value(slot, depth + 1))
-            before: list[Term] = []
-            for count, skipped in enumerate(rests):
-                ending = EMPTY if may_end and count + 1 >= low else NOTHING
-                written = seq(member, alt(seq(marks.comma, rests[min(count + 1, counted)]), ending))
-                before.append(
-                    Rule(alt(NOTHING if count == high else written, NOTHING if name in required else skipped))
-                )
-            rests, may_end = before, may_end and name not in required
-        return _enclosed("{}", rests[0], marks, may_be_empty=may_end and low == 0)
+        if other is not NOTHING and low > len(source.required) + 1:
+            self.unheld += source.pointers("minProperties")  # Two of the further properties could be one name.
+        orders = ([members[name] for name in order] for order in shape.orders)
+        body = alt(*(property_list(order, other, shape.most_others, marks.comma, low, high) for order in orders))
+        return _enclosed("{}", body, marks, may_be_empty=not source.required and low == 0)
 
     def _key(self, names: Term, source: Merged) -> Term:
         if names is ANYTHING:
@@ -252,16 +238,3 @@ def _choices(slot: Slot) -> list[Any] | None:
         return None
     values = (value for shape in slot.shapes if isinstance(shape, Literals) for value in shape.values)
     return list({identity(value): value for value in values}.values())
-
-
-def _distinct(items: tuple[Term, ...], low: int, high: int | None, comma: Term) -> Term:
-    @cache
-    def rest(unused: tuple[Term, ...]) -> Term:
-        count = len(items) - len(unused) + 1
-        if high is not None and count > high:
-            return NOTHING
-        ending = EMPTY if count >= low else NOTHING
-        after = {item: seq(comma, rest(tuple(each for each in unused if each is not item))) for item in unused}
-        return Rule(alt(*(seq(item, alt(more, ending)) for item, more in after.items())))
-
-    return rest(items)
