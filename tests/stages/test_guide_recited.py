@@ -1,9 +1,11 @@
-"""Trained two-layer checkpoints through admission, compile, the real engine and detokenize."""
+"""Real weights through admission, compile, the engine and detokenize: trained two-layer models, and SmolLM2."""
 
 import pytest
 
+from headrace.stages.checkpoint import Checkpoint
 from headrace.stages.decode.engine import Engine
 from headrace.stages.decode.model import ModelOptions, load_model
+from support import ROOT, SMOL
 from support.families import FAMILIES, Deployment
 from support.recite import build_reciter
 from support.scripted import drain
@@ -46,3 +48,28 @@ def test_a_reciter_reasons_answers_and_calls(name, tmp_path):
         assert (turns[key].reasoning, turns[key].content, turns[key].finish_reason) == ("Add.", '{"n": 4}', "stop")
     call = turns["call"]
     assert (call.reasoning, call.calls, call.finish_reason) == ("Ask.", [("sky", {"at": "Oslo"})], "tool_calls")
+
+
+def test_smollm2_calls_the_named_tool_and_not_the_one_it_is_asked_for():
+    checkpoint = Checkpoint.open(SMOL, weights=True, chat_template=ROOT / "examples" / "smollm2-tools.jinja")
+    deployment = Deployment(checkpoint, max_model_len=512)
+    door = {"enum": ["front", "back"]}
+    job = prepare(
+        deployment,
+        messages=[{"role": "user", "content": "Open the back door."}],
+        tools=[tool("lock_door", door=door), tool("open_door", door=door)],
+        tool_choice={"type": "function", "function": {"name": "lock_door"}},
+        reasoning_effort="low",
+        thinking_token_budget=4,
+        temperature=0,
+    )
+    model = load_model(checkpoint, ModelOptions(max_model_len=512, kv_cache_bytes=2**26, threads=1))
+    engine = Engine(model, deployment.dialect, matchers(deployment.vocabulary).open)
+    engine.add("door", job)
+
+    outcome = drain(engine)["door"]
+
+    turn = read(deployment, job, outcome.tokens, ending=outcome.finish)
+    [(name, arguments)] = turn.calls
+    assert (name, turn.causes, turn.finish_reason) == ("lock_door", ["budget"], "tool_calls")
+    assert arguments["door"] in door["enum"]
