@@ -1,5 +1,6 @@
 """Runs one stage in this process, from joining the deployment to handing its work over."""
 
+import gc
 import importlib
 import logging
 import secrets
@@ -17,7 +18,7 @@ from .broker.timers import Timers
 from .deployment import check_record, join
 from .ledger import Ledger
 from .startup import Startup
-from .telemetry import HELD
+from .telemetry import HELD, export_for
 from .tracing import Spans
 from .workers.base import Context, Worker
 from .workers.control import Control
@@ -30,6 +31,7 @@ _WORKERS = {
     "compile": (".workers.compile", "CompileWorker"),
     "decode": (".workers.decode", "DecodeWorker"),
     "detokenize": (".workers.detokenize", "DetokenizeWorker"),
+    "gateway": (".gateway.worker", "GatewayWorker"),
 }
 _HAND_OVER_S = 3.0
 _RECORD_CHECK_INTERVAL_S = 10.0
@@ -65,6 +67,7 @@ async def serve_stage(
     if make_worker is None:
         module, kind = _WORKERS[stage]
         make_worker = getattr(importlib.import_module(module, __package__), kind)
+    export_for(stage)
     spans = Spans(stage)
     worker: Worker | None = None
 
@@ -77,6 +80,7 @@ async def serve_stage(
         await tasks.start(Control(started, stage).serve)
         with suppress(Unavailable):
             await streams.link.flush()
+        gc.freeze()  # What start-up made is here to stay, and walking it would stall every collection.
         on_ready(detail)
         while not streams.link.closed.is_set():
             with anyio.move_on_after(_RECORD_CHECK_INTERVAL_S):

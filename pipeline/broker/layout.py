@@ -115,7 +115,7 @@ def _configs(subjects: Subjects, storage: Storage) -> dict[StreamKind, dict[str,
         return kept(f"log.{name}.>", seconds) | {"republish": {"src": of("log", name, ">"), "dest": of(name, ">")}}
 
     # The fence and the job outlive the events, so that a log is never half there while its events can be read.
-    inner_s = 2 * storage.events_retention_s
+    inner_s = 1.25 * storage.events_retention_s
     own: dict[StreamKind, dict[str, Any]] = {
         "requests": queue("requests", "*.>"),
         "cancels": queue("cancel", "*.>"),

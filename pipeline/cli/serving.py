@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-STAGES = ("admission", "compile", "decode", "detokenize")
+STAGES = ("admission", "compile", "decode", "detokenize", "gateway")
 _EPILOG = "Each flag is also an environment variable: --max-model-len is HEADRACE_MAX_MODEL_LEN."
 
 
@@ -70,7 +70,7 @@ def up(**flags: Any) -> None:
     from ..supervisor import cluster
 
     async def main() -> None:
-        async with cluster(startup, gateway="gateway" in STAGES) as settings:
+        async with cluster(startup, gateway=True) as settings:
             if not (startup.settings.nats_url or settings.data_dir):
                 log.warning("the streams are in a temporary folder; give --data-dir to keep them across restarts")
             host = f"[{settings.host}]" if ":" in settings.host else settings.host

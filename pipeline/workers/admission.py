@@ -107,8 +107,6 @@ class AdmissionWorker(StageWorker):
         if time.time() >= ticket.deadline:
             await self.ledger.end(ticket, timed_out(self.stage))
             return Outcome.DONE
-        if delivery.attempt == 1:  # A second delivery may be under way already, and must not be refused now.
-            self._take_place_in_line(ticket.tenant)
 
         def admit() -> Job:
             scope = "" if self.settings.share_prefix_cache else ticket.tenant
@@ -121,7 +119,10 @@ class AdmissionWorker(StageWorker):
             job = await (self._admit_suspect(ticket, delivery, admit) if suspect else anyio.to_thread.run_sync(admit))
         if job is None:
             return Outcome.DONE
-        parts = await self.streams.jobs.put_parts(self.subjects.job(ticket.tenant, ticket.id), job.encode())
+        encoded = job.encode()
+        if delivery.attempt == 1:  # A second delivery may be under way already, and must not be refused now.
+            self._take_place_in_line(ticket.tenant, len(encoded))
+        parts = await self.streams.jobs.put_parts(self.subjects.job(ticket.tenant, ticket.id), encoded)
         timer = await self.context.timers.set(ticket)
         item = WorkItem(ticket=ticket, fingerprint=self.startup.fingerprint, job=parts, timer=timer)
         await (self.enqueue("compile", item) if job.constraint else self.accept(item, job))
@@ -155,13 +156,13 @@ class AdmissionWorker(StageWorker):
             message = f"`data_parallel_rank` must be below {topology.data_parallel_size}, the deployment's size."
             raise invalid_request(message, "data_parallel_rank")
 
-    def _take_place_in_line(self, tenant: str) -> None:
-        if self._pressure.refuses_work():
+    def _take_place_in_line(self, tenant: str, job_bytes: int) -> None:
+        if not self._pressure.has_room_for(job_bytes):
             raise RequestError("overloaded", self.stage, "The deployment's storage is nearly full. Try again later.")
         if self._pressure.queued(tenant) >= self.settings.max_queued:
             message = f"This tenant has {self.settings.max_queued} requests waiting, the limit. Try again later."
             raise RequestError("overloaded", self.stage, message)
-        self._pressure.count_in(tenant)
+        self._pressure.count_in(tenant, job_bytes)
 
     async def _check(self, tenant: str, body: bytes) -> CheckAnswer:
         request = parse_request(body)

@@ -1,4 +1,8 @@
-"""The control subjects. Every stage answers them, and learns who else is alive by calling the roll."""
+"""The control subjects. Any stage can answer them, and learns who else is alive by calling the roll.
+
+They are not served by a queue group, in which a frozen member would swallow questions just when they matter. Every
+stage hears a question about status; they wait in the order of their names, and the first to move tells the rest.
+"""
 
 import json
 import os
@@ -15,6 +19,7 @@ from ..broker.link import Msg
 from .base import Worker
 
 _ROLL_CALL_S = 0.75
+_STAGGER_S = 0.1
 _MAX_WAITING = 256
 
 
@@ -25,7 +30,7 @@ class Control:
         self._known: dict[str, WorkerStatus] = {}
         self._awaited: set[str] = set()
         self._all_here = anyio.Event()
-        self._replies: list[str] = []
+        self._replies: set[str] = set()
         self._asked = anyio.Event()
 
     async def serve(self, *, task_status: TaskStatus[None]) -> None:
@@ -33,9 +38,10 @@ class Control:
         async with (
             subscribe(of("roll.here"), self._on_here),
             subscribe(of("roll.call"), self._on_roll_call),
+            subscribe(of("roll.answering"), self._on_answering),
             subscribe(of("roll.metrics"), self._on_metrics),
-            subscribe(of("control.status"), self._on_status, queue="control"),
-            subscribe(of("control.world_size"), self._on_world_size, queue="control"),
+            subscribe(of("control.status"), self._on_status),
+            subscribe(of("control.world_size"), self._on_world_size),
         ):
             await self._link.publish(of("roll.call"))
             task_status.started()
@@ -48,8 +54,12 @@ class Control:
     async def _answer_for_ever(self) -> None:
         while True:
             await self._asked.wait()
+            await anyio.sleep(_STAGGER_S * sum(name < self._worker.context.name for name in self._known))
             # One look serves everyone who asked before it.
-            replies, self._replies, self._asked = self._replies, [], anyio.Event()
+            replies, self._replies, self._asked = self._replies, set(), anyio.Event()
+            if not replies:
+                continue
+            await self._link.publish(self._subjects.of("roll.answering"), " ".join(replies).encode())
             status = (await self._status()).encode()
             for reply in replies:
                 await self._link.publish(reply, status)
@@ -112,6 +122,9 @@ class Control:
         if not self._awaited:
             self._all_here.set()
 
+    async def _on_answering(self, message: Msg) -> None:
+        self._replies -= set(message.data.decode().split(" "))
+
     async def _on_metrics(self, message: Msg) -> None:
         if message.reply:
             headers = {"Headrace-Worker": self._worker.context.name, "Headrace-Stage": self._stage}
@@ -119,7 +132,7 @@ class Control:
 
     async def _on_status(self, message: Msg) -> None:
         if message.reply and len(self._replies) < _MAX_WAITING:
-            self._replies.append(message.reply)
+            self._replies.add(message.reply)
             self._asked.set()
 
     async def _on_world_size(self, message: Msg) -> None:

@@ -84,7 +84,7 @@ class DetokenizeWorker(ItemWorker):
         message, why = detokenizer.message(), end.failure
         reason = "error" if end.reason == "error" else detokenizer.finish_reason(end.reason)
         if reason in ("stop", "tool_calls"):
-            why = await self._verifier.verify(job.turn, message)
+            why = await self._verifier.verify(job.turn, message, tenant=ticket.tenant)
         usage = Usage(
             prompt_tokens=len(job.prompt),
             completion_tokens=detokenizer.completion_tokens,

@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from headrace.pipeline.broker.private import find_server
@@ -89,3 +89,22 @@ def shared_broker(folder):
     container = DockerContainer(IMAGE).with_exposed_ports(4222).with_volume_mapping(str(config), "/etc/nats.conf")
     with container.with_command("-c /etc/nats.conf").waiting_for(LogMessageWaitStrategy("Server is ready")):
         yield f"nats://{container.get_container_host_ip()}:{container.get_exposed_port(4222)}"
+
+
+@contextmanager
+def broker_cluster(folder, size=3):
+    """Yields the nodes once JetStream has a leader."""
+    ports = [any_port() for _ in range(size)]
+    routes = [f"nats://127.0.0.1:{port}" for port in ports]
+    with ExitStack() as stack:
+        nodes = []
+        for number, port in enumerate(ports):
+            peers = {"name": "test", "listen": f"127.0.0.1:{port}", "routes": routes}
+            config = {"server_name": f"node{number}", "cluster": peers}
+            nodes.append(stack.enter_context(Broker(Path(folder) / f"node{number}", config)))
+
+        def has_leader():
+            return any("metadata leader" in (node.folder / "nats.log").read_text() for node in nodes)
+
+        wait_until(has_leader, "a JetStream leader")
+        yield nodes

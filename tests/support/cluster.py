@@ -87,7 +87,7 @@ class Cluster:
     def __init__(self, url, model, *, load_model=None, **settings):
         self.url, self.prefix = url, settings.pop("prefix", f"t{secrets.token_hex(4)}")
         self.stages, self._load_model = [], load_model
-        defaults = {"storage_size": "256MiB", "threads": 1, "port": 0}
+        defaults = {"storage_size": "256MiB", "threads": 1, "log_level": "warning", "port": 0}
         self.settings = defaults | settings | {"nats_url": url, "prefix": self.prefix, "model": str(model)}
 
     def __enter__(self):

@@ -11,7 +11,7 @@ import nats
 import nats.errors
 import nats.js.errors
 
-PATIENCE_S = 90
+PATIENCE_S = 60
 
 
 @dataclass

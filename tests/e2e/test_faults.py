@@ -1,0 +1,267 @@
+"""Stages and brokers die, freeze and are cut off, and every request still ends once with the text of an unbroken run."""
+
+import json
+import signal
+
+import anyio
+import pytest
+
+from support import faults
+from support.broker import Broker, broker_cluster
+from support.cluster import Cluster
+from support.proxy import relay_to
+from support.wire import eventually, wire_to
+
+LEASE_S = 1
+LENGTH = 400
+# Long enough to be running whenever the fault comes: a test that needs its end cancels it.
+ENDLESS = {"prompt": "on and on", "max_tokens": 2000, "temperature": 0}
+
+
+def story(number=0, **fields):
+    return {"prompt": f"story {number}", "max_tokens": LENGTH, "temperature": 0, **fields}
+
+
+def deployment(url, model, **settings):
+    return Cluster(url, model, **{"load_model": faults.paced_model, "lease": LEASE_S, "drafts": False} | settings)
+
+
+@pytest.fixture(scope="module")
+async def unbroken(broker_url, tiny_model):
+    with deployment(broker_url, tiny_model, load_model=faults.instant_model) as cluster:
+        cluster.start_all("admission", "decode", "detokenize")
+        async with wire_to(cluster) as wire:
+            texts = [(await wire.ask(story(number))).text() for number in range(4)]
+    assert [len(text) for text in texts] == [LENGTH] * 4
+    return texts
+
+
+@pytest.fixture
+def cluster(broker_url, tiny_model):
+    with deployment(broker_url, tiny_model) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+async def wire(cluster):
+    async with wire_to(cluster) as wire:
+        yield wire
+
+
+async def stories_under_way(wire):
+    ids = [await wire.submit(story(number)) for number in range(4)]
+    for id in ids:
+        await wire.seen(id, "content")
+    return ids
+
+
+async def texts_of(wire, ids):
+    answers = [await wire.answer(id) for id in ids]
+    assert {answer.ending.get("usage", {}).get("completion_tokens") for answer in answers} == {LENGTH}
+    return [answer.text() for answer in answers]
+
+
+async def records(wire, id, kind):
+    return [record for record in await wire.stored("tokens", id) if record["type"] == kind]
+
+
+async def drained(wire):
+    async def probe():
+        status = await wire.control("status")
+        pages = sum(worker.get("load", {}).get("kv_pages_used", 0) for worker in status["workers"])
+        return not any(status["queues"].values()) and not pages
+
+    await eventually(probe, "empty queues and free pages")
+
+
+@pytest.mark.parametrize("victim", ["decode", "detokenize"])
+async def test_a_killed_stage_is_taken_over(cluster, wire, unbroken, victim):
+    stages = cluster.start_all("admission", "decode", "detokenize")
+    ids = await stories_under_way(wire)
+    stages[victim].kill()
+    cluster.start(victim)
+    assert await texts_of(wire, ids) == unbroken
+    await drained(wire)
+
+
+@pytest.mark.parametrize("victim", ["decode", "detokenize"])
+async def test_a_frozen_stage_that_thaws_adds_nothing(cluster, wire, unbroken, victim):
+    stages = cluster.start_all("admission", "decode", "detokenize")
+    ids = await stories_under_way(wire)
+    stages[victim].send(signal.SIGSTOP)
+    cluster.start(victim)
+
+    async def taken_over():
+        workers = (await wire.control("status"))["workers"]
+        return any(worker["stage"] == victim and worker["requests"] for worker in workers) or await wire.stored(
+            "results", ids[-1]
+        )
+
+    await eventually(taken_over, "a takeover")
+    stages[victim].send(signal.SIGCONT)
+    assert await texts_of(wire, ids) == unbroken
+    await drained(wire)
+    assert await texts_of(wire, ids) == unbroken
+    assert stages[victim].alive
+
+
+async def test_a_stage_that_is_cut_off_loses_its_requests_and_serves_again(cluster, wire, unbroken):
+    cluster.start_all("admission", "detokenize")
+    async with relay_to(cluster.url) as relay:
+        await anyio.to_thread.run_sync(cluster.launch("decode", nats_url=relay.url).wait_ready)
+        ids = await stories_under_way(wire)
+        relay.cut()
+        other = await anyio.to_thread.run_sync(cluster.start, "decode")
+        assert await texts_of(wire, ids) == unbroken
+        relay.mend()
+        other.kill()
+        assert await texts_of(wire, [*ids, await wire.submit(story(0))]) == [*unbroken, unbroken[0]]
+
+
+async def test_admission_and_compile_killed_with_work_in_hand(cluster, wire):
+    stages = cluster.start_all()
+    bodies = [{"prompt": "pick", "structured_outputs": {"choice": [f"only {number}"]}} for number in range(60)]
+    for victim in ("admission", "compile"):
+        stages[victim].send(signal.SIGSTOP)
+    ids = [await wire.submit(body) for body in bodies]
+    for victim, kind in (("admission", "open"), ("compile", "claim")):
+        stages[victim].send(signal.SIGCONT)
+        await eventually(lambda kind=kind: records(wire, ids[0], kind), f"{victim} to get going")
+        stages[victim].kill()
+        cluster.start(victim)
+    assert [(await wire.answer(id)).text() for id in ids] == [f"only {number}" for number in range(60)]
+    await drained(wire)
+
+
+async def test_the_broker_killed_and_restarted(tmp_path, tiny_model, unbroken):
+    with Broker(tmp_path) as broker, deployment(broker.url, tiny_model) as cluster:
+        cluster.start_all("admission", "decode", "detokenize")
+        async with wire_to(cluster) as wire:
+            ids = await stories_under_way(wire)
+            broker.kill()
+            await anyio.sleep(1.5 * LEASE_S)
+            broker.start()
+            assert await texts_of(wire, [*ids, await wire.submit(story(0))]) == [*unbroken, unbroken[0]]
+
+
+async def test_one_broker_node_of_three_lost(tmp_path, tiny_model, unbroken):
+    with (
+        broker_cluster(tmp_path) as nodes,
+        deployment(",".join(n.url for n in nodes), tiny_model, replicas=3) as cluster,
+    ):
+        cluster.start_all("admission", "decode", "detokenize")
+        async with wire_to(cluster) as wire:
+            ids = await stories_under_way(wire)
+            info = json.loads(
+                (await wire.client.request(f"$JS.API.STREAM.INFO.{cluster.prefix.upper()}_TOKENS", timeout=30)).data
+            )
+            assert len(info["cluster"]["replicas"]) == 2
+            nodes[int(info["cluster"]["leader"].removeprefix("node"))].kill()
+            assert await texts_of(wire, [*ids, await wire.submit(story(0))]) == [*unbroken, unbroken[0]]
+
+
+@pytest.mark.parametrize("leaver", ["decode", "detokenize"])
+async def test_sigterm_hands_over_without_waiting_for_the_lease(broker_url, tiny_model, unbroken, leaver):
+    with deployment(broker_url, tiny_model, lease=3600) as cluster:
+        stages = cluster.start_all("admission", "decode", "detokenize")
+        async with wire_to(cluster) as wire:
+            ids = await stories_under_way(wire)
+            stages[leaver].send(signal.SIGTERM)
+            assert stages[leaver].wait() == 0
+            cluster.start(leaver)
+            assert await texts_of(wire, ids) == unbroken
+
+
+async def test_a_step_longer_than_the_lease_is_no_death(cluster, wire):
+    cluster.start_all("admission", "detokenize")
+    for stage in [cluster.launch("decode", load_model=faults.slow_step_model) for _ in range(2)]:
+        stage.wait_ready()
+    id = await wire.submit(story(max_tokens=1))
+    assert (await wire.answer(id)).ending["finish_reason"] == "length"
+    assert len(await records(wire, id, "claim")) == 1
+
+
+async def ending_despite_deaths(cluster, wire, id, victim, **options):
+    """Start the stage again whenever it dies, as a supervisor would, until the request has ended."""
+
+    async def probe():
+        if not any(stage.alive for stage in cluster.stages if stage.name == victim):
+            cluster.launch(victim, **options)
+        return await wire.stored("results", id)
+
+    await eventually(probe, "the request to be ended")
+    return (await wire.answer(id)).ending
+
+
+async def test_a_request_that_kills_decode_is_ended_and_its_batch_mates_finish(cluster, wire, unbroken):
+    cluster.start_all("admission", "detokenize")
+    cluster.start("decode", load_model=faults.poisonable_model)
+    ids = await stories_under_way(wire)
+    poison = await wire.submit({"prompt": [faults.POISON]})
+    ending = await ending_despite_deaths(cluster, wire, poison, "decode", load_model=faults.poisonable_model)
+    assert (ending["code"], ending["stage"]) == ("internal", "decode")
+    assert [claim["alone"] for claim in await records(wire, poison, "claim")] == [False, False, True, True]
+    assert await texts_of(wire, ids) == unbroken
+
+
+async def test_a_request_that_kills_admission_is_ended_and_its_neighbours_finish(cluster, wire, unbroken):
+    cluster.start_all("decode", "detokenize")
+    ids = [await wire.submit(body) for body in (story(0), {"prompt": [faults.POISON]}, story(1))]
+    ending = await ending_despite_deaths(cluster, wire, ids.pop(1), "admission", prepare=faults.poison_admission)
+    assert (ending["code"], ending["stage"]) == ("internal", "admission")
+    assert await texts_of(wire, ids) == unbroken[:2]
+
+
+async def test_a_fault_in_detokenize_ends_that_request_alone(cluster, wire, unbroken):
+    cluster.start_all("admission", "decode")
+    cluster.start("detokenize", prepare=faults.break_detokenizer)
+    healthy, broken = await wire.submit(story(0)), await wire.submit(ENDLESS | {"prompt": [faults.POISON]})
+    ending = (await wire.answer(broken)).ending
+    assert (ending["code"], ending["stage"]) == ("internal", "detokenize")
+    assert "secret" not in ending["message"]
+    assert await texts_of(wire, [healthy]) == unbroken[:1]
+    await drained(wire)
+
+
+async def test_cancel_and_timeout_in_every_queue_and_while_running(cluster, wire):
+    constrained = {"prompt": "pick", "structured_outputs": {"choice": ["a"]}}
+    cluster.start("detokenize")
+    await wire.cancel("early")
+    await wire.submit(ENDLESS, "early")
+    await wire.submit(ENDLESS, "unadmitted")
+    await wire.cancel("unadmitted")
+    await wire.submit(ENDLESS | {"timeout_s": 0.01}, "stale")
+    cluster.start("admission")
+
+    # Neither compile nor decode has a worker.
+    for name, body in (("compile", constrained), ("decode", ENDLESS)):
+        await wire.submit(body | {"timeout_s": 1}, f"late-{name}")
+        await wire.submit(body, f"queued-{name}")
+    await wire.seen("queued-decode", "accepted")
+    for name in ("compile", "decode"):
+        await wire.cancel(f"queued-{name}")
+    for id in ("early", "unadmitted", "queued-compile", "queued-decode"):
+        answer = await wire.answer(id)
+        assert (answer.ending["finish_reason"], answer.text()) == ("cancelled", ""), id
+    for id in ("stale", "late-compile", "late-decode"):
+        ending = (await wire.answer(id)).ending
+        assert (ending["code"], ending["retryable"]) == ("timeout", True), id
+
+    cluster.start_all("compile", "decode")
+    running, late = await wire.submit(ENDLESS), await wire.submit(ENDLESS | {"timeout_s": 1})
+    await wire.seen(running, "content")
+    await wire.cancel(running)
+    answer = await wire.answer(running)
+    assert answer.ending["finish_reason"] == "cancelled"
+    assert 0 < len(answer.text()) == answer.ending["usage"]["completion_tokens"] < ENDLESS["max_tokens"]
+    assert (await wire.answer(late)).ending["code"] == "timeout"
+    await drained(wire)
+
+
+async def test_a_cancel_ends_a_request_whose_worker_is_dead(cluster, wire):
+    stages = cluster.start_all("admission", "decode", "detokenize")
+    id = await wire.submit(ENDLESS)
+    await wire.seen(id, "content")
+    stages["decode"].kill()
+    await wire.cancel(id)
+    assert (await wire.answer(id)).ending["finish_reason"] == "cancelled"

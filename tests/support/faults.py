@@ -1,0 +1,101 @@
+"""Models and set-up hooks for stages that are about to be harmed. They run inside the stage's process."""
+
+import os
+import signal
+from dataclasses import replace
+
+from support.scripted import CostFreeModel
+
+POISON = 7  # A token id that no test's text contains.
+
+
+def paced_model(startup, wait_s=0.005, step_tokens=8192, kind=CostFreeModel):
+    """Writes letters for ever, as a function of the last token and its position, at a steady pace."""
+    vocabulary = startup.checkpoint.vocabulary
+    letters = [vocabulary.encode(letter)[0] for letter in "abcdefghijklmnopqrstuvwxyz"]
+    return kind(len(vocabulary), letters, wait_s=wait_s, step_tokens=step_tokens)
+
+
+def instant_model(startup):
+    return paced_model(startup, wait_s=0)
+
+
+def wordy_model(startup):
+    """Repeats the last added token, which a test can make as long as it likes."""
+    vocabulary = startup.checkpoint.vocabulary
+    return CostFreeModel(len(vocabulary), [max(vocabulary.added.values())])
+
+
+def slow_step_model(startup):
+    """One step outlasts several leases, as a long prefill may."""
+    return paced_model(startup, wait_s=3 * startup.settings.lease)
+
+
+class _Poisonable(CostFreeModel):
+    def forward(self, rows):
+        if any(POISON in row.tokens for row in rows):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().forward(rows)
+
+
+def poisonable_model(startup):
+    return paced_model(startup, kind=_Poisonable)
+
+
+def poison_admission():
+    from headrace.stages.admission import Admission
+
+    admit = Admission.admit
+
+    def admit_or_die(self, request, **options):
+        if request.prompt == [POISON]:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return admit(self, request, **options)
+
+    Admission.admit = admit_or_die
+
+
+def break_detokenizer():
+    from headrace.stages.detokenize import Detokenizer
+
+    build = Detokenizer.__init__
+
+    def build_or_raise(self, job, *args, **options):
+        if POISON in job.prompt:
+            raise RuntimeError("secret detail")
+        build(self, job, *args, **options)
+
+    Detokenizer.__init__ = build_or_raise
+
+
+def stop_logging_at_the_cut():
+    """A request whose id ends in `-N` gets N tokens into its log and no more, so a kill finds it exactly there."""
+    from headrace.pipeline.workers.token_writer import TokenWriter
+
+    take = TokenWriter.take
+
+    def take_up_to_the_cut(self, update):
+        room = int(self._ticket.id.rpartition("-")[2]) - self._taken
+        if room > 0:
+            transitions = update.transitions if len(update.tokens) <= room else []
+            take(self, replace(update, tokens=update.tokens[:room], transitions=transitions, finish=None))
+
+    TokenWriter.take = take_up_to_the_cut
+
+
+def remove_fences():
+    """Appends no longer name the record that they follow."""
+    from headrace.pipeline.broker.stream import Stream
+    from headrace.pipeline.workers.token_writer import TokenWriter
+
+    append = Stream.append
+
+    async def append_unfenced(self, subject, data, *, after, headers=None):
+        if after:
+            return await self.add(subject, data, headers)
+        return await append(self, subject, data, after=after, headers=headers)
+
+    async def assume_ownership(self):
+        pass
+
+    Stream.append, TokenWriter.check_ownership = append_unfenced, assume_ownership
