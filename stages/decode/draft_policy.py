@@ -8,7 +8,8 @@ _COST_MEMORY = 0.995  # For each step.
 _REFIT_STEPS = 8
 _HOST_S_PER_GUESS = 50e-6  # Finding, planning and judging one: the least that a guess can cost.
 _LOWEST_BREAK_EVEN = 0.1
-_FIRST_BREAK_EVEN = 0.6
+_FIRST_BREAK_EVEN = 0.9
+_MARGIN = 1.5  # Guesses that only just paid by the fit were measured to slow a full batch down.
 _ACCEPTANCE_MEMORY = 0.98  # For each guess of the same kind.
 _PRIOR_WEIGHT = 3.0
 
@@ -51,7 +52,8 @@ class _Fit:
         prior = np.diag([1e-3, 1e-3, rows**2, rows**2]) * weight
         fixed, row, token, draw = np.linalg.solve(self._gram + prior, self._moments).tolist()
         if (unguessed := fixed / rows + row) > 0:
-            self.break_even = max(_LOWEST_BREAK_EVEN, max(_HOST_S_PER_GUESS, token + max(0, draw)) / unguessed)
+            guessed = _MARGIN * max(_HOST_S_PER_GUESS, token + max(0, draw))
+            self.break_even = max(_LOWEST_BREAK_EVEN, guessed / unguessed)
 
 
 class Acceptance:

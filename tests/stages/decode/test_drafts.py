@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from headrace.stages.decode.draft_policy import Acceptance, StepCost, pays
+from headrace.stages.decode.draft_policy import _MARGIN, Acceptance, StepCost, pays
 from headrace.stages.decode.drafts import Drafter
 
 LETTERS = [bytes([byte]) for byte in range(256)]
@@ -65,8 +65,8 @@ def test_guesses_are_cheap_for_a_lone_stream_and_dear_in_a_full_batch():
     def seconds(tokens):
         return 0.015 + 0.002 * tokens
 
-    assert fitted(1, seconds) == pytest.approx(2 / 17, abs=0.03)
-    assert fitted(16, seconds) == pytest.approx(32 / 47, abs=0.07)
+    assert fitted(1, seconds) == pytest.approx(_MARGIN * 2 / 17, rel=0.2)
+    assert fitted(16, seconds) == pytest.approx(_MARGIN * 32 / 47, rel=0.1)
     assert fitted(16, lambda tokens: 0.015 + 1e-6 * tokens) <= 0.1
 
 

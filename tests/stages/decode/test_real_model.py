@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from headrace.parsers.dialect import Dialect
 from headrace.schemas.job import Job, Sampling
+from headrace.stages.decode.draft_policy import StepCost
 from headrace.stages.decode.engine import Engine, EngineOptions
 from headrace.stages.decode.model import ModelOptions, load_model
 from support.scripted import drain
@@ -47,6 +48,12 @@ def jobs(smol):
     }
 
 
+@pytest.fixture(autouse=True)
+def steady_drafting(monkeypatch):
+    """Otherwise how much is drafted would depend on this machine's timing."""
+    monkeypatch.setattr(StepCost, "record", lambda self, **_: setattr(self, "break_even", 0.6))
+
+
 def run(smol, model, jobs, **options):
     with closing(Engine(model, Dialect(smol.vocabulary, None, None), None, EngineOptions(**options))) as engine:
         for key, job in jobs.items():
@@ -76,14 +83,12 @@ def test_sixteen_greedy_requests_equal_transformers_with_prefix_reuse(smol, jobs
 def test_preemption_and_drafts_give_the_same_tokens(smol, model, jobs, roomy, monkeypatch):
     monkeypatch.setattr(model, "page_count", 320 // model.page_size)
     monkeypatch.setattr(model, "step_tokens", 64)
-    monkeypatch.setattr("headrace.stages.decode.engine.StepCost.record", lambda *_, **__: None)
     outcomes, totals = run(smol, model, jobs)
     assert min(totals.preemptions, totals.accepted_tokens) > 0
     assert {key: each.tokens for key, each in outcomes.items()} == {key: each.tokens for key, each in roomy[0].items()}
 
 
-def test_drafts_do_not_change_seeded_output(smol, model, jobs, monkeypatch):
-    monkeypatch.setattr("headrace.stages.decode.engine.StepCost.record", lambda *_, **__: None)
+def test_drafts_do_not_change_seeded_output(smol, model, jobs):
     sampling = Sampling(max_tokens=16, temperature=0.7, top_p=0.95, seed=3, frequency_penalty=0.1)
     seeded = {key: jobs[key].model_copy(update={"sampling": sampling}) for key in ("2", "7", "15")}
     (drafted, totals), (plain, _) = run(smol, model, seeded), run(smol, model, seeded, drafts=False)
