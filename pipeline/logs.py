@@ -4,18 +4,23 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from ..schemas.work import Ticket
 
-_request: ContextVar[Ticket | None] = ContextVar("request", default=None)
+_request: ContextVar[dict[str, str] | None] = ContextVar("request", default=None)
+
+
+def about(ticket: Ticket) -> AbstractContextManager[None]:
+    return about_request(ticket.tenant, ticket.id, ticket.traceparent)
 
 
 @contextmanager
-def about(ticket: Ticket) -> Iterator[None]:
-    token = _request.set(ticket)
+def about_request(tenant: str, id: str, traceparent: str | None) -> Iterator[None]:
+    trace = {"trace_id": traceparent.split("-")[1]} if traceparent else {}
+    token = _request.set({"tenant": tenant, "id": id, **trace})
     try:
         yield
     finally:
@@ -30,11 +35,7 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         head = {"time": time, "level": record.levelname.lower(), "stage": self._stage, "message": record.getMessage()}
-        extra = {}
-        if ticket := _request.get():
-            extra = {"tenant": ticket.tenant, "id": ticket.id}
-            if ticket.traceparent:
-                extra["trace_id"] = ticket.traceparent.split("-")[1]
+        extra = dict(_request.get() or {})
         if record.exc_info:
             extra["exception"] = self.formatException(record.exc_info)
         if self._as_json:

@@ -1,6 +1,9 @@
 """The stages' Prometheus metrics. No label holds a tenant or an id, so their number is bounded."""
 
-from prometheus_client import Counter, Gauge, Histogram
+from contextlib import suppress
+
+from prometheus_client import REGISTRY, Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client.registry import Collector
 
 _FAST = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _SLOW = (*_FAST, 30, 60, 300, 1800, 7200, 43200)
@@ -19,3 +22,27 @@ HELD = Gauge("headrace_requests_held", "Requests in this worker's hands.", ["sta
 TAKEOVERS = Counter("headrace_takeovers", "Requests resumed from another owner.", ["cause"])
 ENDINGS = Counter("headrace_endings", "Results stored, by finish reason or error code.", ["code"])
 DROPPED = Counter("headrace_dropped_messages", "Stored messages with an illegal tenant or id.", ["kind"])
+HTTP_CALLS = Counter("headrace_http_calls", "Completion calls, by the status that they ended with.", ["status"])
+
+# Those with labels have no series until they are used. These have one from the start.
+_ONLY_IN: dict[str, tuple[Collector, ...]] = {
+    "compile": (COMPILE_TIME, GRAMMAR_CACHE_HITS, GRAMMAR_CACHE_MISSES),
+    "decode": (FIRST_TOKEN, BETWEEN_TOKENS, PROMPT_TOKENS, CACHED_TOKENS, GENERATED_TOKENS, KV_USE),
+}
+# Started at zero, because `increase` cannot see the first step of a series that was absent.
+_FROM_ZERO = {"decode": (TAKEOVERS, ("death", "handover")), "admission": (DROPPED, ("request", "cancel"))}
+
+
+def export_for(stage: str) -> None:
+    """Export this stage's metrics alone: another's would stand at zero, and spoil an average over workers."""
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    for owner, metrics in _ONLY_IN.items():
+        for metric in metrics:
+            with suppress(KeyError):
+                REGISTRY.unregister(metric)
+            if owner == stage:
+                REGISTRY.register(metric)
+    if stage in _FROM_ZERO:
+        counter, values = _FROM_ZERO[stage]
+        for value in values:
+            counter.labels(value)

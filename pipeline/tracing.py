@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from ..schemas.errors import SetupError
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+
+# The trace id for a request that came with none: the same in every stage, so that their spans are found together.
+_trace_of_run: ContextVar[int] = ContextVar("trace_of_run", default=0)
 
 
 def traceparent_in(headers: Mapping[str, str]) -> str | None:
@@ -37,12 +41,32 @@ class Spans:
         if self._tracer is None:
             yield
             return
-        from opentelemetry.propagate import extract
+        token = _trace_of_run.set(int(ticket.run, 16))
+        try:
+            with self.under(ticket.traceparent, ticket.tenant, ticket.id):
+                yield
+        finally:
+            _trace_of_run.reset(token)
 
-        parent = extract({"traceparent": ticket.traceparent} if ticket.traceparent else {})
-        attributes = {"headrace.tenant": ticket.tenant, "headrace.id": ticket.id}
-        with self._tracer.start_as_current_span(self._stage, parent, attributes=attributes, record_exception=False):
-            yield
+    @contextmanager
+    def under(self, traceparent: str | None, tenant: str, id: str) -> Iterator[str | None]:
+        """A span of this stage. Yields the `traceparent` for work that is done on its behalf."""
+        if self._tracer is None:
+            yield traceparent
+            return
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        w3c, carrier = TraceContextTextMapPropagator(), {"traceparent": traceparent} if traceparent else {}
+        with self._tracer.start_as_current_span(
+            self._stage,
+            w3c.extract(carrier),
+            attributes={"headrace.tenant": tenant, "headrace.id": id},
+            # Both would export an exception's text, which may quote a prompt.
+            record_exception=False,
+            set_status_on_exception=False,
+        ):
+            w3c.inject(carrier)
+            yield carrier.get("traceparent")
 
 
 def _exporting_provider(stage: str) -> "TracerProvider":
@@ -51,9 +75,15 @@ def _exporting_provider(stage: str) -> "TracerProvider":
         from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
+        from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
     except ImportError:
         raise SetupError("an OTLP endpoint is set, which needs Headrace's `otel` extra; install it") from None
+
+    class Ids(RandomIdGenerator):
+        def generate_trace_id(self) -> int:
+            return _trace_of_run.get() or super().generate_trace_id()
+
     service = os.environ.get("OTEL_SERVICE_NAME", f"headrace-{stage}")
-    provider = TracerProvider(resource=Resource.create({"service.name": service}))
+    provider = TracerProvider(resource=Resource.create({"service.name": service}), id_generator=Ids())
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     return provider

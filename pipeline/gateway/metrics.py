@@ -1,0 +1,54 @@
+"""The whole cluster's metrics as one page, each series labelled with its stage and worker."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import anyio
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from ..broker.link import Link, Msg
+
+Pages = dict[tuple[str, str], bytes]
+"""Prometheus text, by stage and worker."""
+
+_ANSWER_S = 1.0
+
+
+async def gather(link: Link, workers: Collection[str]) -> Pages:
+    """Until those workers have answered, or a second has passed."""
+    pages: Pages = {}
+    awaited, all_here, inbox = set(workers), anyio.Event(), link.new_inbox()
+
+    async def collect(message: Msg) -> None:
+        headers = message.headers or {}
+        if (worker := headers.get("Headrace-Worker")) and (stage := headers.get("Headrace-Stage")):
+            pages[stage, worker] = message.data
+            awaited.discard(worker)
+            if not awaited:
+                all_here.set()
+
+    async with link.subscribe(inbox, collect):
+        await link.publish(link.subjects.of("roll.metrics"), reply=inbox)
+        with anyio.move_on_after(_ANSWER_S):
+            await all_here.wait()
+    return pages
+
+
+def merge(pages: Mapping[tuple[str, str], bytes]) -> bytes:
+    # A family may be declared once only, so pages cannot simply be joined.
+    families: dict[str, Metric] = {}
+    for (stage, worker), page in sorted(pages.items()):
+        for family in text_string_to_metric_families(page.decode()):
+            merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            for sample in family.samples:
+                merged.add_sample(sample.name, sample.labels | {"stage": stage, "worker": worker}, sample.value)
+    return generate_latest(_Families(families.values()))
+
+
+class _Families(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._families)

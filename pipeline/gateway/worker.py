@@ -1,0 +1,81 @@
+"""The gateway as a stage: its socket, its server, and its orderly end."""
+
+import ipaddress
+import logging
+import resource
+import socket
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
+
+import anyio
+import uvicorn
+from anyio.abc import TaskStatus
+
+from ..processes import listen
+from ..workers.base import Context, Worker
+from .app import Gateway
+from .door import Door
+
+log = logging.getLogger(__name__)
+
+# Above the 60 s of common load balancers, which would otherwise reuse a connection as we close it.
+_IDLE_CONNECTION_S = 75
+_OPEN_FILES = 65_536
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Generator[None]:
+        """The stage has them."""
+        yield
+
+
+class GatewayWorker(Worker):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._door = Door((key.get_secret_value() for key in self.settings.api_key), self.settings.cors_origin)
+        self._gateway = Gateway(context, self._door)
+        config = uvicorn.Config(
+            self._gateway.application(),
+            http="h11",  # It bounds the size of a request's head, and httptools does not.
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_CONNECTION_S,
+        )
+        self._server = _Server(config)
+        self._stopped = anyio.Event()
+
+    @property
+    def held(self) -> int:
+        return len(self._gateway.relays)
+
+    async def serve(self, *, task_status: TaskStatus[str]) -> None:
+        _allow_many_connections()
+        with listen(self.settings.host, self.settings.port, "--port") as listener:
+            # Connections inherit it. Without it a chunk can wait 40 ms for the last one's acknowledgement.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            address, port = listener.getsockname()[:2]
+            if not (self._door.has_keys or ipaddress.ip_address(address).is_loopback):
+                log.warning("listening on %s with no --api-key: whoever reaches it can use the model", address)
+            host = self.settings.host
+            task_status.started(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+            await self._server.serve([listener])
+        self._stopped.set()
+
+    async def hand_over(self) -> None:
+        self._server.should_exit = True
+        self._gateway.end_calls()
+        await self._stopped.wait()
+
+
+def _allow_many_connections() -> None:
+    """Each stream takes a file descriptor, and the usual soft limit is 1,024, or 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
