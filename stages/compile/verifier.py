@@ -36,8 +36,10 @@ class Verifier:
     async def verify(self, turn: Turn, message: Message, *, tenant: str = "") -> Failure | None:
         """For a turn that ended by itself. None means that it may be reported as a success."""
         checks = _checks(turn, message)
-        if isinstance(checks, Failure) or not checks:
-            return checks or None
+        if isinstance(checks, Failure):
+            return checks
+        if not checks:
+            return None
         job = [[check.schema, check.text] for check in checks]
         size = sum(len(check.schema) + len(check.text) for check in checks)
         answer = await self._pool.run(job, tenant=tenant, size=size)

@@ -89,7 +89,7 @@ def _intern(kind: Any, *fields: Any) -> Any:
 
 
 def make(kind: type[_T], *fields: object) -> _T:
-    made: _T = _intern(kind, *fields)
+    made: _T = _intern(kind, *fields)  # type: ignore[arg-type]
     return made
 
 

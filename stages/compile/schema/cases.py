@@ -61,12 +61,11 @@ def _all_of(nodes: Iterable[Node]) -> list[Case]:
 
 
 def _product(left: list[Case], right: list[Case], pointer: str) -> list[Case]:
-    size = len(left) * len(right)
-    if size <= max(_MAX_CASES**2, len(left), len(right)):
-        joined = [a & b for a in left for b in right]
-        if size > 1:
-            joined = [case for case in joined if not _is_impossible(case.nodes, depth=1)]
-        if len(joined) <= max(_MAX_CASES, len(left), len(right)):
+    if len(right) <= 1:
+        return [a & b for a in left for b in right]
+    if len(left) <= _MAX_CASES // 2:
+        joined = [case for a in left for b in right if not _is_impossible((case := a & b).nodes, depth=1)]
+        if len(joined) <= max(_MAX_CASES, len(right)):
             return joined
     shared = tuple(node for node in right[0].nodes if all(node in case.nodes for case in right))
     return [case & Case(shared, (pointer,)) for case in left]

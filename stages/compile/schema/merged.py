@@ -144,7 +144,7 @@ class Merged:
         return found
 
     def item_nodes(self, index: int) -> list[Node]:
-        found = []
+        found: list[Node] = []
         for node in self.nodes:
             found += node.keywords.get("prefixItems", [])[index : index + 1] or Merged((node,)).each("items")
         return found
