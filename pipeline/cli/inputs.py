@@ -1,6 +1,7 @@
 """Prompts, schemas, grammars and request bodies from users' files."""
 
 import json
+import re
 from typing import Any, BinaryIO
 
 from ...schemas.errors import RequestError
@@ -10,6 +11,7 @@ from ..text_files import chunks_of, is_readable
 from .session import CannotStart
 
 _MAX_CHARS = 64 * 2**20
+_IN_AN_ARRAY = re.compile(r"(\s*)\[(.*)\]\s*", re.DOTALL)
 _REQUEST_FIELDS = frozenset({"messages", "prompt", "tools", *SPELLINGS})
 _SCHEMA_KEYWORDS = frozenset({"$schema", "$ref", "type", "properties"})
 
@@ -33,10 +35,12 @@ def read_text(file: BinaryIO) -> str:
 
 
 def read_json(file: BinaryIO) -> dict[str, Any] | bool:
-    """A request or a schema, which may be a bare `true` or `false`."""
+    """One request or schema. It may stand alone in an array, and a schema may be a bare `true` or `false`."""
     text = read_text(file)
     if text.strip() in ("true", "false"):
         return bool(json.loads(text))
+    if alone := _IN_AN_ARRAY.fullmatch(text):
+        text = f"{alone[1]} {alone[2]}"  # Faults keep their line and column.
     try:
         return load_body(text.encode())
     except RequestError as error:
@@ -52,7 +56,7 @@ def under_schema(value: dict[str, Any] | bool) -> dict[str, Any]:
     match value:
         case {"type": "json_schema" | "json_object" | "structural_tag"}:
             return {"response_format": value}
-        case {"schema": dict()} if not value.keys() & _SCHEMA_KEYWORDS:
+        case {"schema": dict(), **others} if _SCHEMA_KEYWORDS.isdisjoint(others):
             return {"response_format": {"type": "json_schema", "json_schema": value}}
         case _:
             return {"structured_outputs": {"json": value}}

@@ -1,0 +1,1 @@
+"""A file of requests to a file of replies, in a way that can be interrupted."""

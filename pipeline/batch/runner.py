@@ -1,0 +1,111 @@
+"""Runs a plan's pending entries, a bounded number at a time."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import anyio
+
+from ...schemas.errors import Failure, failure
+from ...schemas.events import Done, Error
+from ..client import Client, EventsExpired, Handle, RequestFailed
+from ..gateway.call import Call, read_call, to_json
+from ..gateway.errors import HttpError
+from ..gateway.replies import Whole
+from .entries import Entry
+from .output import Output
+from .plan import Pending, Plan
+
+_FIRST_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 30.0
+# Someone wanted it stopped, so only the next run tries it again.
+_CANCELLED = Failure(code="cancelled", stage="decode", message="The request was cancelled.", retryable=True)
+
+
+class Runner:
+    def __init__(self, client: Client, plan: Plan, output: Output, *, concurrency: int, retries: int) -> None:
+        self._client, self._plan, self._output = client, plan, output
+        self._concurrency, self._retries = concurrency, retries
+        self._model: str | None = None
+        self._learning_model = anyio.Lock()
+
+    async def run(self) -> None:
+        shared = enumerate(self._plan.pending())
+        async with anyio.create_task_group() as tasks:
+            for _ in range(min(self._concurrency, self._plan.total)):
+                tasks.start_soon(self._work, shared)
+
+    async def _work(self, shared: Iterator[tuple[int, Pending]]) -> None:
+        for taken, pending in shared:
+            # What an interrupted run left in the cluster is at the head of what is pending.
+            line, failed = await self._outcome(pending, maybe_sent=taken < self._concurrency)
+            self._output.add(pending.number, line, failed=failed)
+            await anyio.lowlevel.checkpoint()
+
+    async def _outcome(self, pending: Pending, *, maybe_sent: bool) -> tuple[bytes, bool]:
+        entry, state, attempt = pending.entry, self._output.state, 0
+        while True:
+            # A first try has the same id in every run, and so runs once. A retry never has an id that has failed.
+            is_retry = attempt > 0 or pending.failed_before
+            name = f"{state.secret} {entry.key} {(state.runs, attempt) if is_retry else ''}"
+            id = f"batch-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+            try:
+                reply = await self._reply(_call(entry, id), fresh=is_retry or state.runs == 1 or not maybe_sent)
+                return entry.answered(id, reply), False
+            except RequestFailed as error:
+                why = error.failure
+            except EventsExpired:
+                why = failure("internal", "detokenize", "The answer expired before the batch could collect it.")
+            if not why.retryable or why is _CANCELLED or attempt == self._retries:
+                return entry.failed(why), True
+            await anyio.sleep(min(_FIRST_PAUSE_S * 2**attempt, _LONGEST_PAUSE_S))
+            attempt += 1
+
+    async def _reply(self, call: Call, *, fresh: bool) -> bytes:
+        handles = [
+            await self._client.submit(call.request_body(choice), id=call.request_id(choice), fresh=fresh)
+            for choice in call.choices
+        ]
+        choices = []
+        for number, handle in enumerate(handles):
+            choices.append(events := [event async for event in handle.events()])
+            match events[-1]:
+                case Error() as error:
+                    why = Failure.model_validate(error.model_dump())
+                case Done(finish_reason="cancelled"):
+                    why = _CANCELLED
+                case _:
+                    continue
+            for other in handles[number + 1 :]:
+                await other.cancel()
+            raise RequestFailed(why)
+        whole = Whole(call, await self._model_of(handles[0]), int(time.time()))
+        for choice, events in enumerate(choices):
+            for event in events:
+                whole.take(choice, event)
+        return whole.finish()
+
+    async def _model_of(self, finished: Handle) -> str:
+        """From a result, which unlike the status every tenant may read."""
+        async with self._learning_model:
+            if self._model is None:
+                self._model = (await finished.result()).model
+        return self._model
+
+
+def _call(entry: Entry, id: str) -> Call:
+    """The entry as the gateway would read it, so that a line means what it would over HTTP."""
+    fields = json.loads(entry.body) | {"stream": False}
+    endpoint = entry.endpoint or ("chat" if fields.get("prompt") is None else "text")
+    try:
+        # Its own `model` is passed as the served one: admission is the judge of that.
+        call = read_call(endpoint, to_json(fields), {}, fields.get("model"))
+    except HttpError as error:
+        why = Failure(code=error.code, stage="admission", message=str(error), retryable=False, param=error.param)
+        raise RequestFailed(why) from None
+    if entry.endpoint is None and fields.get("max_tokens") is None:
+        # The 16 tokens that /v1/completions defaults to would cut a bare body's answer short.
+        call = replace(call, shared_json=to_json(json.loads(call.shared_json) | {"max_tokens": None}))
+    return replace(call, id=id)

@@ -1,0 +1,90 @@
+"""Cuts a file's text into entries without holding it: JSON lines, a JSON array, or indented objects in a row."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+MAX_ENTRY_CHARS = 16 * 2**20
+
+# Editors and `cat` leave byte order marks, DOS's end-of-file mark and no-break spaces around entries.
+_PADDING = " \t\n\x0b\x0c\x00\x1a\xa0\u200b\ufeff"
+_SPANS_LINES = re.compile(r'\[\s*\{|\[\s*\]\s*$|\{[ \t]*\n\s*"')
+_STRUCTURE = re.compile(r'\\.?|["\[\]{},\n]')
+
+
+class Piece(NamedTuple):
+    line: int
+    text: str | None
+    """None for one that is over the limit."""
+
+
+def pieces_of(chunks: Iterable[str]) -> Iterator[Piece]:
+    rest, head = iter(chunks), ""
+    for chunk in rest:
+        head += chunk
+        if len(head.lstrip(_PADDING)) >= 1024 or len(head) > MAX_ENTRY_CHARS:
+            break
+    start = head.lstrip(_PADDING)
+    if _SPANS_LINES.match(start):
+        return _values(chain([start], rest), line=1 + head.count("\n", 0, len(head) - len(start)))
+    return _lines(chain([head], rest))
+
+
+class _Buffer:
+    def __init__(self, line: int) -> None:
+        self._line, self._chars = line, 0
+        self._parts: list[str] = []
+
+    def add(self, text: str) -> None:
+        self._chars += len(text)
+        if self._chars <= MAX_ENTRY_CHARS:
+            self._parts.append(text)
+
+    def take(self, next_line: int) -> Iterator[Piece]:
+        """What was added, unless that is blank."""
+        if self._chars > MAX_ENTRY_CHARS:
+            yield Piece(self._line, None)
+        elif text := "".join(self._parts).strip(_PADDING).removesuffix(","):
+            yield Piece(self._line, text)
+        self._line, self._chars, self._parts = next_line, 0, []
+
+
+def _lines(chunks: Iterable[str]) -> Iterator[Piece]:
+    buffer, line = _Buffer(1), 1
+    for chunk in chunks:
+        *ended, unfinished = chunk.split("\n")
+        for text in ended:
+            buffer.add(text)
+            line += 1
+            yield from buffer.take(line)
+        buffer.add(unfinished)
+    yield from buffer.take(line)
+
+
+def _values(chunks: Iterable[str], line: int) -> Iterator[Piece]:
+    """Brackets are only counted, so an entry with any other fault leaves its neighbours whole."""
+    buffer, depth, in_string, escaped = _Buffer(line), 0, False, False
+    for chunk in filter(None, chunks):
+        copied = 0
+        marks, escaped = _STRUCTURE.finditer(chunk, int(escaped and chunk[0] != "\n")), False
+        for found in marks:
+            mark = found[0]
+            if mark == "\n":
+                line, in_string = line + 1, False  # No string holds one: a quote is missing.
+            if mark[0] == "\\":
+                escaped = mark == "\\" and found.end() == len(chunk)
+            elif mark == '"':
+                in_string = not in_string
+            elif in_string:
+                continue
+            elif mark == "{" or (mark == "[" and depth):
+                depth += 1
+            elif depth > 1 or (depth and mark not in "}]"):
+                depth -= mark in "}]"
+            else:  # An entry's closing bracket, or what stands between entries.
+                buffer.add(chunk[copied : found.end() if depth else found.start()])
+                copied, depth = found.end(), 0
+                yield from buffer.take(line)
+        buffer.add(chunk[copied:])
+    yield from buffer.take(line)

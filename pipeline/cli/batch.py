@@ -1,0 +1,95 @@
+"""`headrace batch`."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import anyio
+import click
+
+from ..batch.entries import entries_in
+from ..batch.output import open_output
+from ..batch.plan import Plan
+from ..batch.runner import Runner
+from .common import leaves_of
+from .inputs import name_of
+from .session import CannotStart, Session, note, note_missing_stages, run_connected, tenant_flags
+
+_REDRAW_S = 0.25
+_LOG_LINE_S = 30.0
+
+
+@click.command()
+@click.argument("file", metavar="IN.jsonl", type=click.File("rb"))
+@click.option("-o", "--output", metavar="OUT.jsonl", type=click.Path(path_type=Path), required=True, help="Replies.")
+@click.option("--concurrency", type=click.IntRange(1, 10_000), default=256, help="Lines in flight. Default: 256.")
+@click.option("--retries", type=click.IntRange(0, 100), default=2, help="Of a retryable failure. Default: 2.")
+@click.option("--any-model", is_flag=True, help="Ignore the lines' `model`, for a file made for another service.")
+@tenant_flags
+def batch(file: BinaryIO, output: Path, concurrency: int, retries: int, any_model: bool, **flags: Any) -> None:
+    """Run a file of requests: OpenAI's batch lines, or bare bodies.
+
+    If it is interrupted or some lines fail, run the same command again. Exits with 1 if any line has an error.
+    """
+    if str(output) == "-":
+        raise CannotStart("the output must be a file, so that a second run can go on from it")
+
+    async def main(session: Session) -> None:
+        with open_output(output, plan) as written:
+            if written.set_aside:
+                note(f"{written.set_aside} earlier replies match no line of this input; see {written.aside_path}")
+            if kept := plan.answered:
+                note(f"going on from {output}, which has {kept} of {plan.total} replies")
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(note_missing_stages, session.client)
+                tasks.start_soon(_show_progress, plan)
+                await Runner(session.client, plan, written, concurrency=concurrency, retries=retries).run()
+                tasks.cancel_scope.cancel()
+
+    with closing(Plan()) as plan:
+        try:
+            plan.load(entries_in(file, any_model=any_model))
+            if not plan.total:
+                raise CannotStart(f"{name_of(file)} holds no requests")
+            run_connected(flags, main)
+        except click.Abort:
+            note(f"interrupted at {_tally(plan)}; run the same command to go on")
+            raise
+        except (OSError, sqlite3.OperationalError, ExceptionGroup) as error:
+            _explain_file_trouble(error, output)
+            raise
+        if error_line := plan.first_error():
+            first = f"the first is on line {error_line['line']}: {error_line['message']}"
+            raise click.ClickException(f"{_tally(plan)}, in {output}; {first}")
+        note(f"{_tally(plan)}, in {output}")
+
+
+def _tally(plan: Plan) -> str:
+    return f"{plan.answered} of {plan.total} answered, {plan.failed} failed"
+
+
+def _explain_file_trouble(error: Exception, output: Path) -> None:
+    match next(leaves_of(error)):
+        case OSError() as cause:
+            raise CannotStart(f"cannot write {output}: {cause.strerror}") from None
+        case sqlite3.OperationalError():
+            raise CannotStart("cannot keep the batch in a temporary file; point TMPDIR at a folder with room") from None
+
+
+async def _show_progress(plan: Plan) -> None:
+    """A bar on a terminal, and an occasional line in a log."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+    console = Console(stderr=True)
+    while not console.is_terminal:
+        await anyio.sleep(_LOG_LINE_S)
+        note(_tally(plan))
+    columns = (BarColumn(), MofNCompleteColumn(), "{task.description}", TimeElapsedColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+        bar = progress.add_task("", total=plan.total, completed=plan.answered + plan.failed)
+        while True:
+            progress.update(bar, completed=plan.answered + plan.failed, description=f"{plan.failed} failed")
+            progress.refresh()
+            await anyio.sleep(_REDRAW_S)
