@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ..schemas.tokens import Claim, Cleared, End, LogRecord, ReasoningEnded, Release, Tokens, Transition
+from ..schemas.tokens import Claim, Cleared, End, LogRecord, ReasoningEnded, Release, Tokens
 
 # A batch dies together, so a death in company only raises suspicion. One death alone may still be bad luck.
 DEATHS_TO_SUSPECT = 2
@@ -13,8 +13,8 @@ LONE_DEATHS_TO_CONDEMN = 2
 @dataclass
 class History:
     tokens: list[int] = field(default_factory=list)
-    unannounced: list[Transition] = field(default_factory=list)
-    """Transitions whose public record the last owner did not live to write."""
+    transitions: int = 0
+    """How many ends of reasoning have their public record."""
     last_claim: Claim | None = None
     abandoned: bool = False
     """Whether the last claim was never released."""
@@ -49,9 +49,8 @@ def read_history(records: Iterable[LogRecord], stage: str) -> History:
                 history.deaths, history.lone_deaths, alone = 1, 0, False
             case Tokens():
                 history.tokens += record.ids
-                history.unannounced += record.transitions or ()
             case ReasoningEnded():
-                del history.unannounced[:1]
+                history.transitions += 1
             case End():
                 history.end = record
     return history

@@ -61,28 +61,23 @@ class Cleared(Record):
     owner: str
 
 
-class Transition(Value):
-    reasoning_tokens: int
-    cause: str
-
-
 class Tokens(Record):
     type: Literal["tokens"] = "tokens"
     run: str
     owner: str
     ids: tuple[int, ...]
     logprobs: tuple[TokenLogprobs, ...] | None = None
-    transitions: tuple[Transition, ...] | None = None
-    """Each also gets a public record. They are named here, so that a successor writes any that are missing."""
     cached_tokens: int | None = None
 
 
-class ReasoningEnded(Transition, Record):
+class ReasoningEnded(Record):
     """The one public record."""
 
     type: Literal["reasoning_end"] = "reasoning_end"
     run: str
     owner: str
+    reasoning_tokens: int
+    cause: str
 
 
 class End(Record):

@@ -156,7 +156,7 @@ class DecodeWorker(ItemWorker):
         try:
             await writer.append(Claim(run=run, owner=owner, stage="decode", item=delivery.seq, alone=alone))
             claimed = True
-            await writer.announce(history.unannounced)
+            writer.announced = history.transitions
             if history.last_claim:
                 TAKEOVERS.labels("death" if history.abandoned else "handover").inc()
                 log.info("resumed after %d tokens", len(history.tokens))

@@ -7,7 +7,8 @@ from typing import Literal
 import anyio
 
 from ...schemas.errors import Failure
-from ...schemas.tokens import End, LogRecord, ReasoningEnded, TokenLogprobs, Tokens, Transition, parse_record
+from ...schemas.events import ReasoningEnd
+from ...schemas.tokens import End, LogRecord, ReasoningEnded, TokenLogprobs, Tokens, parse_record
 from ...schemas.work import Ticket
 from ...stages.decode.engine import Update
 from ..broker.stream import Conflict, Stream
@@ -28,8 +29,7 @@ class TokenWriter:
         self._interval_s = interval_s if ticket.stream else lambda: _UNSTREAMED_INTERVAL_S
         self._ids: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
-        self._transitions: list[tuple[int, Transition]] = []
-        self._taken = 0
+        self._transitions: list[ReasoningEnd] = []
         self._news = anyio.Event()
         self._wants_any_token = False
         self._written_at = 0.0
@@ -37,6 +37,8 @@ class TokenWriter:
         self._failure: Failure | None = None
         self.cached_tokens = 0
         self.written = 0
+        self.announced = 0
+        """How many of the request's transitions the log has, from any owner."""
         self.interrupted = False
 
     @property
@@ -46,11 +48,7 @@ class TokenWriter:
     def take(self, update: Update) -> None:
         self._ids += update.tokens
         self._logprobs += update.logprobs or ()
-        self._taken += len(update.tokens)
-        for each in update.transitions:
-            self._transitions.append(
-                (self._taken, Transition(reasoning_tokens=each.reasoning_tokens, cause=each.cause))
-            )
+        self._transitions += update.transitions
         self.cached_tokens = update.cached_tokens
         self._failure = update.failure
         self._reason = "error" if update.failure else update.finish
@@ -70,17 +68,17 @@ class TokenWriter:
 
     async def flush(self) -> bool:
         """Write the waiting tokens, and the end if that has come. Says whether it had."""
-        while self._ids:
-            await self._write_tokens()
-            if not self.finished:
-                return False
-        if self._reason:
-            await self.append(End(run=self._ticket.run, reason=self._reason, failure=self._failure, decoded=True))
-        return self.finished
-
-    async def announce(self, transitions: list[Transition]) -> None:
+        # What comes during these writes waits for the next, so that no record stands before its cause.
+        tokens, transitions, reason = len(self._ids), self._transitions[self.announced :], self._reason
+        while tokens:
+            tokens -= await self._write_tokens(min(tokens, _TOKENS_WITH_LOGPROBS if self._logprobs else _TOKENS))
         for each in transitions:
-            await self.append(ReasoningEnded(run=self._ticket.run, owner=self._owner, **each.model_dump()))
+            said = {"reasoning_tokens": each.reasoning_tokens, "cause": each.cause}
+            await self.append(ReasoningEnded(run=self._ticket.run, owner=self._owner, **said))
+            self.announced += 1
+        if reason:
+            await self.append(End(run=self._ticket.run, reason=reason, failure=self._failure, decoded=True))
+        return reason is not None
 
     async def append(self, record: LogRecord) -> None:
         self._last = await self._log.append(self._subject, record.encode(), after=self._last)
@@ -90,19 +88,14 @@ class TokenWriter:
         if tail is None or tail.seq != self._last:
             raise Conflict(tail)
 
-    async def _write_tokens(self) -> None:
-        limit = _TOKENS_WITH_LOGPROBS if self._logprobs else _TOKENS
-        ids, logprobs = self._ids[:limit], self._logprobs[:limit]
-        del self._ids[:limit], self._logprobs[:limit]
-        # A transition goes in the record that holds its cause: a successor does not report it again.
-        transitions = [each for at, each in self._transitions if at <= self.written + len(ids)]
-        del self._transitions[: len(transitions)]
+    async def _write_tokens(self, count: int) -> int:
+        ids, logprobs = self._ids[:count], self._logprobs[:count]
+        del self._ids[:count], self._logprobs[:count]
         record = Tokens(
             run=self._ticket.run,
             owner=self._owner,
             ids=tuple(ids),
             logprobs=tuple(logprobs) or None,
-            transitions=tuple(transitions) or None,
             cached_tokens=None if self.written else self.cached_tokens,
         )
         now = time.monotonic()
@@ -112,7 +105,7 @@ class TokenWriter:
         await self.append(record)
         self.written += len(ids)
         GENERATED_TOKENS.inc(len(ids))
-        await self.announce(transitions)
+        return count
 
     async def _sleep(self, seconds: float, *, any_token: bool) -> None:
         if seconds > 0 and not (self.finished or self.interrupted):

@@ -91,7 +91,10 @@ class Engine:
         return Load(len(scheduler.running), len(scheduler.waiting), pool.total - pool.free, pool.total)
 
     def add(self, key: str, job: Job, tokens: Sequence[int] = ()) -> None:
-        """`tokens` is the output that an earlier owner logged. It is not reported again, nor its transitions."""
+        """`tokens` is the output that an earlier owner logged. It is not reported again.
+
+        Its transitions are, since that owner may not have lived to announce them.
+        """
         if key in self._generations or key in self._updates:
             raise ValueError(f"the engine already has the key {key!r}")
         try:
@@ -99,8 +102,10 @@ class Engine:
         except Exception as error:  # noqa: BLE001 - A request's content ends that request only.
             self._updates[key] = Update(key, failure=_explain(key, error))
             return
+        if tokens and (transitions := generation.guide.take_transitions()):
+            self._update(generation).transitions = transitions
         if finish := generation.guide.finish:
-            self._updates[key] = Update(key, logprobs=[] if generation.scored else None, finish=finish)
+            self._update(generation).finish = finish
             return
         self._generations[key] = generation
         self._scheduler.add(generation)
@@ -138,8 +143,6 @@ class Engine:
         for token in tokens:
             guide.advance(token)
             generation.tokens.append(token)
-        if tokens:
-            guide.take_transitions()
         if self._options.drafts:
             generation.drafter = Drafter(pieces, generation.tokens, len(job.prompt) + job.sampling.max_tokens)
         generation.mask_credit_s = self._options.mask_budget_s + self._options.mask_token_s * len(tokens)

@@ -7,24 +7,9 @@ from headrace.stages.decode.engine import Engine
 from headrace.stages.decode.model import ModelOptions, load_model
 from support import ROOT, SMOL
 from support.families import FAMILIES, Deployment
-from support.recite import build_reciter
+from support.recite import CALLS, build_reciter
 from support.scripted import drain
 from support.turns import matchers, prepare, read, schema_format, tool
-
-_HERMES = '<tool_call>\n{"name": "sky", "arguments": {"at": "Oslo"}}\n</tool_call><|im_end|>'
-CALLS = {
-    "qwen3": "<think>\nAsk.\n</think>\n\n" + _HERMES,
-    "openai_gptoss": (
-        "<|channel|>analysis<|message|>Ask.<|end|><|start|>assistant<|channel|>commentary to=functions.sky "
-        '<|constrain|>json<|message|>{"at": "Oslo"}<|call|>'
-    ),
-    "kimi_k3": (
-        "Ask.<|close|>think<|sep|><|open|>response<|sep|><|close|>response<|sep|><|open|>tools<|sep|>"
-        '<|open|>call tool="sky" index="1"<|sep|><|open|>argument key="at" type="string"<|sep|>Oslo'
-        "<|close|>argument<|sep|><|close|>call<|sep|><|close|>tools<|sep|><|close|>message<|sep|><|end_of_msg|>"
-    ),
-    "olmo3": "Ask.</think>\n\n" + _HERMES,
-}
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections import Counter
 from dataclasses import replace
 
 from support.scripted import CostFreeModel
@@ -72,10 +73,11 @@ def stop_logging_at_the_cut():
     """A request whose id ends in `-N` gets N tokens into its log and no more, so a kill finds it exactly there."""
     from headrace.pipeline.workers.token_writer import TokenWriter
 
-    take = TokenWriter.take
+    take, taken = TokenWriter.take, Counter()
 
     def take_up_to_the_cut(self, update):
-        room = int(self._ticket.id.rpartition("-")[2]) - self._taken
+        room = int(self._ticket.id.rpartition("-")[2]) - taken[self]
+        taken[self] += len(update.tokens)
         if room > 0:
             transitions = update.transitions if len(update.tokens) <= room else []
             take(self, replace(update, tokens=update.tokens[:room], transitions=transitions, finish=None))

@@ -10,6 +10,22 @@ _MAX_STEPS = 600
 _MARGIN = 2.0  # In logits: far more than 16-bit weights can shift.
 _IGNORED = -100
 
+# What each family writes to call sky(at="Oslo").
+_HERMES = '<tool_call>\n{"name": "sky", "arguments": {"at": "Oslo"}}\n</tool_call><|im_end|>'
+CALLS = {
+    "qwen3": "<think>\nAsk.\n</think>\n\n" + _HERMES,
+    "openai_gptoss": (
+        "<|channel|>analysis<|message|>Ask.<|end|><|start|>assistant<|channel|>commentary to=functions.sky "
+        '<|constrain|>json<|message|>{"at": "Oslo"}<|call|>'
+    ),
+    "kimi_k3": (
+        "Ask.<|close|>think<|sep|><|open|>response<|sep|><|close|>response<|sep|><|open|>tools<|sep|>"
+        '<|open|>call tool="sky" index="1"<|sep|><|open|>argument key="at" type="string"<|sep|>Oslo'
+        "<|close|>argument<|sep|><|close|>call<|sep|><|close|>tools<|sep|><|close|>message<|sep|><|end_of_msg|>"
+    ),
+    "olmo3": "Ask.</think>\n\n" + _HERMES,
+}
+
 
 def build_reciter(folder, family, lessons):
     """Write a checkpoint into `folder` that answers each request body in `lessons` with its transcript.

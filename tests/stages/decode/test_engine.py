@@ -169,14 +169,10 @@ def test_resuming_at_any_token_gives_the_unbroken_run(rig, backend, sampling):
         for cut in cuts:
             engine.add(str(cut), job, whole.tokens[:cut])
         rests = drain(engine)
-    logged, reported = Guide(job, rig.dialect, rig.open), []
     for cut in cuts:
         rest = rests[str(cut)]
         assert (rest.tokens, rest.logprobs, rest.finish) == (whole.tokens[cut:], whole.logprobs[cut:], "stop")
-        assert reported + rest.transitions == whole.transitions
-        if rest.tokens:
-            logged.advance(rest.tokens[0])
-            reported += logged.take_transitions()
+        assert rest.transitions == whole.transitions
 
 
 @pytest.mark.parametrize("backend", GRAMMARS)

@@ -1,0 +1,266 @@
+"""Requests under random faults, judged from outside.
+
+    python bench/chaos.py                   2,000 requests under 50 faults; exits 1 on any violation
+    python bench/chaos.py --no-fencing      the same with the fences removed; exits 1 if the checker finds nothing
+    python bench/chaos.py --memory          20,000 requests without faults, and each stage's memory along the way
+
+Two of each stage run on a model that waits 5 ms a step and whose text depends on the request alone, so a run
+without faults says what every answer must be. The seed fixes the requests and the faults, though not their timing.
+"""
+
+import argparse
+import json
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import _paths  # noqa: F401
+import anyio
+import nats.errors
+import nats.js.api
+import psutil
+from checker import Evidence, violations
+
+from support import faults
+from support.broker import Broker
+from support.cluster import STAGES, Cluster
+from support.proxy import relay_to
+from support.tiny import build_checkpoint
+from support.wire import wire_to
+
+LEASE_S = 2
+SECONDS_A_FAULT = 2.0
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "word": {"type": "string", "maxLength": 60},
+        "tags": {"type": "array", "items": {"enum": ["a", "é"]}, "maxItems": 2},
+    },
+    "required": ["word", "tags"],
+    "additionalProperties": False,
+}
+
+
+def make_bodies(rng, count):
+    constraints = [None, None, {"json": SCHEMA}, {"json": SCHEMA}, {"regex": "[a-z]{40,90}!"}]
+    bodies = {}
+    for number in range(count):
+        constraint = {"grammar": "root ::= missing"} if rng.random() < 0.02 else rng.choice(constraints)
+        body = {
+            "prompt": "x" * rng.randint(1, 200),
+            "max_tokens": rng.randint(100, 300),
+            "priority": rng.randint(-1, 1),
+        }
+        body |= rng.choice([{"temperature": 0}, {"temperature": 1, "seed": number}])
+        bodies[f"r{number}"] = json.dumps(body | ({"structured_outputs": constraint} if constraint else {})).encode()
+    return bodies
+
+
+def tenant_of(id):
+    return f"tenant{int(id[1:]) % 3}"
+
+
+def id_of(message):
+    return message.subject.rpartition(".")[2]
+
+
+async def replay(wire, log):
+    """Everything in a public stream, by id."""
+    jetstream, found = wire.client.jetstream(timeout=30), Evidence().replayed
+    count = (await jetstream.stream_info(f"{wire.prefix}_{log}".upper())).state.messages
+    everything = await jetstream.subscribe(f"{wire.prefix}.log.{log}.>", ordered_consumer=True)
+    for _ in range(count):
+        message = await everything.next_msg(60)
+        found[id_of(message)].append(json.loads(message.data))
+    await everything.unsubscribe()
+    return found
+
+
+async def results_so_far(wire):
+    return (await wire.client.jetstream(timeout=30).stream_info(f"{wire.prefix.upper()}_RESULTS")).state.messages
+
+
+async def run_without_faults(wire, bodies, on_progress=lambda done: None):
+    ids, sent = list(bodies), 0
+    while (done := await results_so_far(wire)) < len(ids):
+        on_progress(done)
+        for id in ids[sent : done + 300]:
+            await wire.submit(bodies[id], id, tenant_of(id))
+            sent += 1
+        await anyio.sleep(0.1)
+
+
+async def consume_results(wire, evidence, online):
+    config = nats.js.api.ConsumerConfig(ack_wait=5)
+    consumer = await wire.client.jetstream().pull_subscribe(f"{wire.prefix}.log.results.>", "checker", config=config)
+    while True:
+        with suppress(TimeoutError, nats.errors.Error):
+            for message in await consumer.fetch(100, timeout=1) if online() else ():
+                evidence.consumed_results[id_of(message)].append(json.loads(message.data))
+                await message.ack()
+        await anyio.sleep(0.1)
+
+
+class Saboteur:
+    """Holds two of each stage, each behind a relay that can be cut."""
+
+    def __init__(self, broker, cluster, prepare):
+        self._broker, self._cluster, self._prepare = broker, cluster, prepare
+        self._seats, self._one_broker_fault = [], anyio.Lock()
+        self.inflicted = Counter()
+
+    async def seat_stages(self, stack):
+        for name in STAGES * 2:
+            seat = {"name": name, "relay": await stack.enter_async_context(relay_to(self._broker.url)), "busy": False}
+            self._seats.append(seat)
+            await self._fill(seat)
+
+    async def inflict(self, kind, seat_number, seconds):
+        seat = self._seats[seat_number]
+        while seat["busy"]:  # noqa: ASYNC110
+            await anyio.sleep(0.1)
+        seat["busy"] = True
+        self.inflicted[kind if kind == "broker" else f"{kind} {seat['name']}"] += 1
+        if kind == "broker":
+            async with self._one_broker_fault:
+                self._broker.kill()
+                await anyio.sleep(seconds / 4)
+                await anyio.to_thread.run_sync(self._broker.start)
+        elif kind == "cut":
+            seat["relay"].cut()
+            await anyio.sleep(seconds)
+            seat["relay"].mend()
+        elif kind == "freeze":
+            seat["stage"].send(signal.SIGSTOP)
+            await anyio.sleep(seconds)
+            seat["stage"].send(signal.SIGCONT)
+        else:
+            seat["stage"].send(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+            await anyio.to_thread.run_sync(seat["stage"].wait)
+            await self._fill(seat)
+        seat["busy"] = False
+
+    def dead_unharmed(self):
+        return [seat["name"] for seat in self._seats if not seat["stage"].alive]
+
+    async def _fill(self, seat):
+        seat["stage"] = self._cluster.launch(seat["name"], nats_url=seat["relay"].url, prepare=self._prepare)
+        await anyio.to_thread.run_sync(seat["stage"].wait_ready)
+
+
+async def run_with_faults(broker, cluster, evidence, bodies, options):
+    rng = random.Random(options.seed)
+    duration_s = options.faults * SECONDS_A_FAULT
+    saboteur = Saboteur(broker, cluster, faults.remove_fences if options.no_fencing else None)
+    # Decode and detokenize hold requests the longest, so they are harmed the most.
+    seat_weights = [1, 1, 4, 3] * 2
+    kinds = rng.choices(["kill", "freeze", "cut", "term", "broker"], [6, 6, 3, 2, 2], k=options.faults)
+    plan = [(kind, rng.choices(range(8), seat_weights)[0], rng.uniform(0.5, 2.5) * LEASE_S) for kind in kinds]
+    evidence.cancelled = set(rng.sample(sorted(bodies), len(bodies) // 50))
+
+    async def hear(message):
+        evidence.heard[id_of(message)].append(json.loads(message.data))
+
+    async def submit_all():
+        for number, id in enumerate(bodies):
+            await anyio.sleep_until(started + duration_s * number / len(bodies))
+            await wire.submit(bodies[id], id, tenant_of(id))
+            evidence.bodies[id] = bodies[id]
+            if id in evidence.cancelled:
+                load.start_soon(cancel_soon, id)
+
+    async def cancel_soon(id):
+        await anyio.sleep(0.4)
+        await wire.cancel(id, tenant_of(id))
+
+    async with AsyncExitStack() as stack:
+        await saboteur.seat_stages(stack)
+        wire = await stack.enter_async_context(wire_to(cluster))
+        await wire.client.subscribe(f"{wire.prefix}.out.>", cb=hear)
+        started = anyio.current_time()
+        async with anyio.create_task_group() as watchers:
+            watchers.start_soon(
+                consume_results, wire, evidence, lambda: not 0.3 < (anyio.current_time() - started) / duration_s < 0.7
+            )
+            async with anyio.create_task_group() as load:
+                load.start_soon(submit_all)
+                for fault in plan:
+                    await anyio.sleep(SECONDS_A_FAULT)
+                    load.start_soon(saboteur.inflict, *fault)
+            with anyio.move_on_after(90):
+                while sum(map(bool, evidence.consumed_results.values())) < len(bodies):  # noqa: ASYNC110
+                    await anyio.sleep(0.2)
+            await anyio.sleep(3 * LEASE_S)  # Time for a second ending, if one is coming.
+            watchers.cancel_scope.cancel()
+        evidence.replayed, evidence.stored_results = await replay(wire, "out"), await replay(wire, "results")
+        records = [record for log in (await replay(wire, "tokens")).values() for record in log]
+        claims = Counter(
+            record["run"] for record in records if record["type"] == "claim" and record["stage"] == "decode"
+        )
+        assert not saboteur.dead_unharmed(), saboteur.dead_unharmed()
+    print("faults:", dict(sorted(saboteur.inflicted.items())))
+    print("requests that changed decode workers:", sum(count > 1 for count in claims.values()))
+
+
+async def chaos(broker, model, options):
+    bodies, evidence = make_bodies(random.Random(options.seed), options.requests), Evidence()
+    settings = {"lease": LEASE_S, "storage_size": "4GiB", "nats_wait": 60, "log_level": "error"}
+    with Cluster(broker.url, model, load_model=faults.instant_model, **settings) as calm:
+        calm.start_all()
+        async with wire_to(calm) as wire:
+            await run_without_faults(wire, bodies)
+            results = await replay(wire, "results")
+            evidence.unbroken_text = {id: result["message"]["content"] or "" for id, (result,) in results.items()}
+    with Cluster(broker.url, model, load_model=faults.paced_model, **settings) as cluster:
+        await run_with_faults(broker, cluster, evidence, bodies, options)
+    firsts = [results[0] for results in evidence.stored_results.values() if results]
+    print("endings:", dict(Counter(each.get("error", {}).get("code", each["finish_reason"]) for each in firsts)))
+    stored, heard = (sum(map(len, events.values())) for events in (evidence.replayed, evidence.heard))
+    print(f"events: {stored} stored, {heard} heard live")
+    found = Counter(kind for kind, _ in violations(evidence))
+    print("violations:", dict(found) or "none")
+    return bool(found) != options.no_fencing
+
+
+async def memory(broker, model, options):
+    bodies = make_bodies(random.Random(options.seed), 10 * options.requests)
+    with Cluster(broker.url, model, load_model=faults.instant_model, storage_size="8GiB", log_level="error") as cluster:
+        processes = {name: psutil.Process(stage.pid) for name, stage in cluster.start_all().items()}
+        processes["nats-server"] = psutil.Process(broker.process.pid)
+        marks, started = [options.requests * share for share in (1, 2, 5, 10)], time.monotonic()
+
+        def report(done):
+            if marks and done >= marks[0]:
+                sizes = ", ".join(f"{name} {each.memory_info().rss / 1e6:.0f}" for name, each in processes.items())
+                print(f"after {marks.pop(0):>6} requests, {time.monotonic() - started:.0f} s, resident MB: {sizes}")
+
+        async with wire_to(cluster) as wire:
+            await run_without_faults(wire, bodies, report)
+            report(len(bodies))
+            print(
+                "stored bytes a request:",
+                {kind: use["bytes"] // len(bodies) for kind, use in (await wire.control("status"))["storage"].items()},
+            )
+    return False
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-fencing", action="store_true")
+    parser.add_argument("--memory", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, Broker(Path(folder) / "broker") as broker:
+        model = build_checkpoint(Path(folder) / "model").folder
+        return anyio.run(memory if options.memory else chaos, broker, model, options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
