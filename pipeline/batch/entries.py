@@ -105,13 +105,13 @@ def _request(fields: dict[str, Any]) -> tuple[Endpoint | None, dict[str, Any]]:
         return None, {name: value for name, value in fields.items() if name != "custom_id"}
     if unknown := [name for name in fields if name not in _ENVELOPE]:
         raise invalid_request(f"Unknown field `{unknown[0]}`. A request's fields go inside `body`.", unknown[0])
-    if str(fields.get("method") or "POST").upper() != "POST":
+    if str(fields.get("method") or "POST").strip().upper() != "POST":
         raise invalid_request("`method` must be POST.", "method")
     if not isinstance(body := fields.get("body"), dict):
         raise invalid_request("`body` must be an object.", "body")
     if not (url := fields.get("url")):
         return None, body
-    path = "/" + str(url).strip("/")
+    path = "/" + str(url).strip("/ ")
     if endpoint := next((endpoint for ending, endpoint in _ENDPOINTS.items() if path.endswith(ending)), None):
         return endpoint, body
     raise invalid_request("`url` must be /v1/chat/completions or /v1/completions.", "url")

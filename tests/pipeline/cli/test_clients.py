@@ -171,7 +171,7 @@ def test_tail_follows_an_id_or_a_tenant(cluster, client):
     assert run(cluster, "tail", "first").out == f"{ESCAPE}\n"
     assert json.loads(run(cluster, "tail", "first", "--results").out)["message"]["content"] == ESCAPE
     with started(cluster, *HEADRACE, "tail", "--replay") as process:
-        client.ask(b"", id="second")
+        client.submit(b"", id="second")
         lines = []
         while not (line := process.stdout.readline()).startswith("second 0 error invalid_request"):
             assert line.startswith("first ")
