@@ -97,7 +97,7 @@ class Settings(BrokerSettings):
 
     log_level: Literal["debug", "info", "warning", "error"] = _flag("info", "The least severe message to log.")
     log_format: Literal["text", "json"] = _flag("text", "One line a message, either way.")
-    metrics_port: Port | None = _flag(None, "Serve this stage's Prometheus metrics on a port of its own.")
+    metrics_port: Port | None = _flag(None, "A port for this stage's own Prometheus metrics and /health.")
 
     @property
     def model_name(self) -> str:

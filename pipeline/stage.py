@@ -9,13 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
-from prometheus_client import start_http_server
 
 from ..schemas.errors import SetupError
 from .broker.layout import Streams
 from .broker.link import Unavailable, connect
 from .broker.timers import Timers
 from .deployment import check_record, join
+from .health import serve_health_and_metrics
 from .ledger import Ledger
 from .startup import Startup
 from .telemetry import HELD, export_for
@@ -70,6 +70,7 @@ async def serve_stage(
     export_for(stage)
     spans = Spans(stage)
     worker: Worker | None = None
+    ready = anyio.Event()
 
     async def work(streams: Streams) -> None:
         nonlocal worker
@@ -81,6 +82,7 @@ async def serve_stage(
         with suppress(Unavailable):
             await streams.link.flush()
         gc.freeze()  # What start-up made is here to stay, and walking it would stall every collection.
+        ready.set()
         on_ready(detail)
         while not streams.link.closed.is_set():
             with anyio.move_on_after(_RECORD_CHECK_INTERVAL_S):
@@ -88,8 +90,11 @@ async def serve_stage(
                 await streams.link.closed.wait()
         raise SetupError("the broker closed the connection for good; check its log and our credentials")
 
+    def is_ready() -> bool:
+        return ready.is_set() and link.connected and not stop.is_set()
+
     if settings.metrics_port is not None:
-        _serve_metrics(settings.host, settings.metrics_port)
+        serve_health_and_metrics(settings.host, settings.metrics_port, is_ready)
     async with (
         connect(settings.access, settings.subjects, name=name, wait_s=settings.nats_wait) as link,
         anyio.create_task_group() as tasks,
@@ -115,10 +120,3 @@ async def _context(name: str, startup: Startup, streams: Streams, spans: Spans) 
         name=name,
         timeout_limit_s=startup.settings.timeout_limit_s(min(events_s, log_s)),
     )
-
-
-def _serve_metrics(host: str, port: int) -> None:
-    try:
-        start_http_server(port, host)
-    except OSError as error:
-        raise SetupError(f"cannot listen on {host}:{port} ({error.strerror}); choose another --metrics-port") from None
