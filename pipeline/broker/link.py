@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import json
 import logging
+import re
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
@@ -25,6 +27,7 @@ T = TypeVar("T")
 REQUEST_TIMEOUT_S = 3.0
 # JetStream is starting, has no leader yet, or is offline: the same call may work in a moment.
 _PASSING_API_ERRORS = frozenset({10004, 10008, 10009, 10118, 10119})
+_INBOX = re.compile(r"(?=.{1,256}$)[\w-]+(\.[\w#/+=-]+)*", re.ASCII)
 
 
 class Unavailable(Exception):
@@ -91,6 +94,10 @@ class Link:
 
     def new_inbox(self) -> str:
         return self._client.new_inbox()
+
+    def may_answer(self, question: Msg) -> bool:
+        """The broker checks no reply subject, so an asker could have us write to a stream or call JetStream's API."""
+        return _INBOX.fullmatch(question.reply) is not None and question.reply.split(".")[0] != self.subjects.prefix
 
     async def publish(
         self, subject: str, data: bytes = b"", *, reply: str = "", headers: dict[str, str] | None = None
@@ -244,7 +251,9 @@ def _is_refusal(error: Exception | None) -> bool:
 
 def _why(error: Exception | None) -> str:
     # Our own words, because the library's may quote a URL with its password.
-    if "certificate" in str(error).lower():
+    if isinstance(error, nats.errors.SecureConnWantedError):
+        return "it does not offer TLS"
+    if isinstance(error, ssl.SSLError) or "certificate" in str(error).lower():
         return "the TLS certificate was not accepted"
     if _is_refusal(error):
         return "the credentials were refused"

@@ -47,10 +47,12 @@ async def serve_checks(
 
     async def receive(message: Msg) -> None:
         nonlocal in_flight
+        if not link.may_answer(message):
+            return
         if in_flight >= _MAX_IN_FLIGHT:
             busy = failure("overloaded", "admission", "Too many checks are running. Try again.")
             await _reply(link, message, CheckAnswer(ok=False, error=busy))
-        elif message.reply:
+        else:
             in_flight += 1
             tasks.start_soon(answer, message)
 
@@ -83,5 +85,4 @@ async def constraint_asked_about(streams: Streams, question: bytes) -> Constrain
 
 
 async def _reply(link: Link, message: Msg, answer: CheckAnswer) -> None:
-    if message.reply:
-        await link.publish(message.reply, answer.encode())
+    await link.publish(message.reply, answer.encode())

@@ -126,12 +126,12 @@ class Control:
         self._replies -= set(message.data.decode().split(" "))
 
     async def _on_metrics(self, message: Msg) -> None:
-        if message.reply:
+        if self._link.may_answer(message):
             headers = {"Headrace-Worker": self._worker.context.name, "Headrace-Stage": self._stage}
             await self._link.publish(message.reply, generate_latest(), headers=headers)
 
     async def _on_status(self, message: Msg) -> None:
-        if message.reply and len(self._replies) < _MAX_WAITING:
+        if self._link.may_answer(message) and len(self._replies) < _MAX_WAITING:
             self._replies.add(message.reply)
             self._asked.set()
 
@@ -143,5 +143,5 @@ class Control:
                 case dict(body) if body.keys() <= {"include_dp"} and isinstance(body.get("include_dp"), bool | None):
                     include_dp = body.get("include_dp") is not False
                     answer = {"world_size": self._worker.startup.topology.world_size(include_dp=include_dp)}
-        if message.reply:
+        if self._link.may_answer(message):
             await self._link.publish(message.reply, json.dumps(answer).encode())
