@@ -3,7 +3,9 @@
 import logging
 from contextlib import suppress
 
-from ..schemas.base import FORMAT_VERSION
+from pydantic import ValidationError
+
+from ..schemas.base import FORMAT_VERSION, Record
 from ..schemas.errors import SetupError
 from ..schemas.status import Deployment
 from .broker.layout import Streams
@@ -30,25 +32,31 @@ async def join(streams: Streams, startup: Startup) -> None:
         await streams.deployment.append(streams.link.subjects.of("deployment"), startup.deployment.encode(), after=0)
     await check_record(streams, startup)
     kept = {
-        "events_retention": await streams.retention_s("out"),
-        "results_retention": await streams.retention_s("results"),
+        "events_retention": (await streams.retention_s("out"), "s"),
+        "results_retention": (await streams.retention_s("results"), "s"),
+        "replicas": ((await streams.out.info())["config"]["num_replicas"], ""),
     }
-    for name, seconds in kept.items():
-        if name in settings.model_fields_set and abs(getattr(settings, name) - seconds) > 0.001:
-            log.warning("%s stays at the broker's %gs; `headrace init` changes it", flag(name), seconds)
+    for name, (value, unit) in kept.items():
+        if name in settings.model_fields_set and abs(getattr(settings, name) - value) > 0.001:
+            log.warning("%s stays at the broker's %g%s; `headrace init` changes it", flag(name), value, unit)
 
 
 async def check_record(streams: Streams, startup: Startup) -> None:
     stored = await streams.deployment.last(streams.link.subjects.of("deployment"))
     if stored is None:
         raise SetupError("the deployment's record is gone from the broker; run `headrace init`")
-    if difference := contradiction(Deployment.model_validate_json(stored.data), startup.deployment):
+    if difference := contradiction(stored.data, startup.deployment):
         raise SetupError(difference)
 
 
-def contradiction(recorded: Deployment, ours: Deployment) -> str | None:
-    if recorded.v > FORMAT_VERSION:
-        return f"the deployment is in format {recorded.v}, and this Headrace reads up to {FORMAT_VERSION}; upgrade it"
+def contradiction(record: bytes, ours: Deployment) -> str | None:
+    try:
+        # The version first, as a newer format may have other fields.
+        if (version := Record.model_validate_json(record).v) > FORMAT_VERSION:
+            return f"the deployment is in format {version}, and this Headrace reads up to {FORMAT_VERSION}; upgrade it"
+        recorded = Deployment.model_validate_json(record)
+    except ValidationError:
+        return "the deployment's record in the broker cannot be read; replace it by running `headrace init`"
     for name in Deployment.model_fields:
         if name != "v" and (theirs := getattr(recorded, name)) != (mine := getattr(ours, name)):
             return (

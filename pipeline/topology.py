@@ -1,6 +1,6 @@
 """The deployment's shape. This value is its one owner: ask it, and keep no copy."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from ..schemas.errors import SetupError
 
@@ -18,6 +18,9 @@ class Topology:
     """The rank whose pinned requests a decode worker takes."""
 
     def __post_init__(self) -> None:
+        for name, number in asdict(self).items():
+            if type(number) is not int and (number is not None or name not in ("engine_count", "rank")):
+                raise SetupError(f"{name} must be a whole number, not {number!r}")
         size = self.data_parallel_size
         for flag, value in (("--data-parallel-size", size), ("--tensor-parallel-size", self.tensor_parallel_size)):
             if not 1 <= value <= MAX_SIZE:
