@@ -17,7 +17,7 @@ from headrace.pipeline.broker.private import find_server
 from headrace.pipeline.cli.serving import STAGES
 from headrace.schemas.errors import SetupError
 from support.broker import any_port, wait_until
-from support.commands import descendants, run, running, survivors
+from support.installed import descendants, run, running, survivors
 from support.wire import wire_to
 
 PLUGIN = """
