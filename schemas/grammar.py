@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from .base import Value
+from .base import Record, Value
 
 ConstraintKind = Literal["json", "regex", "choice", "grammar", "structural_tag"]
 JsonLayout = Literal["spaced", "compact", "indented", "flexible"]
@@ -19,7 +19,7 @@ class Constraint(Value):
     """A tag that admission built. Its nodes that have a `param` are validated again on the finished message."""
 
 
-class Grammar(Value):
+class Grammar(Record):
     """A vetted source from which any decode worker can build a matcher."""
 
     backend: Literal["xgrammar", "llguidance"]
