@@ -16,8 +16,8 @@ import psutil
 
 from headrace import SyncClient
 from support.broker import Broker, wait_until
+from support.client_commands import HEADRACE, started
 from support.cluster import Cluster
-from support.commands import HEADRACE, started
 from support.faults import instant_model
 from support.tiny import build_checkpoint
 

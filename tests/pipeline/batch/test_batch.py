@@ -11,8 +11,8 @@ from openai.types.chat import ChatCompletion
 from headrace import SyncClient
 from headrace.pipeline.batch import runner
 from support.broker import wait_until
+from support.client_commands import HEADRACE, run, started
 from support.cluster import Cluster
-from support.commands import HEADRACE, run, started
 from support.faults import instant_model
 
 

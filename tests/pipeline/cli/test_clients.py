@@ -17,8 +17,8 @@ from headrace.pipeline.broker.layout import Streams
 from headrace.pipeline.broker.link import connect
 from headrace.pipeline.client import calls
 from headrace.schemas.subjects import Subjects
+from support.client_commands import HEADRACE, run, started
 from support.cluster import Cluster
-from support.commands import HEADRACE, run, started
 from support.families import FAMILIES
 from support.recite import build_reciter
 from support.turns import tool

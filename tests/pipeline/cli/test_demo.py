@@ -5,7 +5,7 @@ import subprocess
 import psutil
 
 from support.broker import any_port
-from support.commands import HEADRACE
+from support.client_commands import HEADRACE
 
 
 def test_the_demo_shows_its_three_parts_on_a_cluster_of_its_own_and_leaves_nothing(smol, tmp_path):
