@@ -1,0 +1,107 @@
+"""compose.yaml: in containers where a Docker engine answers, and as local processes everywhere."""
+
+import json
+import shutil
+import subprocess
+import tomllib
+from collections import Counter
+
+import httpx2
+import pytest
+
+from headrace.pipeline.cli.serving import STAGES
+from headrace.pipeline.client import Client
+from support import ROOT, SMOL
+from support.broker import any_port, docker_answers
+from support.compose import LocalCompose, compose_command, is_healthy, outside_environment, services, wait_healthy
+from support.http import CHAT, asking
+
+
+async def assert_serves(http_port, nats_port, model):
+    body = asking("Is water wet?", structured_outputs={"choice": ["yes", "no"]})
+    async with httpx2.AsyncClient(base_url=f"http://127.0.0.1:{http_port}", timeout=120, trust_env=False) as http:
+        assert (await http.get("/health")).status_code == 200
+        assert (await http.post(CHAT, json=body)).json()["choices"][0]["message"]["content"] in ("yes", "no")
+    async with Client(f"nats://127.0.0.1:{nats_port}", prefix="llm") as client:
+        status = await client.status()
+    assert status.model == model
+    assert Counter(worker.stage for worker in status.workers) == Counter([*STAGES, "decode"])
+
+
+@pytest.fixture
+def project(tmp_path):
+    """What an image is built from, away from any .env in the checkout."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+    admitted = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]
+    for name in (*admitted, ".dockerignore", "Dockerfile", "compose.yaml", "compose.gpu.yaml"):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
+    return folder
+
+
+@pytest.mark.timeout(3600)
+async def test_compose_serves_in_containers_with_two_decode_workers(project):
+    if not docker_answers():
+        pytest.skip("no Docker engine answers")
+    if compose_command() != ["docker", "compose"]:
+        pytest.skip("testcontainers needs Docker's compose plugin")
+    from testcontainers.compose import DockerCompose
+
+    http_port, nats_port = any_port(), any_port()
+    variables = f"COMPOSE_PROJECT_NAME=headrace-test-{http_port}\nHEADRACE_PORT={http_port}\n"
+    (project / ".env").write_text(f"{variables}HEADRACE_NATS_PORT={nats_port}\n")
+    (project / "two.yaml").write_text("services: {decode: {scale: 2}}")
+    compose = DockerCompose(project, compose_file_name=["compose.yaml", "two.yaml"], build=True, wait=True)
+    try:
+        compose.start()
+        await assert_serves(http_port, nats_port, SMOL)
+        assert compose.exec_in_container(["id", "-u"], "gateway")[0].strip() == "10001"
+    finally:
+        compose.stop()
+
+
+async def test_the_services_own_commands_serve_with_two_decode_workers(tiny_model, tmp_path):
+    if not (shutil.which("curl") and shutil.which("wget")):
+        pytest.skip("the health checks need curl and wget")
+    with LocalCompose(tmp_path, HEADRACE_MODEL=tiny_model) as compose:
+        broker = compose.start("nats")
+        wait_healthy(broker)
+        names = [name for name, service in compose.services.items() if name != "nats" and "profiles" not in service]
+        second_decode, stages = compose.start("decode"), {name: compose.start(name) for name in names}
+        assert not is_healthy(second_decode)
+        for process in (second_decode, *stages.values()):
+            wait_healthy(process)
+        await assert_serves(*stages["gateway"].published, *broker.published, str(tiny_model))
+        assert compose.start("init").wait() == 0
+    assert (tmp_path / "jetstream").is_dir()
+
+
+def test_compose_accepts_the_file_and_its_gpu_override(project):
+    if (command := compose_command()) is None:
+        pytest.skip("neither `docker compose` nor `docker-compose` is installed")
+
+    def config(*options):
+        reading = [*command, *options, "config", "--format", "json"]
+        return json.loads(subprocess.check_output(reading, cwd=project, env=outside_environment()))["services"]
+
+    assert config()["decode"]["environment"] == services()["decode"]["environment"]
+    (project / ".env").write_text("HEADRACE_MODEL=another/model\nHEADRACE_THREADS=3\nHEADRACE_PORT=80\n")
+    read = config("-f", "compose.yaml", "-f", "compose.gpu.yaml")
+    for stage in STAGES:
+        settings = read[stage]["environment"]
+        assert (settings["HEADRACE_MODEL"], settings["HEADRACE_THREADS"]) == ("another/model", "3")
+        assert settings.get("HEADRACE_DEVICE") == ("cuda" if stage == "decode" else None)
+    (port,) = read["gateway"]["ports"]
+    assert (port["published"], port["target"]) == ("80", int(read["gateway"]["environment"]["HEADRACE_PORT"]))
+    assert read["decode"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+def test_ports_are_on_loopback_and_nothing_keeps_a_stage_from_being_scaled():
+    ports = {name: service["ports"] for name, service in services().items() if "ports" in service}
+    assert ports == {"nats": ["127.0.0.1:4222:4222"], "gateway": ["127.0.0.1:8000:8000"]}
+    assert not any("container_name" in service for service in services().values())
+
+
+def test_an_image_is_given_every_package(project):
+    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert [name for name in packages if not project.joinpath(*name.split(".")[1:], "__init__.py").exists()] == []
