@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint setup
+.PHONY: demo test lint setup gpu-check
 
 demo: setup
 	$(BIN)/headrace demo
@@ -14,6 +14,10 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	scripts/typecheck.sh
+
+# Installs nothing: without our environment it uses the machine's own Python and torch.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) bench/gpu_check.py
 
 setup: $(VENV)/.installed
 	@scripts/get-nats-server.sh $(BIN)

@@ -62,6 +62,9 @@ class Settings(BrokerSettings):
     max_model_len: Annotated[int, Field(ge=2)] | None = _flag(None, "Prompt plus answer. Default: the model's limit.")
     max_num_seqs: Positive = _flag(64, "How many requests one decode worker runs at once.")
     kv_cache_size: Bytes | None = _flag(None, "The KV pool of one decode worker. Default: a share of free memory.")
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = _flag(
+        None, "The share of a GPU that decode fills (0.9); on the CPU, the KV pools' share of free memory (0.25)."
+    )
     threads: Positive | None = _flag(None, "CPU threads of one decode worker. Default: its share of the cores.")
     kernels: bool = _flag(True, "Use Headrace's own kernels, and not torch's operators alone.")
     prefix_caching: bool = _flag(True, "Reuse the KV pages of a prompt's beginning.")

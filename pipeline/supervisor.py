@@ -13,6 +13,7 @@ from anyio.abc import TaskStatus
 from pydantic import SecretStr
 
 from ..schemas.errors import SetupError
+from ..stages.decode.devices import share_machine
 from .broker.layout import Streams
 from .broker.link import connect
 from .broker.private import private_broker
@@ -82,8 +83,11 @@ def _processes(startup: Startup, gateway: bool) -> list[tuple[str, dict[str, Any
     settings, ranks = startup.settings, startup.topology.ranks
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = settings.threads or (max(1, cores // len(ranks)) if len(ranks) > 1 else None)
+    tensor_size = startup.topology.tensor_parallel_size
+    shares = share_machine(settings.device, len(ranks), tensor_size, settings.gpu_memory_utilization)
     plan: list[tuple[str, dict[str, Any]]] = [
-        ("decode", {"data_parallel_rank": rank, "threads": threads}) for rank in ranks
+        ("decode", {"data_parallel_rank": rank, "threads": threads} | share)
+        for rank, share in zip(ranks, shares, strict=True)
     ]
     plan += [(stage, {}) for stage in ("admission", "compile", "detokenize", *["gateway"] * gateway)]
     if settings.metrics_port:

@@ -44,6 +44,9 @@ def load_real_model(startup: Startup) -> Model:
         dtype=settings.dtype,
         max_model_len=startup.max_model_len,
         kv_cache_bytes=settings.kv_cache_size,
+        memory_share=settings.gpu_memory_utilization,
+        max_num_seqs=settings.max_num_seqs,
+        tensor_parallel_size=startup.topology.tensor_parallel_size,
         threads=settings.threads,
         kernels=settings.kernels,
     )

@@ -47,6 +47,9 @@ class Backend(ABC):
 
         return step
 
+    def wait(self) -> None:  # noqa: B027 - The CPU is never behind.
+        """Return once the device has done what it was given."""
+
     def project(self, head: nn.Module, hidden: Tensor, tokens: Tensor | None) -> Tensor:
         """Apply the output layer, or just its rows `tokens`."""
         if tokens is not None and isinstance(head, nn.Linear):

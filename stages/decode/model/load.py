@@ -3,6 +3,8 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -10,14 +12,19 @@ import torch
 from ....schemas.errors import SetupError
 from ...checkpoint import Checkpoint
 from ..batch import Model
+from ..devices import CPU_MEMORY_SHARE
 from .architecture import read_config, refusal, windows_agree
 from .attention import IMPLEMENTATION, AttentionLayer, survey, values_per_token
 from .backend import Backend
 from .cpu.backend import create_cpu_backend
-from .cuda import CudaBackend
+from .cpu.host import usable_cores
+from .cuda.backend import create_cuda_backend, require_gpus
 from .options import ModelOptions
-from .packing import PAGE_SIZE, pages_for
+from .packing import PAGE_SIZE, TableTracker, pages_for
 from .paged_model import PagedModel, memory_errors
+from .parallel.group import Group
+from .parallel.leader import Followers, SharedStep
+from .parallel.sharding import check_plan, shard
 from .probe import PROBE_PAGES, agree, paged_logits, plain_logits, probe_tokens
 from .weights import read_weights, stored_dtype
 
@@ -30,12 +37,20 @@ _MIB = 2**20
 
 
 def load_model(checkpoint: Checkpoint, options: ModelOptions) -> Model:
-    config = read_config(checkpoint, options.max_model_len)
-    backend = _choose_backend(checkpoint, options)
-    source = read_weights(checkpoint, config, backend.weight_dtype)
+    """Call it on the thread that will step the model."""
+    if options.tensor_parallel_size > 1:
+        return _lead(checkpoint, options)
+    return load_share(checkpoint, choose_backend(checkpoint, options), options, None)
+
+
+def load_share(checkpoint: Checkpoint, backend: Backend, options: ModelOptions, group: Group | None) -> PagedModel:
+    """The whole model, or one rank's share while the rest of the group loads theirs."""
+    source = read_weights(checkpoint, read_config(checkpoint, options.max_model_len), backend.weight_dtype)
     try:
         with memory_errors():
-            model = _assemble(checkpoint, source, backend, options)
+            if group:
+                shard(source.get_decoder(), group)
+            model = assemble(checkpoint, source, backend, options, group)
     except SetupError:
         raise
     except MemoryError as error:
@@ -51,20 +66,51 @@ def load_model(checkpoint: Checkpoint, options: ModelOptions) -> Model:
     return model
 
 
-def _choose_backend(checkpoint: Checkpoint, options: ModelOptions) -> Backend:
+def choose_backend(checkpoint: Checkpoint, options: ModelOptions) -> Backend:
     if options.dtype not in _DTYPES:
         raise SetupError(f"--dtype must be one of {', '.join(_DTYPES)}, not {options.dtype!r}")
-    dtype, device = _DTYPES[options.dtype], options.device
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu":
-        return create_cpu_backend(dtype or stored_dtype(checkpoint), options.threads, kernels=options.kernels)
-    if gpu := re.fullmatch(r"cuda(?::([0-9]+))?", device):
-        return CudaBackend(int(gpu[1] or 0), dtype)
+    dtype = _DTYPES[options.dtype]
+    if (gpu := _first_gpu(options.device)) is not None:
+        return create_cuda_backend(gpu, dtype, options)
+    backend = create_cpu_backend(dtype or stored_dtype(checkpoint), options.threads, kernels=options.kernels)
+    backend.cache_share = (options.memory_share or CPU_MEMORY_SHARE) / options.tensor_parallel_size
+    return backend
+
+
+def _first_gpu(device: str) -> int | None:
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+        return None
+    if gpu := re.fullmatch(r"auto|cuda(?::([0-9]+))?", device):
+        return int(gpu[1] or 0)
     raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}")
 
 
-def _assemble(checkpoint: Checkpoint, source: Any, backend: Backend, options: ModelOptions) -> PagedModel:
+def _lead(checkpoint: Checkpoint, options: ModelOptions) -> PagedModel:
+    size = options.tensor_parallel_size
+    check_plan(read_config(checkpoint, options.max_model_len).get_text_config(), size)
+    if (first := _first_gpu(options.device)) is None:
+        ranks = [replace(options, device="cpu", threads=max(1, (options.threads or usable_cores()) // size))] * size
+    else:
+        require_gpus(first, size)
+        ranks = [replace(options, device=f"cuda:{first + rank}") for rank in range(size)]
+    backend = choose_backend(checkpoint, ranks[0])
+    group = Group(0, size, backend.device)
+    with TemporaryDirectory(prefix="headrace-ranks-") as folder:  # Only this user can enter it.
+        followers = Followers(checkpoint, ranks, group, f"{folder}/meeting")
+        try:
+            group.join(f"{folder}/meeting")
+            model = load_share(checkpoint, backend, ranks[0], group)
+        except BaseException:
+            followers.close()
+            raise
+    model.step = SharedStep(model.step, followers)
+    return model
+
+
+def assemble(
+    checkpoint: Checkpoint, source: Any, backend: Backend, options: ModelOptions, group: Group | None = None
+) -> PagedModel:
+    """`source` is transformers' model, which this takes over."""
     config, decoder = source.config.get_text_config(), source.get_decoder()
     weight_count = decoder.num_parameters(exclude_embeddings=True)
     backend.prepare(source)
@@ -78,6 +124,8 @@ def _assemble(checkpoint: Checkpoint, source: Any, backend: Backend, options: Mo
     if not windows_agree(config, layers, options.max_model_len):
         raise refusal(checkpoint, f"its sliding window is not passed on; set --max-model-len {config.sliding_window}")
     page_count = _size_pool(backend, layers, options)
+    if group:
+        page_count = group.least(page_count)
     cache = backend.create_cache(layers, page_count)
     model = PagedModel(
         backend=backend,
@@ -87,6 +135,7 @@ def _assemble(checkpoint: Checkpoint, source: Any, backend: Backend, options: Mo
         logit_cap=getattr(config, "final_logit_softcapping", None),
         page_count=page_count,
         step_tokens=backend.step_tokens(weight_count),
+        checked_tables=TableTracker(options.max_num_seqs),
     )
     if not agree(paged_logits(model, tokens), expected, backend.dtype):
         raise refusal(checkpoint, "with paged attention its logits differ from transformers' own")
@@ -101,7 +150,7 @@ def _size_pool(backend: Backend, layers: Sequence[AttentionLayer], options: Mode
     if granted is None:
         free = backend.free_bytes()
         share = min(int(free * backend.cache_share), needed * _MAX_DEFAULT_SEQUENCES)
-        granted = min(max(share, needed), int(free * _MAX_MEMORY_SHARE))
+        granted = max(share, min(needed, int(free * _MAX_MEMORY_SHARE)))
     if granted < needed:
         raise SetupError(
             f"one sequence of {options.max_model_len} tokens needs {needed / _MIB:.1f} MiB of KV cache, but the pool "

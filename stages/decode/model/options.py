@@ -12,6 +12,11 @@ class ModelOptions:
     """`auto`, `float32`, `float16` or `bfloat16`."""
     kv_cache_bytes: int | None = None
     """By default, a share of the device's free memory."""
+    memory_share: float | None = None
+    """Of a GPU's memory, for everything (0.9). On the CPU, of free memory, for the pool (0.25)."""
+    max_num_seqs: int = 64
+    """The most rows in a step."""
+    tensor_parallel_size: int = 1
     threads: int | None = None
     """By default, one for each core that the process may use."""
     kernels: bool = True

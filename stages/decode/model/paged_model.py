@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..batch import Row
 from .backend import Backend, Step
-from .packing import PAGE_SIZE, pack
+from .packing import PAGE_SIZE, TableTracker, pack
 
 
 @dataclass(eq=False)
@@ -21,11 +21,14 @@ class PagedModel:
     logit_cap: float | None
     page_count: int
     step_tokens: int
+    checked_tables: TableTracker
     page_size: int = PAGE_SIZE
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
+        with self.checked_tables.advance(rows) as growths:
+            batch = pack(rows, self.page_count, growths)
         with memory_errors():
-            return self.step(pack(rows, self.page_count))
+            return self.step(batch)
 
     def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
         with memory_errors():

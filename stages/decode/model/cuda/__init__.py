@@ -1,0 +1,1 @@
+"""The model on an NVIDIA GPU. Triton is imported only once its kernels are wanted."""

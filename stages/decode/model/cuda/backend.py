@@ -1,0 +1,139 @@
+"""An NVIDIA GPU. Each fast path is tried at start, and left out with a warning unless it matches a plainer one."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from .....schemas.errors import SetupError
+from ..attention import AttentionLayer, PagedCache, run_decoder
+from ..backend import Backend, Step
+from ..options import ModelOptions
+from ..packing import PAGE_SIZE
+from ..plain_cache import PlainCache
+from ..probe import PROBE_PAGES
+from .capture import GraphRecorder
+from .self_check import CHECK_LENGTH, CHECK_PAGES, attention_agrees, steps_agree
+from .steps import EagerStep, GraphStep, Record
+
+if TYPE_CHECKING:
+    from .cache import TritonCache
+    from .dense import DenseDecoder
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_STEP_TOKENS = 2048
+_UTILIZATION = 0.9
+# Kept out of the pool: a step's activations and the graphs', and the sampler's copies of 128 rows of logits.
+_WORKING_VALUES_PER_WIDTH = 32 * _STEP_TOKENS
+_WORKING_BYTES_PER_LOGIT = 8 * 128 * 4
+
+
+def create_cuda_backend(index: int, dtype: torch.dtype | None, options: ModelOptions) -> Backend:
+    """The calling thread must be the one that steps the model: Triton launches on a thread's current device."""
+    require_gpus(index, 1)
+    torch.cuda.set_device(index)
+    properties = torch.cuda.get_device_properties(index)
+    dtype = dtype or (torch.bfloat16 if properties.major >= 8 else torch.float16)
+    return CudaBackend(torch.device("cuda", index), dtype, options, properties.multi_processor_count)
+
+
+def require_gpus(first: int, count: int) -> None:
+    if first + count > (present := torch.cuda.device_count()):
+        flags = "--device" if count == 1 else "--device or --tensor-parallel-size"
+        raise SetupError(f"there is no device cuda:{first + count - 1}: torch sees {present} GPUs; change {flags}")
+
+
+class CudaBackend(Backend):
+    cache_share = 1.0
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, options: ModelOptions, processors: int) -> None:
+        self.device = device
+        self.dtype = self.weight_dtype = dtype
+        self._options = options
+        self._processors = processors
+        self._dense: DenseDecoder | None = None
+        self._working_bytes = 0
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        allowed = int(total * (self._options.memory_share or _UTILIZATION)) - torch.cuda.memory_reserved(self.device)
+        return max(0, min(free, allowed) - self._working_bytes)
+
+    def step_tokens(self, weight_count: int) -> int:
+        return _STEP_TOKENS
+
+    def prepare(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        activations = config.hidden_size * _WORKING_VALUES_PER_WIDTH * self.dtype.itemsize
+        self._working_bytes = activations + config.vocab_size * _WORKING_BYTES_PER_LOGIT
+        if self._options.kernels:
+            try:
+                from .dense import DenseDecoder, is_dense
+            except ImportError:
+                log.debug("Triton failed to load", exc_info=True)  # The cache's trial gives the warning.
+            else:
+                decoder = model.get_decoder()
+                self._dense = DenseDecoder(decoder, self.device) if is_dense(decoder) else None
+        super().prepare(model)
+
+    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
+        def trial() -> bool:
+            small = partial(self._triton_cache, page_count=CHECK_PAGES, length=CHECK_LENGTH)
+            return attention_agrees(small, layers, self.device, self.dtype)
+
+        if self._options.kernels and self._attempt("the attention kernels", trial):
+            return self._triton_cache(layers, page_count, max(self._options.max_model_len, PROBE_PAGES * PAGE_SIZE))
+        return super().create_cache(layers, page_count)
+
+    def create_step(self, decoder: Any, layers: Sequence[AttentionLayer], cache: Any, length: int) -> Step:
+        if isinstance(cache, PlainCache):
+            return super().create_step(decoder, layers, cache, length)
+        eager = EagerStep(partial(run_decoder, decoder, layer_count=len(layers)), cache)
+
+        def checked(fast: Callable[..., Any]) -> Any:
+            return steps_agree(fast, eager, decoder.config.vocab_size, self.dtype) and fast
+
+        if dense := self._dense:
+            fused = EagerStep(partial(dense.run, layers), cache)
+            eager = self._attempt("the fused layers", lambda: checked(fused)) or eager
+        if self._options.tensor_parallel_size > 1:
+            return eager  # A capture that failed on one rank alone would leave the others waiting in a collective.
+        graphs: Step | None = self._attempt("CUDA graphs", lambda: checked(GraphStep(eager, self.recorder())))
+        return graphs or eager
+
+    def recorder(self) -> Record:
+        return GraphRecorder()
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def _triton_cache(self, layers: Sequence[AttentionLayer], page_count: int, length: int) -> TritonCache:
+        from .cache import TritonCache
+
+        limits = {"most_rows": self._options.max_num_seqs, "length": length, "processors": self._processors}
+        return TritonCache(layers, page_count, self.device, self.dtype, **limits)
+
+    def _attempt(self, path: str, trial: Callable[[], T]) -> T | None:
+        """What the trial gives, unless that is false or it raises."""
+        try:
+            if outcome := trial():
+                return outcome
+            reason = "their results differ from the plain path's"
+        except Exception as error:
+            log.debug("the trial of %s failed", path, exc_info=True)
+            reason = f"their trial failed ({type(error).__name__}; --log-level debug shows where)"
+        try:
+            self.wait()
+        except RuntimeError as error:
+            # After a fault such as an illegal address, CUDA refuses all further work from this process.
+            raise SetupError(f"the trial of {path} left {self.device} unusable; start with --no-kernels") from error
+        log.warning("decoding more slowly, without %s: %s", path, reason)
+        return None

@@ -1,0 +1,129 @@
+"""The paged cache that the Triton kernels read. Page tables stay on the device, and only new pages are sent."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from ...batch import Row
+from ...transfer import upload
+from ..attention import Attend, AttentionLayer
+from ..packing import PAGE_SIZE, PackedBatch, TableTracker, pages_for
+from . import attention_kernels as kernels
+from .layout import Layout, Shape, TileTokens, lay_out
+
+_LEAST_BLOCK = 16  # Of a matrix product in Triton.
+_WIDE_ROWS = 64
+_KEY_BLOCK_BYTES = 16 * 2**10  # Keeps a program within the shared memory of any GPU since Ampere.
+_MOST_SPLITS = 32
+_PROGRAMS_PER_PROCESSOR = 8
+_NO_WINDOW = 2**30
+
+
+class TritonCache:
+    def __init__(
+        self,
+        layers: Sequence[AttentionLayer],
+        page_count: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        most_rows: int,
+        length: int,
+        processors: int,
+    ) -> None:
+        self.device = device
+        self._layers = layers
+        self._programs = processors * _PROGRAMS_PER_PROCESSOR
+        allocate = partial(torch.empty, page_count * PAGE_SIZE, device=device, dtype=dtype)
+        self._keys = [allocate(layer.kv_heads, layer.key_size) for layer in layers]
+        self._values = [allocate(layer.kv_heads, layer.value_size) for layer in layers]
+        self._tracker = TableTracker(most_rows)
+        self._tables = torch.zeros(self._tracker.seats, pages_for(length), dtype=torch.int32, device=device)
+        group = max(layer.heads // layer.kv_heads for layer in layers)
+        self._tile_tokens = TileTokens(max(1, _LEAST_BLOCK // group), max(1, _WIDE_ROWS // group))
+
+    def begin(self, batch: PackedBatch) -> Attend:
+        return partial(self.attend, self.place(batch))
+
+    def place(self, batch: PackedBatch, into: Layout | None = None) -> Layout:
+        """Send a step to the device without waiting for it, padded to fill `into` if that is given."""
+        array, shape = lay_out(batch, self._seat(batch.rows), self._tile_tokens, into.shape if into else None)
+        sent = upload(array, np.int64, self.device)
+        if into is None:
+            return Layout(sent, shape)
+        into.array.copy_(sent)
+        return into
+
+    def padding(self, tokens: int) -> Layout:
+        """Room for any step of so many tokens in narrow rows, which for now touches no page."""
+        array, shape = lay_out(PackedBatch([], [], [], []), [], self._tile_tokens, Shape(tokens, tokens))
+        return Layout(upload(array, np.int64, self.device), shape)
+
+    def attend(self, layout: Layout, index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        layer = self._layers[index]
+        query, key, value = (each if each.stride(2) == 1 else each.contiguous() for each in (query, key, value))
+        kernels.store[len(key), layer.kv_heads](
+            *(key, value, self._keys[index], self._values[index], layout.slots, *key.stride()[:2], *value.stride()[:2]),
+            KV_HEADS=layer.kv_heads,
+            KEY_SIZE=layer.key_size,
+            VALUE_SIZE=layer.value_size,
+            BLOCK=_block(max(layer.key_size, layer.value_size)),
+            num_warps=1,
+        )
+        output = query.new_empty(len(query), layer.heads, layer.value_size)
+        if count := layout.shape.narrow_tiles:
+            # A small batch would leave most of the GPU idle, so its contexts are cut into stretches.
+            splits = min(-(-self._programs // (count * layer.kv_heads)), _MOST_SPLITS)
+            self._attend_tiles(index, query, output, layout.narrow_tiles, self._tile_tokens.narrow, splits)
+        if layout.shape.wide_tiles:
+            self._attend_tiles(index, query, output, layout.wide_tiles, self._tile_tokens.wide, 1)
+        return output
+
+    def _attend_tiles(self, index: int, query: Tensor, output: Tensor, tiles: Tensor, tokens: int, splits: int) -> None:
+        layer = self._layers[index]
+        group = layer.heads // layer.kv_heads
+        rows, key_block, value_block = _block(tokens * group), _block(layer.key_size), _block(layer.value_size)
+        sizes = {"KV_HEADS": layer.kv_heads, "GROUP": group, "VALUE_SIZE": layer.value_size}
+        sizes |= {"VALUE_BLOCK": value_block, "ROWS": rows}
+        parts, log_sums = output, None
+        if splits > 1:
+            log_sums = query.new_empty(len(tiles) * layer.kv_heads * rows * splits, dtype=torch.float32)
+            parts = log_sums.new_empty(len(log_sums), value_block)
+        columns = _KEY_BLOCK_BYTES // (max(key_block, value_block) * query.element_size())
+        kernels.attend[layer.kv_heads, len(tiles), splits](
+            *(query, self._keys[index], self._values[index], layer.sinks, self._tables, tiles, parts, log_sums),
+            *(*query.stride()[:2], self._tables.stride(0), layer.window or _NO_WINDOW, float(layer.scale)),
+            **sizes,
+            KEY_SIZE=layer.key_size,
+            KEY_BLOCK=key_block,
+            COLUMNS=min(max(columns, _LEAST_BLOCK), 64),
+            PAGE_SIZE=PAGE_SIZE,
+            SOFT_CAP=float(layer.soft_cap or 0),
+        )
+        if splits > 1:
+            grid = layer.kv_heads, len(tiles), tokens * group
+            kernels.merge[grid](parts, log_sums, tiles, output, splits, **sizes, MOST_SPLITS=_MOST_SPLITS)
+
+    def _seat(self, rows: Sequence[Row]) -> list[int]:
+        seats, width = self._tables.shape
+        places: list[int] = []
+        pages: list[int] = []
+        with self._tracker.advance(rows) as growths:
+            for row, (seat, known, needed) in zip(rows, growths, strict=True):
+                if seat >= seats or needed > width:
+                    raise ValueError("a step has more rows, or a longer one, than the model was loaded for")
+                if needed > known:
+                    places += range(seat * width + known, seat * width + needed)
+                    pages += row.pages[known:needed]
+            if places:
+                sent = upload([places, pages], np.int64, self.device)
+                self._tables.view(-1).index_copy_(0, sent[0], sent[1].int())
+        return [growth.seat for growth in growths]
+
+
+def _block(size: int) -> int:
+    return max(int(next_power_of_2(size)), _LEAST_BLOCK)
