@@ -1,6 +1,7 @@
 """Every way of proving who we are, against a real broker; and tenants under examples/permissions.conf."""
 
 import json
+import re
 import secrets
 import sys
 from contextlib import asynccontextmanager
@@ -9,10 +10,10 @@ from types import SimpleNamespace
 
 import anyio
 import nats
-import nats.errors
 import pytest
 
 from headrace.pipeline.broker.access import Access
+from headrace.pipeline.broker.layout import KINDS
 from headrace.pipeline.broker.link import connect
 from headrace.pipeline.client import Client, NoCluster, NotPermitted
 from headrace.pipeline.settings import BrokerSettings, flag
@@ -23,7 +24,7 @@ from support.broker import Broker, wait_until
 from support.cluster import STAGES, Cluster
 from support.credentials import new_key
 from support.http import COMPLETIONS, plain
-from support.wire import Wire, eventually, wire_to
+from support.wire import eventually, wire_to
 
 SHORT = {"prompt": "hello", "max_tokens": 5}
 LONG = {"prompt": "on and on", "max_tokens": 2000}
@@ -94,6 +95,7 @@ async def test_tls_is_never_given_up(tmp_path):
     with Broker(tmp_path / "clear") as clear, Broker(tmp_path / "strict", lock.config) as strict:
         access = BrokerSettings(nats_url=strict.url, **lock.settings).access
         assert "does not offer TLS" in await refusal(replace(access, url=clear.url))
+        assert "does not offer TLS" in await refusal(Access(clear.url.replace("nats:", "tls:")))
         assert "TLS" in await refusal(replace(access, tls_cert=None, tls_key=None))
         assert "TLS" in await refusal(replace(access, url=strict.url.replace("127.0.0.1", "localhost")))
 
@@ -144,7 +146,7 @@ def test_a_mistake_is_named_before_connecting_and_quotes_no_secret(settings, sai
 @pytest.fixture(scope="module")
 def shared(tiny_model, tmp_path_factory):
     """A deployment on a broker that has the example's permissions."""
-    passwords = {user: f"p{secrets.token_hex(8)}" for user in ("stage", "alice", "bob", "carol")}
+    passwords = {user: f"p{secrets.token_hex(8)}" for user in ("stage", "alice", "bob")}
     variables = "".join(f"{user.upper()}_PASSWORD: {password}\n" for user, password in passwords.items())
     with Broker(
         tmp_path_factory.mktemp("tenants"), variables + (ROOT / "examples/permissions.conf").read_text()
@@ -212,7 +214,7 @@ async def test_our_client_is_told_that_another_tenants_requests_are_not_its_own(
 async def test_the_broker_refuses_a_tenant_everything_else(shared):
     heard = ["llm.>", "_INBOX.>", "_INBOX.bob.>", "llm.out.*.*", "llm.results.bob.*", "llm.tokens.bob.*"]
     heard += ["llm.requests.bob.*", "llm.wake.>", "llm.roll.>", "llm.control.check.bob", "$JS.>"]
-    written = ["llm.log.out.alice.x", "llm.out.bob.x", "llm.roll.here", "llm.deployment", "llm.control.check.bob"]
+    written = ["llm.log.out.alice.x", "llm.out.bob.x", "llm.roll.here", "llm.cancel.bob.x", "llm.control.check.bob"]
     written += ["llm.check.compile.alice", "_INBOX.bob.x", "$JS.API.STREAM.MSG.GET.LLM_OUT", "$JS.ACK.LLM_OUT.x"]
     written += [f"$JS.API.CONSUMER.CREATE.LLM_OUT{rest}" for rest in ("", ".x", ".x.llm.log.out.*.*")]
     async with plain_nats(shared, "alice") as (alice, refused):
@@ -234,33 +236,42 @@ async def test_the_broker_refuses_a_tenant_everything_else(shared):
 
 
 async def test_a_stage_answers_to_an_inbox_alone(shared):
-    async with plain_nats(shared, "alice") as (alice, _), plain_nats(shared, "stage") as (operator, _):
+    async with plain_nats(shared, "stage") as (operator, _):
         watched = await operator.subscribe("llm.cancel.bob.*")
-        await operator.flush()
         names = ("status", "world_size", "check.alice")
         for name in names:
             for reply in ("llm.cancel.bob.x", "$JS.API.STREAM.DELETE.LLM_PARTS", f"_INBOX.{'x' * 4030}", "_INBOX.>"):
-                await alice.publish(f"llm.control.{name}", reply=reply)
+                await operator.publish(f"llm.control.{name}", reply=reply)
         for name in names * 2:
-            await alice.request(f"llm.control.{name}", timeout=30)
+            await operator.request(f"llm.control.{name}", timeout=30)
         assert (await operator.jetstream().stream_info("LLM_PARTS")).config.name == "LLM_PARTS"
         assert watched.pending_msgs == 0
     assert all(stage.alive for stage in shared.cluster.stages)
 
 
-async def test_a_tenant_in_its_own_account_is_served_and_its_reply_subjects_stay_there(shared):
-    async with plain_nats(shared, "carol") as (carol, _), client_of(shared, "bob") as bob:
-        results, wire = await carol.subscribe("llm.results.>"), Wire(carol, "llm")
-        await carol.publish("llm.requests.carol.first", json.dumps(SHORT).encode(), reply="llm.cancel.bob.next")
-        assert json.loads((await results.next_msg(30)).data)["finish_reason"] == "length"
-        assert (await bob.ask(SHORT, id="next")).finish_reason == "length"
+async def test_a_tenants_reply_subjects_reach_no_other_tenant_and_no_stream(shared):
+    async with plain_nats(shared, "alice") as (alice, _), client_of(shared, "bob") as bob:
+        await bob.ask(SHORT, id="kept")
+        results = await alice.subscribe("llm.results.alice.*")
+        for id, reply in {"first": "llm.cancel.bob.next", "second": "$JS.API.STREAM.PURGE.LLM_RESULTS"}.items():
+            await alice.publish(f"llm.requests.alice.{id}", json.dumps(SHORT).encode(), reply=reply)
+            assert json.loads((await results.next_msg(30)).data)["id"] == id
+        assert (await bob.ask(LONG | {"max_tokens": 50}, id="next")).finish_reason == "length"
+        assert (await bob.attach("kept").result(timeout=30)).finish_reason == "length"
 
-        await wire.cancel(await wire.submit(LONG, "second", "carol"), "carol")
-        second = json.loads((await results.next_msg(30)).data)
-        assert (second["id"], second["finish_reason"]) == ("second", "cancelled")
-        assert (await wire.control("check.carol", SHORT))["ok"]
-        with pytest.raises(nats.errors.NoRespondersError):
-            await carol.request("llm.requests.bob.x", b"{}")
+
+async def test_a_tenants_replay_cannot_be_delivered_into_a_stream(shared):
+    async with plain_nats(shared, "alice") as (alice, _), plain_nats(shared, "stage") as (operator, _):
+        streams = operator.jetstream()
+        subjects = [subject for info in await streams.streams_info() for subject in info.config.subjects]
+        assert len(subjects) == len(KINDS)
+        for number, subject in enumerate(subjects):
+            own = "llm.log.out.alice.*"
+            config = {"filter_subject": own, "deliver_subject": re.sub(r"[*>]", "record", subject)}
+            body = json.dumps({"stream_name": "LLM_OUT", "config": config}).encode()
+            created = await alice.request(f"$JS.API.CONSUMER.CREATE.LLM_OUT.c{number}.{own}", body, 30)
+            # The broker pushes only where someone listens on that very subject, and a wildcard does not count.
+            assert not json.loads(created.data).get("push_bound"), subject
 
 
 @pytest.mark.parametrize("sharing", [False, True])

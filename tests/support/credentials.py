@@ -33,7 +33,13 @@ def logging_to(file):
 
 
 def _redirect(file):
+    from headrace.stages.compile.children.pool import Pool
+
+    async def start_with_the_first_grammar(_):
+        """The compile stage's children never meet the broker, and take seconds to import torch."""
+
     os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    Pool.start = start_with_the_first_grammar
 
 
 def new_key(kind=nkeys.PREFIX_BYTE_USER):
