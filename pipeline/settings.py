@@ -100,7 +100,7 @@ class Settings(BrokerSettings):
 
     log_level: Literal["debug", "info", "warning", "error"] = _flag("info", "The least severe message to log.")
     log_format: Literal["text", "json"] = _flag("text", "One line a message, either way.")
-    metrics_port: Port | None = _flag(None, "A port for this stage's own Prometheus metrics and /health.")
+    metrics_port: Port | None = _flag(None, "A stage's own Prometheus metrics and /health. `up` counts on from it.")
 
     @property
     def model_name(self) -> str:
@@ -147,15 +147,26 @@ def variable(field: str) -> str:
 def resolve(kind: type[S], flags: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> S:
     """Flags win over the environment. In a variable, a list's items are separated by commas or newlines."""
     given: dict[str, Any] = {}
+    written_as: dict[str, str] = {}
     for name, field in kind.model_fields.items():
         if flags.get(name) not in (None, ()):
-            given[name] = flags[name]
+            given[name], written_as[name] = flags[name], flag(name)
         elif text := environment.get(variable(name)):
             items = text.splitlines() if "\n" in text else text.split(",")
             given[name] = tuple(filter(None, map(str.strip, items))) if field.default == () else text
+            written_as[name] = variable(name)
+        if name in given and _is_blank(given[name]):
+            # As in `--api-key "$UNSET"`, which must not come to mean that no key is asked for.
+            raise SetupError(f"{written_as[name]} has an empty value")
     try:
         return kind.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        raise SetupError(f"{flag(str(problem['loc'][0]))} has a wrong value: {reason}") from None
+        raise SetupError(f"{written_as[str(problem['loc'][0])]} has a wrong value: {reason}") from None
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return not value or any(map(_is_blank, value))
+    return isinstance(value, str) and not value.strip()

@@ -26,6 +26,27 @@ def test_a_wrong_value_names_its_flag(name, text):
         resolve(Settings, {name: text}, {})
 
 
+def test_a_wrong_value_from_the_environment_names_its_variable():
+    # Kubernetes sets this one for a service called headrace.
+    with pytest.raises(SetupError, match=r"^HEADRACE_PORT has a wrong value"):
+        resolve(Settings, {}, {"HEADRACE_PORT": "tcp://10.0.0.1:8000"})
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "named"),
+    [
+        ({"api_key": ("",)}, {}, "--api-key"),
+        ({"api_key": ("good", " ")}, {}, "--api-key"),
+        ({}, {"HEADRACE_API_KEY": ","}, "HEADRACE_API_KEY"),
+        ({"nats_url": ""}, {}, "--nats-url"),
+        ({"data_dir": ""}, {}, "--data-dir"),
+    ],
+)
+def test_an_empty_value_is_not_taken_for_none(flags, environment, named):
+    with pytest.raises(SetupError, match=f"^{named} has an empty value"):
+        resolve(Settings, flags, environment)
+
+
 def test_a_child_process_gets_the_same_settings(monkeypatch):
     monkeypatch.setenv("HEADRACE_DATA_PARALLEL_RANK", "3")
     flags = {"api_key": ("a,b",), "reasoning_parser_plugin": ("p.py", "q r.py"), "drafts": False, "lease": "1.5s"}
