@@ -25,7 +25,9 @@ def build_vocabulary(tokenizer: Tokenizer, *, size: int, end_tokens: Iterable[in
             pieces[token] = to_bytes(text)
     added = [each for each in spec["added_tokens"] if each["id"] < size]
     for each in added:
-        pieces[each["id"]] = each["content"].encode()
+        # Gemma lists its runs of spaces among the added tokens, written as any other piece.
+        is_piece = to_bytes is _sentencepiece_bytes and not each["special"]
+        pieces[each["id"]] = to_bytes(each["content"]) if is_piece else each["content"].encode()
     adds_prefix_space = _remove_prefix_space(spec)
     plain = Tokenizer.from_str(json.dumps(spec)) if adds_prefix_space else tokenizer
     return Vocabulary(

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from headrace.schemas.errors import SetupError
 from headrace.stages.checkpoint import Checkpoint
@@ -35,6 +35,7 @@ def sentencepiece(request, tmp_path):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.add_tokens([AddedToken("▁▁▁▁", normalized=False)])
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.enable_truncation(3)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
@@ -55,6 +56,12 @@ def test_byte_level_pieces_spell_the_text(smol):
 def test_sentencepiece_pieces_spell_the_text(sentencepiece):
     for text in TEXTS:
         assert sentencepiece.spell(sentencepiece.encode(text)) == text
+
+
+def test_an_added_run_of_spaces_is_spaces(sentencepiece):
+    tokens = [*sentencepiece.encode("Hi\n"), sentencepiece.vocabulary.added["▁▁▁▁"], *sentencepiece.encode("Hi")]
+    content = read(sentencepiece, sentencepiece.admit(), tokens).content
+    assert content == sentencepiece.checkpoint.tokenizer.decode(tokens) == "Hi\n    Hi"
 
 
 def test_a_sentencepiece_prompt_gets_one_bos_and_is_not_truncated(sentencepiece):
