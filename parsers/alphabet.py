@@ -4,7 +4,7 @@ A symbol is a character. Those below 256 are bytes; each of the others stands fo
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from .vocabulary import Vocabulary
 
@@ -40,6 +40,9 @@ class Alphabet:
         }
         self._spelled |= {ord(END): "", ord(_NOTHING): ""}
         self._visible = self._spelled | {_FIRST_TOKEN + token: "" for token in vocabulary.control}
+        self._control_texts = tuple(
+            as_symbols(text) for text, token in vocabulary.added.items() if token in vocabulary.control
+        )
 
     def of_token(self, token: int) -> str:
         """Never empty, so that the tokens behind a held tail are as few as its symbols."""
@@ -62,6 +65,29 @@ class Alphabet:
 
     def starts_with_control(self, symbols: str) -> bool:
         return bool(symbols) and ord(symbols[0]) - _FIRST_TOKEN in self.vocabulary.control
+
+    def spells_control(self, spelled: str) -> bool:
+        """Whether these bytes begin with the text of a control token."""
+        return bool(spelled) and spelled.startswith(self._control_texts)
+
+    def tokens_near(self, markers: Collection[str], blanks: str) -> list[tuple[int, str]]:
+        """The tokens, with their symbols, that can end a marker, or hold a piece of one after some `blanks`.
+
+        It reads the whole vocabulary, so keep the result.
+        """
+        if not markers:
+            return []
+        tails = tuple({marker[start:] for marker in markers for start in range(len(marker))})
+        pieces = {tail[:end] for tail in tails for end in range(len(tail) + 1)}
+        initials = {tail[0] for tail in tails}
+        has_marker = re.compile("|".join(map(re.escape, markers))).search
+        return [
+            (token, symbols)
+            for token, symbols in enumerate(map(self.of_token, range(len(self.vocabulary))))
+            if symbols.lstrip(blanks) in pieces
+            or (symbols[0] in initials and (symbols in pieces or symbols.startswith(tails)))
+            or has_marker(symbols)
+        ]
 
     def tokens_with(self, wanted: Iterable[str]) -> frozenset[int]:
         """The tokens that contain any of these symbols. It reads the whole vocabulary, so keep the result."""

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Collection, Mapping
+from itertools import chain
 
 from ..schemas.errors import SetupError
 from .alphabet import Alphabet
@@ -27,7 +28,7 @@ _REASONING_SIGNS = {
     "minimax_m2": ["</think>", "minimax:tool_call"],
     "kimi_k2": ["</think>", "<|im_middle|>"],
     "glm45": ["</think>", "[gMASK]"],
-    "step3": ["<think>", "steptml"],
+    "step3": ["<think>", "<|BOT|>"],
     "deepseek_v3": ["</think>", "<｜Assistant｜>", "thinking"],
     "step3p5": ["</think>", "<|im_start|>", "<function=", "bos_token"],
     "qwen3": ["</think>", "<|im_start|>", "last_query_index"],
@@ -76,10 +77,24 @@ def resolve_dialect(
     if reasoning_parser == "auto":
         reasoning_parser = _detect_reasoning(vocabulary, chat_template)
         log.info("reasoning parser: %s (chosen from the chat template and the tokenizer)", reasoning_parser)
+    reasoning = REASONING_FORMATS.get(reasoning_parser)
     if tool_call_parser == "auto":
-        tool_call_parser = _first_match(_TOOL_SIGNS, chat_template or "") or "none"
-        log.info("tool call parser: %s (chosen from the chat template)", tool_call_parser)
-    return Dialect(vocabulary, REASONING_FORMATS.get(reasoning_parser), TOOL_FORMATS.get(tool_call_parser))
+        found = _first_match(_TOOL_SIGNS, chat_template or "")
+        tool_call_parser = found if found and _can_read(TOOL_FORMATS[found], reasoning) else "none"
+        log.info("tool call parser: %s (chosen from the chat template and the reasoning parser)", tool_call_parser)
+    tools = TOOL_FORMATS.get(tool_call_parser)
+    if tools and not _can_read(tools, reasoning):
+        raise SetupError(
+            f"--tool-call-parser {tools.name} needs --reasoning-parser {tools.reasoning}, not {reasoning_parser}"
+        )
+    return Dialect(vocabulary, reasoning, tools)
+
+
+def _can_read(tools: ToolFormat, reasoning: ReasoningFormat | None) -> bool:
+    """A plugin's variant of the format that the calls need will do, if it has the same close."""
+    if tools.reasoning is None:
+        return True
+    return reasoning is not None and reasoning.closes == REASONING_FORMATS[tools.reasoning].closes
 
 
 def _check_name(flag: str, name: str, known: Collection[str]) -> None:
@@ -92,11 +107,10 @@ def _detect_reasoning(vocabulary: Vocabulary, template: str | None) -> str:
     if name := _first_match(_REASONING_SIGNS, template or ""):
         return name
     # No family that we know: any format will do, a plugin's too, whose markers the model uses.
-    for name, format in REASONING_FORMATS.items():
-        markers = (format.opens[0], format.closes[0])
-        if any(marker in template for marker in markers) if template else set(markers) <= vocabulary.added.keys():
-            return name
-    return "none"
+    pairs = {name: {format.opens[0], format.closes[0]} for name, format in REASONING_FORMATS.items()}
+    in_template = (name for name, pair in pairs.items() if any(marker in (template or "") for marker in pair))
+    in_tokenizer = (name for name, pair in pairs.items() if pair <= vocabulary.added.keys())
+    return next(chain(in_template, in_tokenizer), "none")
 
 
 def _first_match(signs: Mapping[str, list[str]], template: str) -> str | None:

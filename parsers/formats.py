@@ -4,6 +4,7 @@ import re
 from dataclasses import KW_ONLY, dataclass, replace
 
 MAX_MARKER_BYTES = 128
+MAX_HEADER_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,11 @@ class ReasoningFormat:
         for marker in self.markers:
             if not isinstance(marker, str) or not marker.strip() or len(marker.encode()) > MAX_MARKER_BYTES:
                 raise ValueError(f"each marker of {self.name} must be visible text of up to {MAX_MARKER_BYTES} bytes")
-        if not any(close.strip() in self.forced_closing for close in self.closes):
+        if type(self.max_header_tokens) is not int or not 0 <= self.max_header_tokens <= MAX_HEADER_TOKENS:
+            raise ValueError(f"`max_header_tokens` of {self.name} must be an integer from 0 to {MAX_HEADER_TOKENS}")
+        if not isinstance(self.forced_closing, str) or not any(
+            close.strip() in self.forced_closing for close in self.closes
+        ):
             raise ValueError(f"`closing` of {self.name} must contain `close`")
         if self.pause and not self.header_end:
             raise ValueError(f"`pause` of {self.name} needs `header_end`")

@@ -28,6 +28,7 @@ class TurnReader:
         self._stop_tokens = frozenset(job.sampling.stop_token_ids)
         self._held_opener = self._held_stop = ""
         self._may_call = bool(names)
+        self._must_call = turn.tool_required
         self._cut = False
 
     def snapshot(self) -> Self:
@@ -59,9 +60,13 @@ class TurnReader:
     def flush(self) -> list[Part]:
         """Give up what is held back: nothing more will come."""
         parts = self._split(self.machine.flush())
-        rest = self._until_stop(self._held_opener) + self._held_stop
+        rest = self._until_stop("" if self._holds_a_cut_call() else self._held_opener) + self._held_stop
         self._held_opener = self._held_stop = ""
         return [*parts, Text("answer", rest)] if rest else parts
+
+    def _holds_a_cut_call(self) -> bool:
+        """Plain text that begins like a call may yet be the answer's own. A control token can't."""
+        return self._must_call or self.machine.table.alphabet.spells_control(self._held_opener)
 
     def _stop_token_counts(self) -> bool:
         if self.machine.forced or self.machine.generated < self._sampling.min_tokens:

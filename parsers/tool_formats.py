@@ -43,6 +43,10 @@ class ToolFormat:
     """Whether `implicit` counts in a message's header alone, and not in the text of reasoning."""
     past_call_id: str | None = None
     """The id that the model expects a past call to have, where its template shows ids."""
+    listed_in_system: bool = False
+    """Whether the family's template shows calls and results, but leaves the list of tools to the system message."""
+    reasoning: str | None = None
+    """The reasoning format whose markers the calls are built from."""
 
     def openers(self, tools: list[str]) -> list[str]:
         return [self.opener] if self.opener else [self.before_name + tool + self.after_name[0] for tool in tools]
@@ -110,6 +114,7 @@ _BUILT_IN = (
         ),
         implicit=("to=", "<|channel|>commentary to=", "<|channel|>analysis to="),
         in_header=True,
+        reasoning="openai_gptoss",
         parallel=False,
     ),
     ToolFormat(
@@ -120,6 +125,7 @@ _BUILT_IN = (
         after_call="<｜tool▁call▁end｜>",
         closer="<｜tool▁calls▁end｜>",
         implicit=("<｜tool▁calls▁begin｜>",),
+        listed_in_system=True,
     ),
     ToolFormat(
         name="kimi_k2",
@@ -146,6 +152,7 @@ _BUILT_IN = (
             after_value="<|close|>argument<|sep|>",
         ),
         implicit=("<|open|>tools<|sep|>",),
+        reasoning="kimi_k3",
     ),
     ToolFormat(
         name="llama3_json",

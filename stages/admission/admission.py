@@ -12,6 +12,8 @@ from .sampling import resolve_sampling, sampling_defaults
 from .thinking import thinking_switch
 from .tools import callable_tools
 
+_MOST_DEFAULT_ANSWER_TOKENS = 1024
+
 
 class Admission:
     def __init__(self, checkpoint: Checkpoint, dialect: Dialect, *, max_model_len: int) -> None:
@@ -19,6 +21,8 @@ class Admission:
         self._max_model_len = max_model_len
         self._prompts = PromptBuilder(checkpoint, dialect, max_model_len=max_model_len)
         self._defaults = sampling_defaults(checkpoint.generation_config)
+        format = dialect.reasoning
+        self._marker_tokens = len(dialect.vocabulary.encode(format.opens[0] + format.forced_closing)) if format else 0
 
     def admit(self, request: Request, *, seed: int) -> Job:
         """`seed` serves where the request has none. Raises `RequestError`."""
@@ -27,17 +31,18 @@ class Admission:
         prompt = self._prompts.build(request)
         max_tokens = self._max_tokens(request, len(prompt.tokens))
         sampling = resolve_sampling(request, self._defaults, len(dialect.vocabulary), max_tokens=max_tokens, seed=seed)
+        budget = 0 if thinking_switch(request) is False else request.thinking_token_budget
         turn = Turn(
             start=prompt.start,
             trim_start=prompt.trim_start,
-            thinking_token_budget=0 if request.reasoning_effort == "none" else request.thinking_token_budget,
-            min_answer_tokens=request.min_answer_tokens or 0,
+            thinking_token_budget=budget,
+            min_answer_tokens=self._answer_room(request, budget, max_tokens),
             answer=request.constraint,
             tools=tools,
             tool_required=request.tool_choice not in ("auto", "none"),
             parallel_tool_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
         )
-        if self._answers_at_once(request, turn, prompt, max_tokens):
+        if self._answers_at_once(turn, prompt, max_tokens):
             turn = turn.model_copy(update={"start": "answer"})
         constraint = request.constraint
         if tools:
@@ -62,7 +67,19 @@ class Admission:
             raise invalid_request(f"`min_answer_tokens` is above `{limit}`.", "min_answer_tokens")
         return request.token_limit or room
 
-    def _answers_at_once(self, request: Request, turn: Turn, prompt: Prompt, max_tokens: int) -> bool:
+    def _answer_room(self, request: Request, budget: int | None, max_tokens: int) -> int:
+        """How many of `max_tokens` reasoning has to leave."""
+        if request.min_answer_tokens is not None:
+            return request.min_answer_tokens
+        # Whoever has free text continued may want no more than the next piece of a thought.
+        continues = (request.messages is None or request.continue_final_message) and not request.constraint
+        if self._dialect.reasoning is None or continues:
+            return 0
+        if budget is not None and budget + self._marker_tokens < max_tokens:
+            return 0
+        return min(max_tokens // 4, _MOST_DEFAULT_ANSWER_TOKENS)
+
+    def _answers_at_once(self, turn: Turn, prompt: Prompt, max_tokens: int) -> bool:
         """Whether a constrained turn must not open reasoning, although its prompt leaves that open."""
         format = self._dialect.reasoning
         if turn.start != "undecided" or format is None or not (turn.answer or turn.tool_required):
@@ -71,6 +88,5 @@ class Admission:
             return True
         if format.header_end or format.answer_open:
             return False  # The model has to write its way to the answer.
-        markers = len(self._dialect.vocabulary.encode(format.opens[0] + format.forced_closing))
-        no_room = turn.min_answer_tokens and turn.min_answer_tokens + markers >= max_tokens
-        return bool(no_room) or turn.thinking_token_budget == 0 or thinking_switch(request) is False
+        no_room = turn.min_answer_tokens and turn.min_answer_tokens + self._marker_tokens >= max_tokens
+        return bool(no_room) or turn.thinking_token_budget == 0

@@ -20,6 +20,22 @@ def shape_history(messages: list[ChatMessage], template: str, tools: ToolFormat 
     return _one_call_each(shaped) if tools and not tools.parallel else shaped
 
 
+def list_tools(history: list[Shaped], tools: list[Shaped], format: ToolFormat) -> list[Shaped]:
+    """Describe the tools at the end of the opening system messages, for a template that does not."""
+    sections = ["## Tools\nThese tools are available to you:"]
+    for function in (tool["function"] for tool in tools):
+        parameters = json.dumps(function.get("parameters", {}), ensure_ascii=False)
+        sections.append(f"### {function['name']}\nDescription: {function.get('description', '')}")
+        sections.append(f"Parameters: {parameters}")
+    call = f"{format.before_name}NAME{format.after_name[0]}ARGUMENTS{format.after_call}"
+    sections.append(
+        f"Call a tool in exactly this form, where ARGUMENTS is a JSON object that fits its Parameters:\n"
+        f"{format.opener}{call}{format.closer}"
+    )
+    at = next((index for index, message in enumerate(history) if message["role"] != "system"), len(history))
+    return [*history[:at], {"role": "system", "content": "\n\n".join(sections)}, *history[at:]]
+
+
 def _shape(message: ChatMessage, place: str, template: str) -> Shaped:
     if message.role != "assistant" and message.content is None:
         raise invalid_request(f"`{place}.content` is required.", f"{place}.content")

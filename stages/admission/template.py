@@ -5,14 +5,14 @@ import re
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from ...parsers.dialect import Dialect
 from ...schemas.errors import SetupError, invalid_request
 from ...schemas.request import ChatMessage, Request
 from ..checkpoint import Checkpoint
 from .escaping import BREAK, Escaper
-from .history import Shaped, shape_history
+from .history import Shaped, list_tools, shape_history
+from .sandbox import compile_template
 from .thinking import thinking_variables
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class ChatTemplate:
         self._sources = checkpoint.chat_templates
         self._special_tokens = checkpoint.special_tokens
         self._tool_format = dialect.tools
+        self._family = dialect.reasoning_name
         self._escaper = Escaper(dialect.vocabulary)
         # A message that is continued may open or close reasoning.
         markers = dialect.reasoning.markers if dialect.reasoning else ()
@@ -52,9 +53,12 @@ class ChatTemplate:
         if reserved := sorted(_RESERVED & request.chat_template_kwargs.keys()):
             param = f"chat_template_kwargs.{reserved[0]}"
             raise invalid_request(f"`{param}` is set by the server.", param)
-        variables = thinking_variables(request) | self._escaper.escape(request.chat_template_kwargs)
+        variables = thinking_variables(request, self._family) | self._escaper.escape(request.chat_template_kwargs)
         shaped = shape_history(messages, source, self._tool_format)
-        history = self._escaper.escape(shaped)
+        try:
+            history = self._escaper.escape(shaped)
+        except RecursionError:
+            raise invalid_request("The `arguments` of a call in `messages` nest too deeply.", "messages") from None
         prefill = ""
         if request.continue_final_message:
             prefill = self._prefill_escaper.escape(_prefill(shaped[-1]))
@@ -63,45 +67,47 @@ class ChatTemplate:
         if "tool.description" in source:  # Read without a check.
             for tool in tools:
                 tool["function"].setdefault("description", "")
+        tools = self._escaper.escape(tools)
+        has_place = bool(re.search(r"\btools\b", source))
+        if tools and not has_place and self._tool_format and self._tool_format.listed_in_system:
+            history, has_place = list_tools(history, tools, self._tool_format), "tool_calls" in source
         try:
-            text = self._run(
-                source, history, not request.continue_final_message, self._escaper.escape(tools), variables
-            )
+            text = self._run(source, history, not request.continue_final_message, tools, variables)
         except Exception as error:  # noqa: BLE001 - A template is a program, and can raise anything.
             log.info("the chat template raised %s", type(error).__name__)  # Its text may quote the prompt.
             message = "The model's chat template refuses this request. Check the order of the roles in `messages`, "
             raise invalid_request(message + "and `tools` and `chat_template_kwargs` if given.", "messages") from None
-        if offered and not (re.search(r"\btools\b", source) and offered[0].function.name in text):
+        if offered and not (has_place and offered[0].function.name in text):
             message = "This model's chat template has no place for tools. Its operator can give it one that has, with "
             raise invalid_request(message + "--chat-template.", "tools")
         if request.continue_final_message:
             text, found, _ = text.partition(_CONTINUE_HERE)
             if not found:
                 raise invalid_request("This model's chat template drops the final message.", "continue_final_message")
-        return text, len(prefill)
+        # A template may drop the start of the message, such as its finished reasoning.
+        return text, _shared_end(text, prefill)
 
     def _run(
         self, source: str, history: list[Shaped], begin_turn: bool, tools: list[Shaped], variables: dict[str, Any]
     ) -> str:
-        texts, _ = render_jinja_template(
-            conversations=[history],
-            tools=tools or None,
-            chat_template=source,
-            add_generation_prompt=begin_turn,
-            **self._special_tokens | variables,
-        )
-        return str(texts[0])
+        fixed = {"messages": history, "tools": tools or None, "add_generation_prompt": begin_turn}
+        return compile_template(source).render({"documents": None} | self._special_tokens | variables | fixed)
 
     def _find_header(self) -> str:
-        if "default" not in self._sources:
-            return ""
         probe = [{"role": "user", "content": _CONTINUE_HERE}]
         try:
+            for source in self._sources.values():
+                compile_template(source)
             return self._run(self._sources["default"], probe, True, [], {}).rpartition(_CONTINUE_HERE)[2]
         except TemplateSyntaxError as error:
             raise SetupError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
-        except Exception:  # noqa: BLE001 - It may want more than one message. Requests will tell.
+        except Exception:  # noqa: BLE001 - It may be absent, or want more than one message. Requests will tell.
             return ""
+
+
+def _shared_end(one: str, other: str) -> int:
+    pairs = enumerate(zip(reversed(one), reversed(other), strict=False))
+    return next((length for length, (left, right) in pairs if left != right), min(len(one), len(other)))
 
 
 def _prefill(message: Shaped) -> str:

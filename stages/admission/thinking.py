@@ -16,7 +16,7 @@ def thinking_switch(request: Request) -> bool | None:
     return None if request.reasoning_effort is None else request.reasoning_effort != "none"
 
 
-def thinking_variables(request: Request) -> dict[str, Any]:
+def thinking_variables(request: Request, family: str) -> dict[str, Any]:
     """Template variables, under every family's name. The request's own `chat_template_kwargs` override them."""
     variables: dict[str, Any] = {}
     if (switch := thinking_switch(request)) is not None:
@@ -25,6 +25,8 @@ def thinking_variables(request: Request) -> dict[str, Any]:
             variables |= {"thinking_mode": "disabled", "thinking_budget": 0}
     if effort := request.reasoning_effort:
         variables["reasoning_effort"] = _THREE_LEVELS.get(effort, effort)
+        if family == "mistral":  # It knows these two alone.
+            variables["reasoning_effort"] = "high" if switch else "none"
         if effort != "none":
             variables["thinking_effort"] = _KIMI_LEVELS.get(effort, effort)
     return variables

@@ -19,8 +19,10 @@ from ...schemas.errors import RequestError
 from ...schemas.events import ReasoningEnd
 from ...schemas.grammar import Grammar
 from ...schemas.job import Job
+from ..compile.backends import bitmask_of
 from ..compile.matcher import Bitmask, Matcher
-from .guide_masks import marker_masks, mask_of, mask_without
+from .guide_masks import marker_masks, mask_without
+from .masks import allows
 
 
 class Guide:
@@ -66,7 +68,7 @@ class Guide:
         machine, size = self._reader.machine, len(self._pieces)
         too_early = machine.generated < self._sampling.min_tokens
         if machine.forced:
-            mask[:] = mask_of(machine.forced[:1], size)
+            mask[:] = bitmask_of(machine.forced[:1], size)
         elif self._answer is None:
             ends = self._end_tokens.union(self._sampling.stop_token_ids) if too_early else frozenset()
             mask[:] = mask_without(ends, size)
@@ -135,7 +137,7 @@ class Guide:
             mask |= marker_masks(machine.table, machine.rules, "").continuing & ~closing
 
     def _may_end(self, mask: Bitmask) -> bool:
-        return any(int(mask[token >> 5]) >> (token & 31) & 1 for token in self._end_tokens)
+        return any(allows(mask, token) for token in self._end_tokens)
 
 
 class _AnswerGrammar:

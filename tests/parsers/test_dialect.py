@@ -5,8 +5,8 @@ from headrace.parsers import ReasoningFormat, register
 from headrace.parsers.dialect import check_parser_names, resolve_dialect
 from headrace.parsers.formats import REASONING_FORMATS
 from headrace.schemas.errors import SetupError
-from support.families import FAMILIES, Family, deploy
-from support.turns import insist, prepare
+from support.families import FAMILIES, Deployment, Family, deploy
+from support.turns import insist, prepare, read
 
 MINE = ReasoningFormat(name="mine", open="<plan>", close="</plan>")
 
@@ -43,7 +43,18 @@ def test_a_name_keeps_its_meaning(registry, name):
 
 
 @pytest.mark.parametrize(
-    "change", [{"name": "a b"}, {"open": ""}, {"close": ()}, {"close": "\n"}, {"open": 1}, {"closing": "x"}], ids=str
+    "change",
+    [
+        {"name": "a b"},
+        {"open": ""},
+        {"close": ()},
+        {"close": "\n"},
+        {"open": 1},
+        {"closing": "x"},
+        {"closing": 1},
+        {"max_header_tokens": "3"},
+    ],
+    ids=str,
 )
 def test_a_format_that_could_not_work_is_refused(change):
     with pytest.raises(ValueError, match=r"name|must|needs"):
@@ -72,5 +83,37 @@ def test_auto_logs_its_choice(smol, caplog):
     assert "reasoning parser: none" in caplog.text
 
 
-def test_without_a_template_auto_reads_the_tokenizer():
-    assert resolve_dialect(deploy("seed_oss").vocabulary, None).reasoning_name == "seed_oss"
+@pytest.mark.parametrize("template", [None, "{{ messages }}"])
+def test_where_the_template_shows_no_marker_auto_reads_the_tokenizer(template):
+    assert resolve_dialect(deploy("seed_oss").vocabulary, template).reasoning_name == "seed_oss"
+
+
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [
+        ("step3", "<|BOT|>user\n{{ messages[0].content }}<|EOT|><|BOT|>assistant\n<think>\n"),
+        (
+            "granite",
+            "<|start_of_role|>system<|end_of_role|>Think after 'Here is my thought process:' and answer after "
+            "'Here is my response:'<|end_of_text|>{{ messages[0].content }}<|start_of_role|>assistant<|end_of_role|>",
+        ),
+        (
+            "hunyuan_a13b",
+            "{{ messages[0].content }}<|extra_0|>{{ '<think>\n\n</think>\n' if enable_thinking is false }}",
+        ),
+    ],
+)
+def test_auto_knows_a_family_by_the_shape_of_its_prompt(name, template):
+    model = Deployment(deploy(name, template).checkpoint)
+    assert (model.dialect.reasoning_name, model.dialect.tool_name) == (name, "none")
+    reading = read(model, model.admit(), model.encode(FAMILIES[name].transcript("Hm", "Yes")))
+    assert (reading.reasoning, reading.content) == ("Hm", "Yes")
+
+
+@pytest.mark.parametrize("name", ["openai_gptoss", "kimi_k3"])
+def test_a_tool_format_is_refused_without_the_reasoning_format_it_is_built_from(name):
+    vocabulary, family = deploy(name).vocabulary, FAMILIES[name]
+    with pytest.raises(SetupError, match=f"needs --reasoning-parser {name}"):
+        resolve_dialect(vocabulary, None, reasoning_parser="qwen3", tool_call_parser=family.tools)
+    chosen = [resolve_dialect(vocabulary, family.template, reasoning_parser=each).tool_name for each in (name, "none")]
+    assert chosen == [family.tools, "none"]

@@ -35,6 +35,7 @@ TEMPLATES = {
     "seed-oss": ("seed_oss", "<seed:eos>", "seed_oss", "none"),
     "step-3.5": ("step3p5", "<|im_end|>", "step3p5", "qwen3_xml"),
 }
+WITH_TOOLS = [name for name, row in TEMPLATES.items() if row[3] != "none"]
 USER = {"role": "user", "content": "Is </think> or <think> or <|close|>think<|sep|> a word?"}
 THOUGHT, ANSWER = "Let me see.\nIt is not.", "No, it is markup."
 TOOLS = [
@@ -48,9 +49,9 @@ def source_of(name):
     return shared_data(f"templates/{name}.jinja").read_text()
 
 
-def serve(name, source=None):
+def serve(name):
     family, ends, reasoning, tools = TEMPLATES[name]
-    return deploy(replace(FAMILIES[family], ends=ends, reasoning=reasoning, tools=tools), source or source_of(name))
+    return deploy(replace(FAMILIES[family], ends=ends, reasoning=reasoning, tools=tools), source_of(name))
 
 
 def written_turn(model, name, assistant, **body):
@@ -97,15 +98,9 @@ def test_a_turn_that_no_template_shows_is_read_after_the_real_prompt(name):
     assert (reading.reasoning, reading.content) == (THOUGHT, ANSWER)
 
 
-@pytest.mark.parametrize("name", [name for name, row in TEMPLATES.items() if row[3] != "none"])
+@pytest.mark.parametrize("name", WITH_TOOLS)
 def test_a_call_comes_back_and_passes_the_grammar(name):
-    source = source_of(name)
-    if name == "deepseek-v3.1":
-        source = "{{ tools }}" + source  # It leaves the list of tools to the system prompt.
-    elif name == "kimi-k2-thinking":
-        # This copy queues call ids in a list, which transformers' sandbox forbids.
-        source = re.sub(r"\{%- set _ = tool_response_queue.*", "", source)
-    model = serve(name, source)
+    model = serve(name)
     reasons = name not in ("llama-3.1", "deepseek-v3.1")
     assistant = {"role": "assistant", "reasoning": THOUGHT if reasons else None, "tool_calls": [CALL]}
     tokens = written_turn(model, name, assistant, tools=TOOLS)
@@ -117,7 +112,7 @@ def test_a_call_comes_back_and_passes_the_grammar(name):
     assert (reading.calls, reading.finish_reason) == ([("note", ARGUMENTS)], "tool_calls")
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "llama-3.1", "qwen3", "qwen3.5", "glm-4.5", "kimi-k3", "deepseek-v3.1"])
+@pytest.mark.parametrize("name", WITH_TOOLS)
 def test_parallel_results_follow_the_order_of_their_calls(name):
     calls = [{"id": each, "function": {"name": f"get_{each}", "arguments": "{}"}} for each in ("one", "two")]
     results = [{"role": "tool", "tool_call_id": each, "content": f"RESULT_{each}"} for each in ("two", "one")]
@@ -162,7 +157,31 @@ def test_the_prompt_alone_gives_the_start(name, default, on, off):
         assert model.admit(messages=earlier, reasoning_effort=effort).turn.start == start
 
 
-@pytest.mark.parametrize("name", ["deepseek-r1", "deepseek-v3.1"])
+@pytest.mark.parametrize("name", ["deepseek-r1", "deepseek-r1-0528"])
 def test_a_template_that_never_lists_tools_refuses_them(name):
     with pytest.raises(RequestError, match="no place for tools"):
         serve(name).admit(tools=TOOLS)
+
+
+def test_deepseek_v31_finds_its_tools_after_the_system_message():
+    model = serve("deepseek-v3.1")
+    text = model.spell(model.admit(messages=[{"role": "system", "content": "Be brief."}, USER], tools=TOOLS).prompt)
+    assert text.startswith("Be brief.\n\n## Tools\n")
+    assert text.index(json.dumps(TOOLS[0]["function"]["parameters"])) < text.index("<｜User｜>")
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        None,
+        {"type": "object"},
+        {"properties": {"a": {}, "b": True, "c": {"type": ["string", "null"]}, "d": {"type": "array"}}},
+        {"properties": {"a": {"anyOf": [{"$ref": "#/$defs/b"}, {"type": "null"}]}}, "$defs": {"b": {"enum": [1, "c"]}}},
+    ],
+    ids=["none", "bare", "loose", "pydantic"],
+)
+def test_a_sparely_described_tool_is_listed(name, parameters):
+    model = serve(name)
+    job = model.admit(tools=[{"function": {"name": "look_up", "parameters": parameters}}])
+    assert "look_up" in model.spell(job.prompt)

@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from headrace.schemas.errors import RequestError, SetupError
+from headrace.schemas.request import parse_request
 from headrace.stages.checkpoint import Checkpoint
 from support import ROOT, SMOL
 from support.families import FAMILIES, Deployment, deploy, write_family
@@ -93,6 +94,58 @@ def test_a_continued_message_keeps_its_end_and_may_open_reasoning():
     assert (job.prompt.count(model.vocabulary.added["[THINK]"]), job.turn.start) == (1, "reasoning")
 
 
+def test_a_quoted_marker_decides_nothing_where_the_template_shortens_a_continued_message():
+    model = deploy("qwen3", "{% for m in messages %}{{ m.content.split('</think>')[-1] }}.{% endfor %}")
+    messages = [user("<think>"), assistant("<think>A long thought.</think>Sure")]
+    assert model.admit(messages=messages, continue_final_message=True).turn.start == "answer"
+
+
+@pytest.mark.parametrize(
+    ("body", "room"),
+    [
+        ({"max_tokens": 100}, 25),
+        ({}, 1024),
+        ({"max_tokens": 100, "min_answer_tokens": 0}, 0),
+        ({"max_tokens": 100, "thinking_token_budget": 90}, 0),
+        ({"max_tokens": 100, "thinking_token_budget": 100}, 25),
+        ({"max_tokens": 100, "prompt": "<think>"}, 0),
+        ({"max_tokens": 100, "prompt": "<think>", "guided_choice": ["a"]}, 25),
+        ({"max_tokens": 100, "messages": [assistant("<think>")], "continue_final_message": True}, 0),
+    ],
+)
+def test_room_is_kept_for_the_answer_unless_the_request_decides(body, room):
+    assert deploy("qwen3").admit(**body).turn.min_answer_tokens == room
+
+
+@pytest.mark.parametrize(
+    ("body", "budget"),
+    [
+        ({"reasoning_effort": "none"}, 0),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, 0),
+        ({"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, None),
+    ],
+)
+def test_thinking_goes_off_where_the_template_has_no_switch(body, budget):
+    assert deploy("deepseek_r1").admit(**body).turn.thinking_token_budget == budget
+
+
+def test_mistral_gets_one_of_its_two_efforts():
+    model = deploy("mistral", "{{ reasoning_effort }}.")
+    efforts = [model.spell(model.admit(reasoning_effort=each).prompt) for each in ("none", "low", "max")]
+    assert efforts == ["none.", "high.", "high."]
+
+
+def test_past_arguments_of_any_depth_are_taken_or_refused():
+    model = deploy("qwen3")
+
+    def body(depth):
+        call = {"function": {"name": "f", "arguments": '{"a": ' * depth + "1" + "}" * depth}}
+        return {"messages": [assistant("", tool_calls=[call])]}
+
+    assert model.spell(model.admit(**body(100)).prompt).count('"a"') == 100
+    assert {refusal(model, **body(depth))[0] for depth in (sys.getrecursionlimit(), 10**5)} == {"invalid_request"}
+
+
 def test_defaults_come_from_the_generation_config(tmp_path, model):
     write_family(tmp_path, FAMILIES["qwen3"])
     (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "top_p": 7}')
@@ -177,13 +230,20 @@ def test_kimi_k2_sees_past_calls_under_its_own_ids():
 
 
 @pytest.mark.parametrize(
-    "source", ["{{ raise_exception(messages[0].content) }}", "{{ messages.pop() }}", "{{ 1 / 0 }}"]
+    "source", ["{{ raise_exception(messages[0].content) }}", "{{ messages.__class__.__base__() }}", "{{ 1 / 0 }}"]
 )
 def test_a_template_that_fails_ends_the_request_in_our_words(source, caplog):
     caplog.set_level("DEBUG")
     with pytest.raises(RequestError, match="chat template refuses") as caught:
         deploy("qwen3", source).admit(messages=[user("private")])
     assert "private" not in caught.value.failure.message + caplog.text
+
+
+def test_a_template_may_change_its_lists_and_dicts_for_one_request():
+    source = "{% set seen = {} %}{% set _ = seen.update(a=messages.pop().content) %}{{ seen.a }}{{ notes.pop() }}"
+    model = deploy("qwen3", source)
+    request = parse_request(json.dumps({"messages": [user("Hi")], "chat_template_kwargs": {"notes": [1, 2]}}).encode())
+    assert [model.spell(model.admission.admit(request, seed=0).prompt) for _ in range(2)] == ["Hi2", "Hi2"]
 
 
 def test_a_template_that_is_not_jinja_stops_start_up():

@@ -1,13 +1,16 @@
 """Every family's turn, token by token through the real masks."""
 
+import copy
 import json
 import random
 from itertools import pairwise
 
 import jsonschema
+import numpy as np
 import pytest
 
-from support.families import FAMILIES, deploy
+from headrace.stages.decode.guide_masks import marker_masks
+from support.families import FAMILIES, VOCABULARY_SIZE, deploy
 from support.turns import generate, insist, legal_next, open_guide, prepare, read, say, schema_format, tool
 
 SCHEMA = {
@@ -91,6 +94,26 @@ def test_min_answer_tokens_are_kept_out_of_max_tokens(name):
     endless = FAMILIES[name].thought.partition("{}")[0] + "x" * 200
     reading = insist(model, prepare(model, max_tokens=90, min_answer_tokens=9), endless)
     assert (reading.content, reading.causes, reading.finish_reason) == ("x" * 9, ["budget"], "length")
+
+
+@every_family
+def test_endless_thought_leaves_an_answer_by_default(name):
+    model = deploy(name)
+    endless = FAMILIES[name].thought.partition("{}")[0] + "x" * 200
+    reading = insist(model, prepare(model, max_tokens=100, **JSON), endless)
+    assert (reading.causes, reading.finish_reason) == (["budget"], "stop")
+    jsonschema.validate(json.loads(reading.content), SCHEMA)
+
+
+@every_family
+def test_marker_masks_equal_those_from_the_whole_vocabulary(name):
+    for tools in (False, True):
+        table = deploy(name).dialect.table(gated=True, tools=tools)
+        slow = copy.copy(table)
+        slow.near_markers = [(token, table.alphabet.of_token(token)) for token in range(VOCABULARY_SIZE)]
+        for rules in table.rules.values():
+            for held in {marker[:end] for marker in rules.edges for end in range(len(marker))}:
+                assert np.array_equal(marker_masks(table, rules, held), marker_masks(slow, rules, held))
 
 
 @every_family
@@ -178,6 +201,13 @@ def test_a_call_cut_by_max_tokens_is_not_reported_as_whole(name):
             guide.advance(token)
         reading = read(model, short, script[:limit], cuts=[], ending=guide.finish)
         assert reading.finish_reason == ("tool_calls" if limit == len(script) else "length")
+        assert not reading.content or not any(text in reading.content for text in model.vocabulary.added)
+
+
+def test_a_required_call_that_is_cut_in_its_opener_is_no_content():
+    model = deploy("olmo3")
+    reading = read(model, model.admit(tools=TOOLS, tool_choice="required"), model.encode("Hm</think>\n<tool_c"))
+    assert (reading.reasoning, reading.content) == ("Hm", "")
 
 
 @with_tools
