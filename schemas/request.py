@@ -24,6 +24,7 @@ _INERT = frozenset(
         "stream_options",
         "safety_identifier",
         "prompt_cache_key",
+        "prompt_cache_options",
         "prompt_cache_retention",
         "prediction",
         "verbosity",
@@ -49,6 +50,7 @@ class _Body(BaseModel):
 class TextPart(_Body):
     type: Literal["text"]
     text: str
+    prompt_cache_breakpoint: Any = Field(None, exclude=True)  # The prefix cache needs no marks.
 
 
 class CalledFunction(_Body):
@@ -177,6 +179,7 @@ def parse_request(body: bytes) -> Request:
         if fields.pop(name, only) != only:
             hint = " Publish one request for each answer, or use the HTTP gateway." if name == "n" else ""
             raise invalid_request(f"`{name}` can only be {json.dumps(only)}.{hint}", name)
+    _take_generation_prompt(fields)
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     take_thinking_budget(fields)
@@ -188,6 +191,13 @@ def parse_request(body: bytes) -> Request:
     if constraint is not None:
         request._constraint = constraint.model_copy(update={"layout": request.json_layout})
     return request
+
+
+def _take_generation_prompt(fields: dict[str, Any]) -> None:
+    """vLLM takes `continue_final_message` only beside `add_generation_prompt: false`, so its callers send both."""
+    name, implied = "add_generation_prompt", not fields.get("continue_final_message")
+    if fields.pop(name, implied) is not implied:
+        raise invalid_request(f"`{name}` can only be the opposite of `continue_final_message`.", name)
 
 
 def load_body(body: bytes) -> dict[str, Any]:
@@ -259,6 +269,8 @@ _WANTED = {
     "string_too_long": "must have at most {max_length} characters",
     "string_pattern_mismatch": "must match {pattern}",
 }
+# Fields of OpenAI's older and newer APIs, whose nearest known one is not the nearest in spelling.
+_COUNTERPARTS = {"functions": "tools", "function_call": "tool_choice", "input": "messages"}
 # Pydantic puts the name of a union's branch in the path.
 _BRANCH = re.compile(r"str|constrained-str|NamedToolChoice|\[key\]|[a-z-]+\[.*\]")
 _MODEL_OF: dict[str, type[_Body]] = {
@@ -290,14 +302,15 @@ def _explain(error: ValidationError) -> RequestError:
     if unknown:
         owners = [step for step in steps[:-1] if isinstance(step, str)]
         known = _MODEL_OF.get(".".join(owners), Request).model_fields if owners else _top_level_names()
-        nearest = difflib.get_close_matches(str(last)[:64], known, n=1, cutoff=0)[0]
+        meant = _COUNTERPARTS.get(param) or str(last)[:64]
+        nearest = difflib.get_close_matches(meant, known, n=1, cutoff=0)[0]
         return invalid_request(f"Unknown field `{param}`. The nearest known one is `{nearest}`.", param)
     wanted = _WANTED.get(problem["type"], "has a wrong value").format(**problem.get("ctx", {}))
     return invalid_request(f"`{param}` {wanted}.", param)
 
 
 def _top_level_names() -> list[str]:
-    return [*Request.model_fields, *SPELLINGS, *_INERT, *_ONLY_VALUE]
+    return [*Request.model_fields, *SPELLINGS, *_INERT, *_ONLY_VALUE, "add_generation_prompt"]
 
 
 def metadata_of(body: bytes) -> dict[str, Any] | None:

@@ -28,6 +28,7 @@ _NESTED_BUDGETS = {"custom_params": "thinking_budget", "nvext": "max_thinking_to
 _ANY_OBJECT = {"type": "object"}
 
 SPELLINGS = frozenset({*_TOP_LEVEL, "response_format", "structured_outputs"})
+BUDGET_SPELLINGS = frozenset({*_BUDGETS, *_NESTED_BUDGETS})
 
 
 def take_constraint(fields: dict[str, Any]) -> Constraint | None:

@@ -73,6 +73,7 @@ def _request() -> Json:
         fields[name] = _CONSTRAINTS[kind] | {"description": f"The same as `structured_outputs.{kind}`."}
     fields |= dict.fromkeys(spellings._BUDGETS, _BUDGET | {"description": "The thinking budget, or -1 for none."})
     fields |= {outer: _closed({inner: _BUDGET}) for outer, inner in spellings._NESTED_BUDGETS.items()}
+    fields["add_generation_prompt"] = _FLAG | {"description": "Only as the opposite of `continue_final_message`."}
     fields |= {name: {"const": only} for name, only in request._ONLY_VALUE.items()}
     fields |= {name: {"description": "Accepted, and changes nothing."} for name in sorted(request._INERT)}
     schema["oneOf"] = [

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.schemas.errors import RequestError
-from headrace.schemas.request import Request, parse_request
+from headrace.schemas.request import MAX_METADATA_BYTES, Request, metadata_of, parse_request
 from headrace.schemas.results import FunctionCall, Message, ToolCall
 from headrace.schemas.spellings import SPELLINGS
 
@@ -55,6 +55,20 @@ def test_null_and_inert_fields_change_nothing():
     assert parse(user="me", store=True, n=1, temperature=None, tools=None, guided_json=None) == parse()
 
 
+def test_openais_cache_hints_are_accepted():
+    part = {"type": "text", "text": "Hi", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    request = parse(messages=[{"role": "user", "content": [part]}], prompt_cache_options={"ttl": "30m"})
+    assert request.messages[0].content[0].model_dump() == {"type": "text", "text": "Hi"}
+
+
+def test_add_generation_prompt_is_taken_where_it_changes_nothing():
+    assert parse(add_generation_prompt=True) == parse()
+    assert parse(add_generation_prompt=False, continue_final_message=True) == parse(continue_final_message=True)
+    for continues in (False, True):
+        with pytest.raises(RequestError, match="`add_generation_prompt` can only be the opposite"):
+            parse(add_generation_prompt=continues, continue_final_message=continues)
+
+
 def test_a_results_message_can_be_sent_back():
     message = Message(reasoning="Hm", tool_calls=(ToolCall(id="1", function=FunctionCall(name="f", arguments="{}")),))
     assert parse(messages=[json.loads(message.encode())]).messages[0].tool_calls[0].function.name == "f"
@@ -68,6 +82,7 @@ def test_a_results_message_can_be_sent_back():
         ({"tool_choice": {"function": {"nam": "f", "name": "f"}}}, "tool_choice.function.nam", "`name`"),
         ({"tool_choice": {"functon": {}, "function": {"name": "f"}}}, "tool_choice.functon", "`function`"),
         ({"structured_outputs": {"jsn": {}}}, "structured_outputs.jsn", "`json`"),
+        ({"functions": []}, "functions", "`tools`"),
         ({"max_tokens": "5"}, "max_tokens", "integer"),
         ({"max_tokens": True}, "max_tokens", "integer"),
         ({"top_p": 0}, "top_p", "above 0"),
@@ -110,6 +125,13 @@ def test_an_error_names_the_field_and_what_to_change(body, param, words):
 )
 def test_a_body_that_is_no_request_is_refused(body):
     assert failure_of(lambda: parse_request(body)).code == "invalid_request"
+
+
+def test_a_refused_body_keeps_its_metadata_where_that_is_usable():
+    given = [{"row": 7}, None, "text", {"row": "x" * MAX_METADATA_BYTES}]
+    found = [metadata_of(json.dumps({"temprature": 1, "metadata": each}).encode()) for each in given]
+    assert found == [{"row": 7}, None, None, None]
+    assert metadata_of(b'{"metadata": {"row": 7}') is None
 
 
 def test_size_limits_have_their_own_codes():
