@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import anyio
 
@@ -30,6 +31,7 @@ class Runner:
         self._concurrency, self._retries = concurrency, retries
         self._model: str | None = None
         self._learning_model = anyio.Lock()
+        self._started_at = datetime.now(UTC)
 
     async def run(self) -> None:
         shared = enumerate(self._plan.pending())
@@ -45,10 +47,10 @@ class Runner:
             await anyio.lowlevel.checkpoint()
 
     async def _outcome(self, pending: Pending, *, maybe_sent: bool) -> tuple[bytes, bool]:
-        entry, state, attempt = pending.entry, self._output.state, 0
+        entry, state, failed_before, attempt = pending.entry, self._output.state, pending.failed_before, 0
         while True:
             # A first try has the same id in every run, and so runs once. A retry never has an id that has failed.
-            is_retry = attempt > 0 or pending.failed_before
+            is_retry = attempt > 0 or failed_before
             name = f"{state.secret} {entry.key} {(state.runs, attempt) if is_retry else ''}"
             id = f"batch-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
             try:
@@ -56,12 +58,19 @@ class Runner:
                 return entry.answered(id, reply), False
             except RequestFailed as error:
                 why = error.failure
+                if not is_retry and state.runs > 1 and self._is_an_old_failure(error):
+                    failed_before = True
+                    continue
             except EventsExpired:
                 why = failure("internal", "detokenize", "The answer expired before the batch could collect it.")
             if not why.retryable or why is _CANCELLED or attempt == self._retries:
                 return entry.failed(why), True
             await anyio.sleep(min(_FIRST_PAUSE_S * 2**attempt, _LONGEST_PAUSE_S))
             attempt += 1
+
+    def _is_an_old_failure(self, error: RequestFailed) -> bool:
+        """It timed out or was cancelled while no run was listening, so this run has yet to try it."""
+        return error.retryable and error.result is not None and error.result.finished_at < self._started_at
 
     async def _reply(self, call: Call, *, fresh: bool) -> bytes:
         handles = [
@@ -80,7 +89,7 @@ class Runner:
                     continue
             for other in handles[number + 1 :]:
                 await other.cancel()
-            raise RequestFailed(why)
+            raise RequestFailed(why, await handle._result_so_far() if why.retryable else None)
         whole = Whole(call, await self._model_of(handles[0]), int(time.time()))
         for choice, events in enumerate(choices):
             for event in events:
@@ -91,7 +100,9 @@ class Runner:
         """From a result, which unlike the status every tenant may read."""
         async with self._learning_model:
             if self._model is None:
-                self._model = (await finished.result()).model
+                if (result := await finished._result_so_far()) is None:
+                    raise EventsExpired
+                self._model = result.model
         return self._model
 
 

@@ -83,6 +83,13 @@ class Handle:
                         return newest
                     await self._check_first_event()
 
+    async def _result_so_far(self) -> Result | None:
+        """For whoever has seen the ending: a result that is not there by then was purged or has aged out."""
+        subject = self._link.subjects.stored("results", self.tenant, self.id)
+        with in_our_words(self._link):
+            stored = [each.data async for each in Replay(self._link, "results", subject).read()]
+        return Result.model_validate_json(stored[-1]) if stored else None
+
     async def _check_first_event(self) -> None:
         subject = self._link.subjects.stored("out", self.tenant, self.id)
         async with aclosing(Replay(self._link, "out", subject).read()) as record:

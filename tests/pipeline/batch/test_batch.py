@@ -4,12 +4,17 @@ import json
 import signal
 from collections import Counter
 
+import anyio
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from headrace import SyncClient
 from headrace.pipeline.batch import runner
+from headrace.pipeline.broker.access import Access
+from headrace.pipeline.broker.layout import Streams
+from headrace.pipeline.broker.link import connect
+from headrace.schemas.subjects import Subjects
 from support.broker import wait_until
 from support.client_commands import HEADRACE, run, started
 from support.cluster import Cluster
@@ -143,6 +148,35 @@ def test_a_cancelled_line_runs_in_the_next_run_and_two_runs_cannot_share_an_outp
     assert files.run().status == 0
     assert [tokens_in(each) for each in files.lines()] == [3]
     ranked.send(signal.SIGTERM)
+    ranked.wait()
+
+
+def test_a_line_that_was_cancelled_between_two_runs_is_tried_by_the_second(files):
+    files.write([line("pinned", data_parallel_rank=0)])
+    with SyncClient(files.cluster.url, prefix=files.cluster.prefix, tenant=files.tenant) as client:
+        with started(files.cluster, *HEADRACE, *files.arguments):
+            left = client.attach(next(client.follow(replay=True)).id)
+        left.cancel()
+        assert left.result().finish_reason == "cancelled"
+    ranked = files.cluster.start("decode", data_parallel_rank=0)
+    assert files.run("--retries", 0).status == 0
+    assert [tokens_in(each) for each in files.lines()] == [3]
+    ranked.send(signal.SIGTERM)
+    ranked.wait()
+
+
+def test_a_line_whose_result_has_aged_out_before_its_events_runs_again(files):
+    async def drop_results():
+        async with connect(Access(files.cluster.url), Subjects(files.cluster.prefix), name="test") as link:
+            assert await Streams(link).results.purge(link.subjects.stored("results", files.tenant, "*")) == 1
+
+    files.write([line("a")])
+    for _ in range(2):  # The state of an unfinished batch, so that the second run finds the first one's request.
+        files.out.write_text("")
+        files.out.with_suffix(".jsonl.state").write_text('{"secret": "kept", "runs": 1}')
+        assert files.run().status == 0
+        assert [tokens_in(each) for each in files.lines()] == [3]
+        anyio.run(drop_results)
 
 
 def test_two_files_with_one_custom_id_share_no_answer(files):
