@@ -31,17 +31,17 @@ class History:
         return self.lone_deaths >= LONE_DEATHS_TO_CONDEMN
 
 
-def read_history(records: Iterable[LogRecord], stage: str) -> History:
+def read_history(records: Iterable[LogRecord]) -> History:
     history = History()
     alone = False
     for record in records:
         match record:
-            case Claim() if record.stage == stage:
+            case Claim():
                 # Counted as a death until a release takes it back.
                 history.last_claim, history.abandoned, alone = record, True, record.alone
                 history.deaths += 1
                 history.lone_deaths += alone
-            case Release() if record.stage == stage:
+            case Release():
                 history.abandoned = False
                 history.deaths -= 1
                 history.lone_deaths -= alone

@@ -2,19 +2,23 @@
 
 import logging
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from ..schemas.errors import Failure, Stage, failure
 from ..schemas.events import Usage
 from ..schemas.results import Message, Result
-from ..schemas.tokens import Claim, EarlyCancel, End, LogRecord, Open, Release, parse_record
-from ..schemas.work import Ticket, WorkItem
+from ..schemas.tokens import EarlyCancel, End, LogRecord, Open, parse_record
+from ..schemas.work import Place, Ticket, WorkItem
 from .broker.layout import Streams
 from .broker.stream import Conflict, Stored
 from .outlet import Outlet
 
 log = logging.getLogger(__name__)
+
+# Tells a place from the pieces of a job, which share its subject and may hold any bytes.
+_IS_PLACE = "Headrace-Place"
 
 
 def timed_out(stage: Stage) -> Failure:
@@ -43,6 +47,10 @@ class Ledger:
 
     async def read(self, ticket: Ticket) -> tuple[list[LogRecord], int]:
         """This run's records and the sequence of the last. There are none if its log is gone."""
+        # Most logs are still one record long, and the broker finds a subject's last message without a search.
+        tail = await self._streams.tokens.last(self.subject(ticket))
+        if tail and isinstance(last := parse_record(tail.data), Open) and last.run == ticket.run:
+            return [last], tail.seq
         stored = [each async for each in self._streams.tokens.read(self.subject(ticket))]
         records = [record for each in stored if (record := parse_record(each.data)).run == ticket.run]
         return (records, stored[-1].seq) if records and isinstance(records[0], Open) else ([], 0)
@@ -71,7 +79,9 @@ class Ledger:
                 continue
             last = parse_record(tail.data)
             if last.run == ticket.run:  # This very message, delivered again.
-                cancelled |= isinstance(last, End) or (isinstance(last, Open) and last.cancelled)
+                if not isinstance(last, Open | End):
+                    return False  # Decode has it already.
+                cancelled |= isinstance(last, End) or last.cancelled
                 break
             if await self._has_lapsed(ticket, tail):
                 await self._streams.tokens.purge(self.subject(ticket), before=tail.seq + 1)
@@ -108,7 +118,7 @@ class Ledger:
                 elif not last.decoded:
                     await self.conclude(ticket, last.reason, last.failure)
                 return
-            decoded = not (isinstance(last, Open) or (isinstance(last, Claim | Release) and last.stage != "decode"))
+            decoded = not isinstance(last, Open)
             end = End(run=ticket.run, reason="error" if why else "cancelled", failure=why, decoded=decoded)
             try:
                 tail = Stored(await self.append(ticket, end, after=tail.seq), tail.subject, end.encode())
@@ -118,7 +128,8 @@ class Ledger:
 
     async def end_if_expired(self, ticket: Ticket) -> None:
         """For a request whose log is gone. Purged, it is owed nothing; outlived by an outage, it is owed an ending."""
-        if time.time() - ticket.received_at >= self._log_retention_s:
+        expired = time.time() - ticket.received_at >= self._log_retention_s
+        if expired and not await Outlet(self._streams, ticket).has_result():
             await self.conclude(ticket, "error", timed_out("decode"))
 
     async def conclude(self, ticket: Ticket, reason: str, why: Failure | None) -> None:
@@ -128,11 +139,27 @@ class Ledger:
             return  # The id has passed to another request, and its events with it.
         outlet = Outlet(self._streams, ticket)
         await outlet.catch_up()
-        await outlet.end(self.result(ticket, opening.metadata if opening else None, reason, why, Usage(), Message()))
-        await self._streams.jobs.delete_subject(self._subjects.job(ticket.tenant, ticket.id))
+        metadata, usage = opening.metadata if opening else None, Usage(prompt_tokens=await outlet.prompt_tokens())
+        await outlet.end(self.result(ticket, metadata, reason, why, usage, Message()))
+        # Last, because the item may be what would bring us back here after a crash.
+        for place in await self.delete_job(ticket):
+            await self._streams.timers.delete(place.timer)
+            await self._streams.work.delete(place.item)
+
+    async def note_place(self, item: WorkItem, seq: int) -> None:
+        """Say where in the work stream the item waits, unless the request has moved on."""
+        subject, place = self._subjects.job(item.ticket.tenant, item.ticket.id), Place(item=seq, timer=item.timer)
+        last_piece = (item.grammar or item.job)[-1]
+        with suppress(Conflict):
+            await self._streams.jobs.append(subject, place.encode(), after=last_piece, headers={_IS_PLACE: "1"})
+
+    async def delete_job(self, ticket: Ticket) -> list[Place]:
+        """Once the ending is stored. A hand-off that was repeated has left copies, and they go too."""
+        deleted = await self._streams.jobs.delete_subject(self._subjects.job(ticket.tenant, ticket.id))
+        return [Place.model_validate_json(stored.data) for stored in deleted if stored.header(_IS_PLACE)]
 
     async def discard(self, item: WorkItem) -> None:
-        """Delete what only an open request needs."""
+        """Delete what this very item names, which is safe even if the id has passed to another request."""
         for seq in (*item.job, *item.grammar):
             await self._streams.jobs.delete(seq)
         await self._streams.timers.delete(item.timer)

@@ -27,14 +27,25 @@ class Outlet:
         self._streams, self._ticket = streams, ticket
         self._subjects = streams.link.subjects
         self._subject = self._subjects.stored("out", ticket.tenant, ticket.id)
+        self._results_subject = self._subjects.stored("results", ticket.tenant, ticket.id)
         self._last = 0
         self._next_seq = 0
         self._covered = 0
         self._offered = 0
+        self._purged = False
         self.ended = False
+        """Whether the log holds the ending."""
 
     async def catch_up(self) -> None:
         self._adopt(await self._streams.out.last(self._subject))
+
+    async def prompt_tokens(self) -> int:
+        """As `accepted` gave them, or 0."""
+        first = await self._streams.out.next(self._subject) if self._last else None
+        return int(json.loads(first.data).get("prompt_tokens", 0)) if first else 0
+
+    async def has_result(self) -> bool:
+        return self._own(await self._streams.results.last(self._results_subject)) is not None
 
     async def accept(self, event: Accepted) -> None:
         if self._next_seq == 0:
@@ -44,7 +55,7 @@ class Outlet:
         """Offer the next events, always from the request's very first. Those that the log has are skipped."""
         waiting = deque(piece for event in events for piece in split(event))
         self._offered += len(waiting)
-        while not self.ended and (unwritten := self._offered - self._covered) > 0:
+        while self._is_open and (unwritten := self._offered - self._covered) > 0:
             while len(waiting) > unwritten:
                 waiting.popleft()
             event, count = merge(waiting)
@@ -52,12 +63,18 @@ class Outlet:
 
     async def end(self, result: Result) -> None:
         """Store the result and then the last event. If a result already stands, the event follows that one."""
+        if not self._is_open:
+            return  # Its result may have aged out or been purged, and must not come back.
         result = await self._store(result)
         ending: Event = Done(finish_reason=result.finish_reason, usage=result.usage)
         if result.error:
             ending = Error(**result.error.model_dump())
-        while not self.ended:
+        while self._is_open:
             await self._append(ending, covered=self._covered)
+
+    @property
+    def _is_open(self) -> bool:
+        return not (self.ended or self._purged)
 
     async def _append(self, event: Event, *, covered: int) -> None:
         ticket = self._ticket
@@ -72,7 +89,7 @@ class Outlet:
             self._last = await self._streams.out.append(self._subject, data, after=self._last, headers=headers)
         except Conflict as conflict:
             self._adopt(conflict.tail)
-            self.ended |= conflict.tail is None  # Purged under us.
+            self._purged = conflict.tail is None
         else:
             self._next_seq, self._covered, self.ended = self._next_seq + 1, covered, isinstance(event, Done | Error)
 
@@ -90,21 +107,22 @@ class Outlet:
             subject = self._subjects.result_part(ticket.tenant, ticket.id)
             parts = await self._streams.parts.put_parts(subject, result.message.encode())
             data = result.model_copy(update={"message": None, "message_parts": parts}).encode()
-        subject, after = self._subjects.stored("results", ticket.tenant, ticket.id), 0
+        subject, after = self._results_subject, 0
         while True:
             try:
                 await self._streams.results.append(subject, data, after=after, headers=self._trace_headers())
             except Conflict as conflict:
-                # Results outlive events, so the subject may hold one from an earlier use of the id.
-                if (
-                    conflict.tail
-                    and (standing := Result.model_validate_json(conflict.tail.data)).result_id == ticket.run
-                ):
+                if standing := self._own(conflict.tail):
                     return standing
                 after = conflict.tail.seq if conflict.tail else 0
             else:
                 ENDINGS.labels(result.error.code if result.error else result.finish_reason).inc()
                 return result
+
+    def _own(self, stored: Stored | None) -> Result | None:
+        # Results outlive events, so the subject may hold one from an earlier use of the id.
+        result = Result.model_validate_json(stored.data) if stored else None
+        return result if result and result.result_id == self._ticket.run else None
 
     def _trace_headers(self) -> dict[str, str]:
         return {"traceparent": self._ticket.traceparent} if self._ticket.traceparent else {}

@@ -38,7 +38,7 @@ class Claim(Record):
     run: str
     owner: str
     """Unique to this claim, so that a writer knows its own record after a lost receipt."""
-    stage: Literal["admission", "decode"]
+    stage: Literal["decode"] = "decode"
     item: int
     """The queue entry that it came from. A second entry for one request yields to the first."""
     alone: bool = False
@@ -50,7 +50,6 @@ class Release(Record):
     type: Literal["release"] = "release"
     run: str
     owner: str
-    stage: Literal["admission", "decode"]
 
 
 class Cleared(Record):

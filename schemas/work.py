@@ -39,3 +39,17 @@ class WorkItem(Record):
 
 class Timer(Record):
     ticket: Ticket
+
+
+class Place(Record):
+    """Where a request waits, so that one which ends early can be taken out of line."""
+
+    item: int
+    timer: int
+
+
+class Trial(Record):
+    """A suspect's step is running."""
+
+    deaths: int
+    """How many workers it has killed so far."""

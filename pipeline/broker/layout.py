@@ -126,7 +126,7 @@ def _configs(subjects: Subjects, storage: Storage) -> dict[StreamKind, dict[str,
         "out": log("out", storage.events_retention_s),
         "results": log("results", storage.results_retention_s),
         "parts": kept("log.parts.>", storage.results_retention_s + 60),
-        "deployment": kept("deployment", 0) | {"max_msgs_per_subject": 1},
+        "deployment": kept("deployment.*", 0) | {"max_msgs_per_subject": 1},
     }
     return {
         kind: {

@@ -83,7 +83,7 @@ class Stream:
             tail = await self.last(subject)
             if (tail.seq if tail else 0) == after:
                 await anyio.sleep(0.01)  # A cluster also refuses while another write is undecided.
-            elif tail and tail.data == data:
+            elif tail and tail.seq > after and tail.data == data:
                 return tail.seq  # Our own write, whose receipt was lost.
             else:
                 raise Conflict(tail)
@@ -114,10 +114,16 @@ class Stream:
             if error.code not in _ALREADY_DELETED:
                 raise
 
-    async def delete_subject(self, subject: str) -> None:
-        """For a subject with few messages: cheaper than a purge, which walks the stream."""
-        while stored := await self.last(subject):
+    async def delete_subject(self, subject: str) -> list[Stored]:
+        """For a subject with few messages, which are returned: cheaper than a purge, which walks the stream."""
+        deleted: list[Stored] = []
+        tail, after = await self.last(subject), 0
+        # Oldest first: nats-server 2.9 no longer finds a subject's last message once a later one has been deleted.
+        while tail and after < tail.seq and (stored := await self.next(subject, after)):
             await self.delete(stored.seq)
+            deleted.append(stored)
+            after = stored.seq
+        return deleted
 
     async def purge(self, subject: str, *, before: int | None = None) -> int:
         limit = {} if before is None else {"seq": before}

@@ -4,6 +4,7 @@ A timer is filed under the time at which to look at it again. The further off it
 so there are never more than a few hundred subjects however many requests wait.
 """
 
+import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -12,6 +13,8 @@ import anyio
 
 from ...schemas.work import Ticket, Timer
 from .stream import Stored, Stream
+
+log = logging.getLogger(__name__)
 
 _TICK_S = 0.5
 _SUBJECTS_A_PASS = 8
@@ -41,14 +44,20 @@ class Timers:
         self, is_open: Callable[[Ticket], Awaitable[bool]], expire: Callable[[Ticket], Awaitable[None]]
     ) -> None:
         async def look_at(stored: Stored) -> None:
-            ticket = Timer.model_validate_json(stored.data).ticket
-            if ticket.deadline <= time.time():
-                await expire(ticket)
-            elif await is_open(ticket):
-                await self.set(ticket, replacing=stored.seq)
-            await self._stream.delete(stored.seq)
+            nonlocal progressed
+            try:
+                ticket = Timer.model_validate_json(stored.data).ticket
+                if ticket.deadline <= time.time():
+                    await expire(ticket)
+                elif await is_open(ticket):
+                    await self.set(ticket, replacing=stored.seq)
+                await self._stream.delete(stored.seq)
+                progressed = True
+            except Exception:
+                log.exception("timer %d failed, and will be tried again", stored.seq)
 
         while True:
+            progressed = False
             times = [
                 int(subject.rpartition(".")[2]) for subject in await self._stream.counts(self._subjects.of("due.*"))
             ]
@@ -62,5 +71,5 @@ class Timers:
                             break
                         after = stored.seq
                         tasks.start_soon(look_at, stored)
-            if not due:
+            if not progressed:
                 await anyio.sleep(_TICK_S)

@@ -3,8 +3,6 @@
 import hashlib
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -15,17 +13,16 @@ from ...schemas.job import Job
 from ...schemas.request import Request, metadata_of, parse_request
 from ...schemas.status import CheckAnswer
 from ...schemas.subjects import address_of
-from ...schemas.tokens import Claim, Release
 from ...schemas.work import Ticket, WorkItem, band_of
 from ...stages.admission import Admission
 from ..broker.lanes import TenantLanes
 from ..broker.queue import Delivery, Outcome, Queue
-from ..broker.stream import Conflict
-from ..history import DEATHS_TO_SUSPECT, read_history
-from ..ledger import kills_workers, timed_out
+from ..ledger import timed_out
+from ..logs import about
 from ..pressure import Pressure
 from ..telemetry import DROPPED
 from ..tracing import traceparent_in
+from ..trials import Trials
 from .base import Context, StageWorker
 from .checks import ask_compile, serve_checks
 from .reaper import Reaper
@@ -45,6 +42,7 @@ class AdmissionWorker(StageWorker):
         self._pressure = Pressure(self.streams)
         # One at a time: the tokenizer is not made for threads, and a crash then has one suspect.
         self._turn = anyio.Lock(fast_acquire=True)
+        self._trials = Trials(self.streams.jobs, self.stage)
         self._queue = Queue(
             TenantLanes(self.streams.requests, "requests", _drop),
             self._handle,
@@ -71,18 +69,22 @@ class AdmissionWorker(StageWorker):
         if address is None:
             _drop(delivery.subject)
             return Outcome.DONE
-        request: Request | Exception
-        try:
-            request = parse_request(delivery.data)
-        except Exception as error:  # noqa: BLE001 - raised again below, once there is a log to end it in.
-            request = error
-        ticket = self._ticket(*address, delivery, request if isinstance(request, Request) else None)
-        metadata = request.metadata if isinstance(request, Request) else metadata_of(delivery.data)
-        return await self.guarded(ticket, delivery, lambda: self._admit(ticket, request, metadata, delivery))
-
-    def _ticket(self, tenant: str, id: str, delivery: Delivery, request: Request | None) -> Ticket:
         # Made of what the broker stored alone, so that a second delivery gets the same run.
         run = hashlib.sha256(f"{delivery.subject} {delivery.seq} {delivery.stored_at:.6f}".encode()).hexdigest()[:32]
+        request: Request | Exception
+        try:
+            async with self._turn, self._trials.around("parse", run, delivery.attempt):
+                request, metadata = _parse(delivery.data)
+        except Exception as error:  # noqa: BLE001 - raised again below, once there is a log to end it in.
+            request, metadata = error, None
+        ticket = self._ticket(*address, run, delivery, request if isinstance(request, Request) else None)
+        with about(ticket):
+            # Unguarded: with no log there can be no ending, so a failure here must leave the request in its queue.
+            if not await self.ledger.open(ticket, metadata):
+                return Outcome.DONE
+        return await self.guarded(ticket, delivery, lambda: self._admit(ticket, request, delivery))
+
+    def _ticket(self, tenant: str, id: str, run: str, delivery: Delivery, request: Request | None) -> Ticket:
         return Ticket(
             tenant=tenant,
             id=id,
@@ -96,11 +98,7 @@ class AdmissionWorker(StageWorker):
             traceparent=traceparent_in(delivery.headers),
         )
 
-    async def _admit(
-        self, ticket: Ticket, request: Request | Exception, metadata: dict[str, Any] | None, delivery: Delivery
-    ) -> Outcome:
-        if not await self.ledger.open(ticket, metadata):
-            return Outcome.DONE
+    async def _admit(self, ticket: Ticket, request: Request | Exception, delivery: Delivery) -> Outcome:
         if isinstance(request, Exception):
             raise request
         self._check_delivery(request)
@@ -114,11 +112,8 @@ class AdmissionWorker(StageWorker):
                 update={"cache_scope": scope}
             )
 
-        async with self._turn:
-            suspect = delivery.attempt > DEATHS_TO_SUSPECT
-            job = await (self._admit_suspect(ticket, delivery, admit) if suspect else anyio.to_thread.run_sync(admit))
-        if job is None:
-            return Outcome.DONE
+        async with self._turn, self._trials.around("admit", ticket.run, delivery.attempt):
+            job = await anyio.to_thread.run_sync(admit)
         encoded = job.encode()
         if delivery.attempt == 1:  # A second delivery may be under way already, and must not be refused now.
             self._take_place_in_line(ticket.tenant, len(encoded))
@@ -127,24 +122,6 @@ class AdmissionWorker(StageWorker):
         item = WorkItem(ticket=ticket, fingerprint=self.startup.fingerprint, job=parts, timer=timer)
         await (self.enqueue("compile", item) if job.constraint else self.accept(item, job))
         return Outcome.DONE
-
-    async def _admit_suspect(self, ticket: Ticket, delivery: Delivery, admit: Callable[[], Job]) -> Job | None:
-        """Leave a mark around the work, so that a successor can tell whether this request is what kills us."""
-        records, last = await self.ledger.read(ticket)
-        history = read_history(records, self.stage)
-        if history.condemned or history.end:
-            await self.ledger.end(ticket, kills_workers(self.stage))
-            return None
-        if not records or read_history(records, "decode").last_claim:
-            return None
-        owner = self.context.name
-        claim = Claim(run=ticket.run, owner=owner, stage="admission", item=delivery.seq, alone=True)
-        with suppress(Conflict):  # Another stage has it already; going on then only makes a duplicate item.
-            last = await self.ledger.append(ticket, claim, after=last)
-        job = await anyio.to_thread.run_sync(admit)
-        with suppress(Conflict):
-            await self.ledger.append(ticket, Release(run=ticket.run, owner=owner, stage="admission"), after=last)
-        return job
 
     def _check_delivery(self, request: Request) -> None:
         name, topology, limit_s = self.settings.model_name, self.startup.topology, self.context.timeout_limit_s
@@ -173,6 +150,15 @@ class AdmissionWorker(StageWorker):
         if job.constraint:
             answer = await ask_compile(self.streams, tenant, job.constraint)
         return answer.model_copy(update={"prompt_tokens": len(job.prompt)}) if answer.ok else answer
+
+
+def _parse(body: bytes) -> tuple[Request | RequestError, dict[str, Any] | None]:
+    """The request or why there is none, and either way the metadata for its result."""
+    try:
+        request = parse_request(body)
+    except RequestError as error:
+        return error, metadata_of(body)
+    return request, request.metadata
 
 
 def _drop(subject: str) -> None:

@@ -100,7 +100,9 @@ class StageWorker(Worker):
     async def enqueue(self, stage: Stage, item: WorkItem) -> None:
         ticket = item.ticket
         subject = self.subjects.work(stage, ticket.rank if stage == "decode" else None, ticket.band, ticket.tenant)
-        await self.streams.work.add(subject, item.encode())
+        seq = await self.streams.work.add(subject, item.encode())
+        if stage != "detokenize":
+            await self.ledger.note_place(item, seq)
 
     async def accept(self, item: WorkItem, job: Job, grammar: Grammar | None = None) -> None:
         """Admission and compile have passed: say so, and queue for decode."""

@@ -103,7 +103,7 @@ class DecodeWorker(ItemWorker):
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Outcome:
         ticket = item.ticket
         records, last = await self.ledger.read(ticket)
-        history = read_history(records, self.stage)
+        history = read_history(records)
         if history.last_claim and history.last_claim.item != delivery.seq:
             return Outcome.DONE  # A duplicate. The item that was claimed stays queued until the request ends.
         if not records or history.end or history.condemned or time.time() >= ticket.deadline:
@@ -157,7 +157,7 @@ class DecodeWorker(ItemWorker):
         writer = self._writers[owner] = TokenWriter(self.streams.tokens, ticket, owner, last, self._write_interval_s)
         claimed, starting = False, not history.tokens
         try:
-            await writer.append(Claim(run=run, owner=owner, stage="decode", item=delivery.seq, alone=alone))
+            await writer.append(Claim(run=run, owner=owner, item=delivery.seq, alone=alone))
             claimed = True
             writer.announced = history.transitions
             if history.last_claim:
@@ -177,7 +177,7 @@ class DecodeWorker(ItemWorker):
                 if ended:
                     return Outcome.DONE
                 if writer.interrupted:
-                    await writer.append(Release(run=run, owner=owner, stage="decode"))
+                    await writer.append(Release(run=run, owner=owner))
                     return Outcome.GIVE_BACK
                 if alone and writer.written >= _PROBATION_TOKENS:
                     alone = False

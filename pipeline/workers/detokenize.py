@@ -3,21 +3,61 @@
 import anyio
 from anyio.abc import TaskStatus
 
+from ...parsers.dialect import Dialect
 from ...schemas.events import Event, Usage
 from ...schemas.job import Job
 from ...schemas.tokens import End, Open, Tokens, parse_record
-from ...schemas.work import Ticket, WorkItem
+from ...schemas.work import WorkItem
 from ...stages.compile.verifier import Verifier
 from ...stages.detokenize import Detokenizer
 from ..broker.lanes import StageLanes
 from ..broker.queue import Delivery, Outcome, Queue
-from ..broker.stream import Follower
+from ..broker.stream import Follower, Stored
 from ..outlet import Outlet
+from ..trials import Trials
 from .base import Context, ItemWorker
 from .reaper import Reaper
 
 _CAPACITY = 8192
 _RECORDS_BETWEEN_YIELDS = 64
+
+
+class _Narration:
+    """What one run's records have said so far."""
+
+    def __init__(self, job: Job, dialect: Dialect, run: str) -> None:
+        self.job, self._run = job, run
+        self.detokenizer = Detokenizer(job, dialect, call_id_seed=run)
+        self.opening: Open | None = None
+        self.end: End | None = None
+        self._cached_tokens: int | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=len(self.job.prompt),
+            completion_tokens=self.detokenizer.completion_tokens,
+            reasoning_tokens=self.detokenizer.reasoning_tokens,
+            cached_tokens=self._cached_tokens or 0,
+        )
+
+    async def read(self, batch: list[Stored]) -> list[Event]:
+        events: list[Event] = []
+        for count, stored in enumerate(batch, 1):
+            record = parse_record(stored.data)
+            if record.run != self._run:
+                continue
+            if isinstance(record, Tokens):
+                events += self.detokenizer.feed(record.ids, record.logprobs)
+                self._cached_tokens = record.cached_tokens if self._cached_tokens is None else self._cached_tokens
+            elif isinstance(record, Open):
+                self.opening = record
+            elif isinstance(record, End):
+                self.end = record
+                events += self.detokenizer.flush()
+            if count % _RECORDS_BETWEEN_YIELDS == 0:
+                await anyio.lowlevel.checkpoint()  # A long replay must not stall the other streams.
+        return events
 
 
 class DetokenizeWorker(ItemWorker):
@@ -26,7 +66,8 @@ class DetokenizeWorker(ItemWorker):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._verifier = Verifier()
-        self._following: set[str] = set()
+        self._trials = Trials(self.streams.jobs, self.stage)
+        self._following: dict[str, int] = {}
         lanes = StageLanes(self.streams.work, self.stage)
         self._queue = Queue(lanes, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
 
@@ -42,54 +83,47 @@ class DetokenizeWorker(ItemWorker):
 
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Outcome:
         ticket = item.ticket
-        if ticket.run in self._following:
-            return Outcome.DONE  # A duplicate of an item that we hold.
-        self._following.add(ticket.run)
+        # Only ever the later of two items is dropped, or two workers could each drop the one that the other holds.
+        if self._following.get(ticket.run, delivery.seq) < delivery.seq:
+            return Outcome.DONE
+        self._following[ticket.run] = delivery.seq
         try:
             follower = Follower(self.streams.tokens, self.ledger.subject(ticket))
             async with self.link.subscribe(self.subjects.live("tokens", ticket.tenant, ticket.id), follower.hear):
                 outlet = Outlet(self.streams, ticket)
                 await outlet.catch_up()
                 if not outlet.ended:
-                    await self._narrate(ticket, await self.load_job(item), follower, outlet)
+                    await self._narrate(item, delivery.attempt, follower, outlet)
         finally:
-            self._following.discard(ticket.run)
-        await self.ledger.discard(item)
+            self._following.pop(ticket.run, None)
+        if outlet.ended:
+            await self.ledger.delete_job(ticket)
+            await self.streams.timers.delete(item.timer)
+        else:
+            await self.ledger.discard(item)
         return Outcome.DONE
 
-    async def _narrate(self, ticket: Ticket, job: Job, follower: Follower, outlet: Outlet) -> None:
-        detokenizer = Detokenizer(job, self.startup.dialect, call_id_seed=ticket.run)
-        opening, end, cached_tokens = None, None, None
-        while end is None:
-            events: list[Event] = []
+    async def _narrate(self, item: WorkItem, attempt: int, follower: Follower, outlet: Outlet) -> None:
+        ticket = item.ticket
+        # Whatever killed an earlier worker is in the log by now, so the replay is the whole of the trial.
+        async with self._trials.around("replay", ticket.run, attempt):
+            narration = _Narration(await self.load_job(item), self.startup.dialect, ticket.run)
             batch = await follower.more()
-            for count, stored in enumerate(batch, 1):
-                record = parse_record(stored.data)
-                if record.run != ticket.run:
-                    continue
-                if isinstance(record, Open):
-                    opening = record
-                elif isinstance(record, End):
-                    end = record
-                elif isinstance(record, Tokens):
-                    events += detokenizer.feed(record.ids, record.logprobs)
-                    cached_tokens = record.cached_tokens if cached_tokens is None else cached_tokens
-                if count % _RECORDS_BETWEEN_YIELDS == 0:
-                    await anyio.lowlevel.checkpoint()  # A long replay must not stall the other streams.
-            if (batch and opening is None) or (not batch and await self.ledger.tail(ticket) is None):
+            events = await narration.read(batch)
+        while True:
+            if (batch and narration.opening is None) or (not batch and await self.ledger.tail(ticket) is None):
                 await self.ledger.end_if_expired(ticket)
                 return
-            await outlet.emit(events + detokenizer.flush() if end else events)
+            await outlet.emit(events)
+            if end := narration.end:
+                break
+            batch = await follower.more()
+            await self._trials.stand_back()
+            events = await narration.read(batch)
 
-        message, why = detokenizer.message(), end.failure
-        reason = "error" if end.reason == "error" else detokenizer.finish_reason(end.reason)
+        message, why = narration.detokenizer.message(), end.failure
+        reason = "error" if end.reason == "error" else narration.detokenizer.finish_reason(end.reason)
         if reason in ("stop", "tool_calls"):
-            why = await self._verifier.verify(job.turn, message, tenant=ticket.tenant)
-        usage = Usage(
-            prompt_tokens=len(job.prompt),
-            completion_tokens=detokenizer.completion_tokens,
-            reasoning_tokens=detokenizer.reasoning_tokens,
-            cached_tokens=cached_tokens or 0,
-        )
-        assert opening is not None
-        await outlet.end(self.ledger.result(ticket, opening.metadata, reason, why, usage, message))
+            why = await self._verifier.verify(narration.job.turn, message, tenant=ticket.tenant)
+        assert narration.opening is not None
+        await outlet.end(self.ledger.result(ticket, narration.opening.metadata, reason, why, narration.usage, message))

@@ -40,6 +40,8 @@ class Reaper:
         return Outcome.DONE
 
     async def _expire(self, ticket: Ticket) -> None:
+        if await self._ledger.tail(ticket) is None:
+            return  # It may have ended long ago. If not, it has a queue item, and whoever takes that ends it.
         accepted = await self._streams.out.last(self._streams.link.subjects.stored("out", ticket.tenant, ticket.id))
         stage: Stage = "decode" if accepted else "compile"
         with about(ticket):

@@ -6,8 +6,14 @@ import signal
 import anyio
 import pytest
 
+from headrace.pipeline.broker.access import Access
+from headrace.pipeline.broker.lanes import StageLanes
+from headrace.pipeline.broker.layout import Streams
+from headrace.pipeline.broker.link import connect
+from headrace.pipeline.broker.queue import Queue
+from headrace.schemas.subjects import Subjects
 from support import faults
-from support.broker import Broker, broker_cluster
+from support.broker import Broker, broker_cluster, wait_until
 from support.cluster import Cluster
 from support.proxy import relay_to
 from support.wire import eventually, wire_to
@@ -204,12 +210,52 @@ async def test_a_request_that_kills_decode_is_ended_and_its_batch_mates_finish(c
     assert await texts_of(wire, ids) == unbroken
 
 
-async def test_a_request_that_kills_admission_is_ended_and_its_neighbours_finish(cluster, wire, unbroken):
-    cluster.start_all("decode", "detokenize")
-    ids = [await wire.submit(body) for body in (story(0), {"prompt": [faults.POISON]}, story(1))]
-    ending = await ending_despite_deaths(cluster, wire, ids.pop(1), "admission", prepare=faults.poison_admission)
-    assert (ending["code"], ending["stage"]) == ("internal", "admission")
+@pytest.mark.parametrize(
+    ("victim", "poison"),
+    [
+        ("admission", faults.poison_parsing),
+        ("admission", faults.poison_admission),
+        ("detokenize", faults.poison_detokenizer),
+    ],
+)
+async def test_a_request_that_kills_a_stage_is_ended_and_its_neighbours_finish(cluster, wire, unbroken, victim, poison):
+    cluster.start_all(*{"admission", "decode", "detokenize"} - {victim})
+    ids = [await wire.submit(body) for body in (story(0), story(prompt=[faults.POISON]), story(1))]
+    killer = ids.pop(1)
+    ending = await ending_despite_deaths(cluster, wire, killer, victim, prepare=poison)
+    assert (ending["code"], ending["stage"]) == ("internal", victim)
     assert await texts_of(wire, ids) == unbroken[:2]
+    await drained(wire)
+
+
+async def test_of_two_items_for_one_request_detokenize_never_drops_the_first(cluster, wire):
+    """Or two workers, each handed the other's item, would leave none for a successor."""
+    cluster.start("admission")
+    decode = cluster.start("decode")
+    id = await wire.submit(ENDLESS)
+    await eventually(lambda: records(wire, id, "claim"), "the claim")
+    decode.send(signal.SIGSTOP)
+
+    async def holds(count):
+        workers = (await wire.control("status"))["workers"]
+        return any(worker["stage"] == "detokenize" and worker["requests"] == count for worker in workers)
+
+    async with connect(Access(cluster.url), Subjects(cluster.prefix), name="rival") as link:
+        lanes = StageLanes(Streams(link).work, "detokenize")
+        first = await lanes.stream.next(lanes.subjects)
+        rival = Queue(lanes, lambda _: anyio.sleep_forever(), capacity=1, lease_s=LEASE_S)
+        async with anyio.create_task_group() as tasks:
+            await tasks.start(rival.serve)
+            await anyio.to_thread.run_sync(wait_until, lambda: rival.held, "the rival to hold the first item")
+            await lanes.stream.add(first.subject, first.data)
+            await anyio.to_thread.run_sync(cluster.start, "detokenize")
+            await eventually(lambda: holds(1), "the copy to be taken")
+            tasks.cancel_scope.cancel()
+        await eventually(lambda: holds(2), "the first item to be kept")
+    decode.send(signal.SIGCONT)
+    await wire.cancel(id)
+    assert (await wire.answer(id)).ending["finish_reason"] == "cancelled"
+    await drained(wire)
 
 
 async def test_a_fault_in_detokenize_ends_that_request_alone(cluster, wire, unbroken):

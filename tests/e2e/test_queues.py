@@ -81,6 +81,36 @@ async def test_the_depth_limit_is_per_tenant(deploy):
             await wire.seen(await wire.submit(SHORT, tenant="other"), "accepted", "other")
 
 
+async def test_a_request_that_ends_in_a_queue_gives_up_its_place_though_nobody_serves_that_queue(deploy):
+    constrained = SHORT | {"structured_outputs": {"choice": ["a"]}}
+    with deploy(max_queued=3) as cluster:
+        cluster.start("admission")
+        async with wire_to(cluster) as wire:
+
+            async def queued(count):
+                queues = (await wire.control("status"))["queues"]
+                return (queues["admission"], queues["compile"] + queues["decode"]) == (0, count)
+
+            async def keeps_nothing():
+                storage = (await wire.control("status"))["storage"]
+                return not any(storage[kind]["bytes"] for kind in ("work", "jobs", "timers"))
+
+            async def is_accepted():
+                id = await wire.submit(SHORT)
+                return (await eventually(lambda: wire.stored("out", id), "an event"))[0]["type"] == "accepted"
+
+            free, held = await wire.submit(SHORT), await wire.submit(constrained)
+            await eventually(lambda: queued(2), "the queues to fill")
+            late = await wire.submit(SHORT | {"timeout_s": 1})
+            for id in (free, held):
+                await wire.cancel(id)
+            answers = [await wire.answer(id) for id in (free, held, late)]
+            await eventually(keeps_nothing, "the items, jobs and timers to go")
+            await eventually(is_accepted, "room for another")
+    assert [answer.ending.get("code", "cancelled") for answer in answers] == ["cancelled", "cancelled", "timeout"]
+    assert answers[0].ending["usage"]["prompt_tokens"] == answers[0].events[0]["prompt_tokens"] > 0
+
+
 async def test_full_storage_refuses_new_work_and_loses_none(deploy):
     bulky = SHORT | {"prompt": "words " * 300}
     with deploy(storage_size="1MiB") as cluster:
@@ -101,7 +131,10 @@ async def test_full_storage_refuses_new_work_and_loses_none(deploy):
                 stored.append(id)
                 return (await eventually(lambda: wire.stored("out", id), "an event"))[0].get("code") == "overloaded"
 
-            await eventually(lambda: wire.stored("out", stored[0]), "admission to start")
+            async def all_admitted():
+                return not (await wire.control("status"))["queues"]["admission"]
+
+            await eventually(all_admitted, "room in the requests stream")
             await eventually(is_refused, "a refusal")
             cluster.start("decode")
             endings = [(await wire.answer(id)).ending for id in stored]

@@ -11,9 +11,9 @@ from headrace.schemas.events import Content, Reasoning, ReasoningEnd, ToolCallDe
 from headrace.schemas.tokens import Claim, Cleared, ReasoningEnded, Release, Tokens
 
 OURS = {"run": "r", "owner": "o"}
-DEATH = Claim(**OURS, stage="decode", item=1)
-LONE_DEATH = Claim(**OURS, stage="decode", item=1, alone=True)
-RELEASE = Release(**OURS, stage="decode")
+DEATH = Claim(**OURS, item=1)
+LONE_DEATH = Claim(**OURS, item=1, alone=True)
+RELEASE = Release(**OURS)
 
 
 def test_a_lane_keeps_its_place_and_room_is_shared():
@@ -38,7 +38,7 @@ def test_timers_share_few_subjects():
 
 
 def verdict(*records):
-    history = read_history(records, "decode")
+    history = read_history(records)
     return "condemned" if history.condemned else "suspect" if history.suspect else "free"
 
 
@@ -47,12 +47,11 @@ def test_only_dying_alone_condemns():
     assert verdict(*[DEATH] * 9) == verdict(DEATH, DEATH, LONE_DEATH, LONE_DEATH, RELEASE) == "suspect"
     assert verdict(DEATH, DEATH, LONE_DEATH, LONE_DEATH) == "condemned"
     assert verdict(DEATH, DEATH, LONE_DEATH, LONE_DEATH, Cleared(**OURS)) == "free"
-    assert verdict(*[Claim(**OURS, stage="admission", item=1, alone=True)] * 3) == "free"
 
 
 def test_a_history_joins_the_tokens_of_all_owners():
     ended = ReasoningEnded(**OURS, reasoning_tokens=1, cause="marker")
-    history = read_history([DEATH, Tokens(**OURS, ids=(5, 6)), ended, DEATH, Tokens(**OURS, ids=(7,))], "decode")
+    history = read_history([DEATH, Tokens(**OURS, ids=(5, 6)), ended, DEATH, Tokens(**OURS, ids=(7,))])
     assert (history.tokens, history.transitions, history.abandoned) == ([5, 6, 7], 1, True)
 
 

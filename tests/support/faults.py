@@ -56,6 +56,38 @@ def poison_admission():
     Admission.admit = admit_or_die
 
 
+def poison_parsing():
+    from headrace.pipeline.workers import admission
+
+    parse = admission.parse_request
+
+    def parse_or_die(body):
+        if b"[%d]" % POISON in body:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return parse(body)
+
+    admission.parse_request = parse_or_die
+
+
+def poison_detokenizer():
+    """It dies some way into the answer, as it would of something in the text."""
+    from headrace.stages.detokenize import Detokenizer
+
+    build, feed = Detokenizer.__init__, Detokenizer.feed
+
+    def build_and_note(self, job, *args, **options):
+        build(self, job, *args, **options)
+        self.is_poisoned = POISON in job.prompt
+
+    def feed_or_die(self, *args):
+        events = feed(self, *args)
+        if self.is_poisoned and self.completion_tokens > 10:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return events
+
+    Detokenizer.__init__, Detokenizer.feed = build_and_note, feed_or_die
+
+
 def break_detokenizer():
     from headrace.stages.detokenize import Detokenizer
 

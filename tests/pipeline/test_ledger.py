@@ -1,0 +1,119 @@
+"""Endings in the windows that a random fault seldom hits, set up step by step against a real broker."""
+
+import json
+import secrets
+import time
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import anyio
+
+from headrace.pipeline.broker.access import Access
+from headrace.pipeline.broker.layout import Storage, Streams
+from headrace.pipeline.broker.link import connect
+from headrace.pipeline.broker.timers import Timers
+from headrace.pipeline.ledger import Ledger
+from headrace.pipeline.workers.reaper import Reaper
+from headrace.schemas.subjects import Subjects
+from headrace.schemas.tokens import Claim
+from headrace.schemas.work import Ticket
+from support.wire import eventually
+
+RETENTION_S = 3600
+
+
+def ticket_of(id, age_s=0):
+    received_at = time.time() - age_s
+    return Ticket(tenant="t", id=id, run=id, request_sha256="0", received_at=received_at, deadline=received_at + 60)
+
+
+@asynccontextmanager
+async def books(url):
+    async with connect(Access(url), Subjects(f"t{secrets.token_hex(4)}"), name="test") as link:
+        streams = Streams(link)
+        await streams.create(Storage(2**26, RETENTION_S, RETENTION_S, 1), replace=False)
+        yield streams, Ledger(streams, model="m", events_retention_s=RETENTION_S, log_retention_s=RETENTION_S)
+
+
+async def held_by(stream):
+    return [json.loads(stored.data) async for stored in stream.read(f"{stream.link.subjects.prefix}.>")]
+
+
+async def age_out(*streams):
+    for stream in streams:
+        await stream.link.api(f"STREAM.PURGE.{stream.name}")
+
+
+async def test_a_result_that_has_aged_out_before_its_events_is_not_stored_again(broker_url):
+    async with books(broker_url) as (streams, ledger):
+        ticket = ticket_of("a")
+        await ledger.open(ticket, None)
+        await ledger.end(ticket)
+        await age_out(streams.results)
+        await ledger.end(ticket)
+        assert (len(await held_by(streams.out)), await held_by(streams.results)) == (1, [])
+
+
+async def test_a_request_that_outlives_its_log_is_ended_unless_it_had_ended(broker_url):
+    async with books(broker_url) as (streams, ledger):
+        cancelled, waiting = ticket_of("cancelled", 2 * RETENTION_S), ticket_of("waiting", 2 * RETENTION_S)
+        for ticket in (cancelled, waiting):
+            await ledger.open(ticket, None)
+        await ledger.end(cancelled)
+        await age_out(streams.tokens, streams.out)
+        for ticket in (cancelled, waiting, waiting):
+            await ledger.end(ticket)
+        assert [(event["id"], event.get("code")) for event in await held_by(streams.out)] == [("waiting", "timeout")]
+        assert [result["id"] for result in await held_by(streams.results)] == ["cancelled", "waiting"]
+
+
+@asynccontextmanager
+async def reaping(streams, ledger):
+    startup = SimpleNamespace(settings=SimpleNamespace(lease=6))
+    context = SimpleNamespace(ledger=ledger, streams=streams, timers=Timers(streams.timers), startup=startup)
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(Reaper(context).serve)
+        yield
+        tasks.cancel_scope.cancel()
+
+
+async def test_a_timer_left_from_before_a_long_outage_ends_nothing_again(broker_url):
+    async with books(broker_url) as (streams, ledger):
+        await Timers(streams.timers).set(ticket_of("long-forgotten", 2 * RETENTION_S))
+
+        async def has_fired():
+            return not await held_by(streams.timers)
+
+        async with reaping(streams, ledger):
+            await eventually(has_fired, "the timer")
+        assert await held_by(streams.out) == await held_by(streams.results) == []
+
+
+async def test_a_timer_that_fails_stops_no_other(broker_url):
+    async with books(broker_url) as (streams, ledger):
+        late = ticket_of("late", 61)
+        await streams.timers.add(streams.link.subjects.of("due", 0), b"unreadable")
+        await ledger.open(late, None)
+        await Timers(streams.timers).set(late)
+        async with reaping(streams, ledger):
+            (ending,) = await eventually(lambda: held_by(streams.out), "the timeout")
+        assert ending["code"] == "timeout"
+
+
+async def test_an_early_ending_deletes_every_piece_of_the_job(broker_url):
+    async with books(broker_url) as (streams, ledger):
+        ticket = ticket_of("a")
+        await ledger.open(ticket, None)
+        await streams.jobs.put_parts(streams.link.subjects.job("t", "a"), bytes(3 * 2**19))
+        await ledger.cancel("t", "a")
+        assert (await streams.jobs.info())["state"]["messages"] == 0
+
+
+async def test_a_request_that_decode_has_is_not_admitted_again(broker_url):
+    async with books(broker_url) as (_, ledger):
+        ticket = ticket_of("a")
+        assert await ledger.open(ticket, None)
+        assert await ledger.open(ticket, None)
+        _, last = await ledger.read(ticket)
+        await ledger.append(ticket, Claim(run=ticket.run, owner="o", stage="decode", item=1), after=last)
+        assert not await ledger.open(ticket, None)
