@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -136,22 +137,36 @@ class Checkpoint:
 def _download(model: str, *, weights: bool) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
+    usable = None
     try:
         # A complete copy on disk is used as it is: start-up needs no network, and every stage gets one revision.
         config = try_to_load_from_cache(model, "config.json")
         cached = Path(config).parent if isinstance(config, str) else None
         if cached and _has_tokenizer(cached) and (not weights or _has_weights(cached)):
-            return cached
+            usable = cached
+            if _receipt(cached).exists():
+                return cached
         log.info("downloading %s", model)
         patterns = _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES
         revision = cached.name if cached else None
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=_SKIPPED))
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=_SKIPPED))
     except Exception as error:
         log.debug("the download failed", exc_info=True)
+        if usable:
+            log.warning("the hub did not answer for %s, so the copy on disk is taken as complete", model)
+            return usable
         raise SetupError(
             f"the model {model} is not a folder, and could not be fetched from the Hugging Face hub "
             f"({type(error).__name__}); check --model, the network, and HF_TOKEN for a gated model"
         ) from error
+    with suppress(OSError):  # The cache may be read-only.
+        _receipt(folder).touch()
+    return folder
+
+
+def _receipt(folder: Path) -> Path:
+    """Says that a download finished. Until then, a chat template or a generation config may be on its way."""
+    return folder / ".headrace-complete"
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -122,3 +123,26 @@ def test_missing_weights_are_reported(folder, index):
         (folder / "model.safetensors.index.json").write_text(index)
     with pytest.raises(SetupError, match="weights"):
         Checkpoint.open(str(folder), weights=True)
+
+
+@pytest.fixture
+def hub(folder, monkeypatch):
+    """A cache that lacks its chat template, and the hub's call that completes it."""
+    template = folder / "chat_template.jinja"
+    template.unlink()
+    download = Mock(side_effect=lambda *_, **__: (template.write_text("late"), str(folder))[1])
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda _, name: str(folder / name))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    return download
+
+
+def test_a_half_filled_cache_is_completed_once(hub):
+    assert [Checkpoint.open("maker/model").chat_templates for _ in range(2)] == [{"default": "late"}] * 2
+    assert hub.call_count == 1
+
+
+def test_a_cache_serves_where_the_hub_does_not_answer(hub, folder):
+    hub.side_effect = ConnectionError
+    assert Checkpoint.open("maker/model").folder == folder
+    with pytest.raises(SetupError, match="could not be fetched"):
+        Checkpoint.open("maker/model", weights=True)
