@@ -26,6 +26,8 @@ class ValueReader:
         self._listed = [value for each in branches for value in _values(each)]
         self._exact = any(keyword in each for each in branches for keyword in _EXACT)
         self._streams = self._types == {"string"} and not self._exact
+        self.may_be_nested_json = bool(self._types & {"object", "array"}) and "string" not in self._types
+        self._first_sign = ""
         self._padding = padding
         self._write = write
         self._held: list[str] = []
@@ -33,8 +35,13 @@ class ValueReader:
         if self._streams:
             write('"')
 
+    @property
+    def is_nested_json(self) -> bool:
+        return self.may_be_nested_json and self._first_sign in ("{", "[")
+
     def feed(self, text: str) -> None:
         if not self._streams:
+            self._first_sign = self._first_sign or text.lstrip(BLANKS)[:1]
             self._held.append(text)
             return
         text = "".join(self._held) + text if self._begun else text.removeprefix(self._padding)
@@ -57,7 +64,9 @@ class ValueReader:
             return literal
         if kind and not may_be_string:
             return literal
-        return _quote(bare if self._exact else text)
+        # The grammar lets whitespace stand around a listed string, which may have some of its own.
+        listed = (each for each in self._listed if isinstance(each, str) and each.strip(BLANKS) == bare)
+        return _quote(max((each for each in listed if each in raw), key=len, default=bare if self._exact else text))
 
 
 def _quote(text: str) -> str:

@@ -88,14 +88,24 @@ class CallParser:
             if syntax.before_value:
                 yield from self._until([syntax.before_value], head.append)
             key = "".join(key_pieces)
-            if syntax.after_key == '"':
+            if syntax.escapes_keys:
                 key = key.replace("&quot;", '"').replace("&amp;", "&")
             self._write(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
             value = ValueReader(schema, key, head="".join(head), padding=syntax.padding, write=self._write)
-            yield from self._until([syntax.after_value], value.feed)
-            value.close()
+            yield from self._read_value(value, syntax.after_value)
             comma = ", "
         self._write("}")
+
+    def _read_value(self, value: ValueReader, closer: str) -> _Steps:
+        signs = [closer, '"'] if value.may_be_nested_json else [closer]
+        while (yield from self._until(signs, value.feed)) != closer:
+            quoted = value.is_nested_json
+            value.feed('"')
+            while quoted:  # A string inside an object or an array may hold the closer.
+                sign = yield from self._until(['"', '\\"', "\\\\"], value.feed)
+                value.feed(sign)
+                quoted = sign != '"'
+        value.close()
 
     def _until(self, markers: list[str], take: Callable[[str], None] | None = None) -> _Steps:
         """Pass the text before the next of `markers` to `take`, and return that marker."""

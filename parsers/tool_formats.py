@@ -16,6 +16,8 @@ class KeyValueSyntax:
     after_value: str
     padding: str = ""
     """Written on both sides of a value, and no part of it."""
+    escapes_keys: bool = False
+    """Whether a key is an XML attribute, with `&quot;` and `&amp;`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +152,7 @@ _BUILT_IN = (
             after_key='"',
             before_value="<|sep|>",
             after_value="<|close|>argument<|sep|>",
+            escapes_keys=True,
         ),
         implicit=("<|open|>tools<|sep|>",),
         reasoning="kimi_k3",

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from ..schemas.errors import RequestError
+from ..schemas.errors import RequestError, invalid_request
 from ..schemas.grammar import Constraint, JsonLayout
 from ..schemas.turn import Tool, Turn
-from .tool_formats import ToolFormat
+from .tool_formats import KeyValueSyntax, ToolFormat
 from .vocabulary import Vocabulary
 
 Node = dict[str, Any]
@@ -43,11 +43,20 @@ def _calls(turn: Turn, format: ToolFormat) -> Node:
 
 
 def _call(tool: Tool, format: ToolFormat) -> Node:
+    if format.key_values:
+        _check_keys(tool, format.key_values)
     style = format.key_values.style if format.key_values else "json"
     arguments = {"type": "json_schema", "json_schema": tool.parameters, "style": style}
     after_name = [_numbered(spelling) for spelling in format.after_name if spelling]
     head = _optional(_one_of(after_name)) if "" in format.after_name else _one_of(after_name)
     return _sequence(tool.name, head, arguments | {"param": tool.param, "tool": tool.name})
+
+
+def _check_keys(tool: Tool, syntax: KeyValueSyntax) -> None:
+    properties = tool.parameters.get("properties")
+    if not syntax.escapes_keys and isinstance(properties, dict) and any(syntax.after_key in key for key in properties):
+        message = f"In this model's tool calls, a parameter's name can't contain `{syntax.after_key}`."
+        raise invalid_request(message, f"{tool.param}.properties")
 
 
 def _numbered(spelling: str) -> Node:

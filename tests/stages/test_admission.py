@@ -211,6 +211,11 @@ def test_a_refusal_of_tools_names_the_field(body, param):
     assert refusal(deploy("qwen3"), **body) == ("invalid_request", param)
 
 
+def test_a_parameter_name_that_the_format_can_not_write_is_refused():
+    tools = [tool("f", **{"a>b": {}})]
+    assert refusal(deploy("step3p5"), tools=tools) == ("invalid_request", "tools[0].function.parameters.properties")
+
+
 def test_tools_need_a_known_format():
     with pytest.raises(RequestError, match="--tool-call-parser"):
         deploy("mistral").admit(tools=[tool("f")])
