@@ -199,9 +199,7 @@ async def run_with_faults(broker, cluster, evidence, bodies, options):
             watchers.cancel_scope.cancel()
         evidence.replayed, evidence.stored_results = await replay(wire, "out"), await replay(wire, "results")
         records = [record for log in (await replay(wire, "tokens")).values() for record in log]
-        claims = Counter(
-            record["run"] for record in records if record["type"] == "claim" and record["stage"] == "decode"
-        )
+        claims = Counter(record["run"] for record in records if record["type"] == "claim")
         assert not saboteur.dead_unharmed(), saboteur.dead_unharmed()
     print("faults:", dict(sorted(saboteur.inflicted.items())))
     print("requests that changed decode workers:", sum(count > 1 for count in claims.values()))

@@ -11,10 +11,10 @@ import numpy as np
 
 from ...parsers.vocabulary import Vocabulary
 from ...schemas.errors import RequestError
+from ..compile.backends import bitmask_of
 from .draft_policy import StepCost, pays
 from .forcing import CONTEXT_TOKENS, Speller
 from .generation import Generation, Plan, Slot
-from .guide_masks import mask_of
 from .masks import allows, legal_tokens
 from .sampler import padding_tokens
 
@@ -32,7 +32,7 @@ class Planner:
         self._speller = Speller(vocabulary)
         self._size = len(vocabulary)
         self._lengths = np.array([len(piece) for piece in vocabulary.pieces])
-        self._real_tokens = mask_of(set(range(self._size)) - set(padding_tokens(vocabulary)), self._size)
+        self._real_tokens = bitmask_of(set(range(self._size)) - set(padding_tokens(vocabulary)), self._size)
 
     def plan_quickly(self, generation: Generation) -> Plan | None:
         """For the step thread. None where the plan would need the grammar."""
@@ -101,7 +101,7 @@ class Planner:
             slot.kind = -1 - slot.token
             if slot.forced:
                 slot.legal = np.array([slot.token])
-                slot.mask = mask_of([slot.token], self._size) if generation.scored else None
+                slot.mask = bitmask_of([slot.token], self._size) if generation.scored else None
             elif not generation.drafter:
                 slot.token = None
         return slot
