@@ -5,7 +5,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import make_wsgi_app, start_http_server
 
-from ..schemas.errors import SetupError
+from .processes import cannot_listen
 
 
 def serve_health_and_metrics(host: str, port: int, is_ready: Callable[[], bool]) -> None:
@@ -20,6 +20,6 @@ def serve_health_and_metrics(host: str, port: int, is_ready: Callable[[], bool])
 
     try:
         server, _ = start_http_server(port, host)
-    except OSError as error:
-        raise SetupError(f"cannot listen on {host}:{port} ({error.strerror}); choose another --metrics-port") from None
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(host, port, "--metrics-port", error) from None
     server.set_app(application)

@@ -1,6 +1,7 @@
 """Child processes that never outlive us."""
 
 import ctypes
+import errno
 import os
 import signal
 import socket
@@ -80,9 +81,16 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
-        raise SetupError(f"cannot listen on {host}:{port} ({reason.lower()}); choose another {flag}") from None
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(host, port, flag, error) from None
+
+
+def cannot_listen(host: str, port: int, flag: str, error: OSError | UnicodeError) -> SetupError:
+    if isinstance(error, socket.gaierror | UnicodeError) or error.errno == errno.EADDRNOTAVAIL:
+        return SetupError(f"cannot listen on {host} (it is no address of this machine); choose another --host")
+    return SetupError(
+        f"cannot listen on {host}:{port} ({os.strerror(error.errno or 0).lower()}); choose another {flag}"
+    )
 
 
 def free_port(host: str, port: int, flag: str) -> int:

@@ -12,7 +12,7 @@ import anyio
 
 from ..schemas.errors import SetupError
 from .broker.layout import Streams
-from .broker.link import Unavailable, connect
+from .broker.link import Link, Unavailable, connect
 from .broker.timers import Timers
 from .deployment import check_record, join
 from .health import serve_health_and_metrics
@@ -69,6 +69,7 @@ async def serve_stage(
         make_worker = getattr(importlib.import_module(module, __package__), kind)
     export_for(stage)
     spans = Spans(stage)
+    link: Link | None = None
     worker: Worker | None = None
     ready = anyio.Event()
 
@@ -90,21 +91,28 @@ async def serve_stage(
                 await streams.link.closed.wait()
         raise SetupError("the broker closed the connection for good; check its log and our credentials")
 
+    async def stop_connecting() -> None:
+        await stop.wait()
+        if link is None:
+            connecting.cancel_scope.cancel()
+
     def is_ready() -> bool:
-        return ready.is_set() and link.connected and not stop.is_set()
+        return ready.is_set() and link is not None and link.connected and not stop.is_set()
 
     if settings.metrics_port is not None:
         serve_health_and_metrics(settings.host, settings.metrics_port, is_ready)
-    async with (
-        connect(settings.access, settings.subjects, name=name, wait_s=settings.nats_wait) as link,
-        anyio.create_task_group() as tasks,
-    ):
-        tasks.start_soon(work, Streams(link))
-        await stop.wait()
-        if worker:
-            with anyio.move_on_after(_HAND_OVER_S):
-                await worker.hand_over()
-        tasks.cancel_scope.cancel()
+    async with anyio.create_task_group() as connecting:
+        connecting.start_soon(stop_connecting)
+        async with (
+            connect(settings.access, settings.subjects, name=name, wait_s=settings.nats_wait) as link,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(work, Streams(link))
+            await stop.wait()
+            if worker:
+                with anyio.move_on_after(_HAND_OVER_S):
+                    await worker.hand_over()
+            tasks.cancel_scope.cancel()
     spans.close()
 
 

@@ -1,6 +1,7 @@
 """Where the broker is, and how to prove who we are. No message from here quotes a secret."""
 
 import base64
+import importlib.util
 import re
 import ssl
 from contextlib import suppress
@@ -69,6 +70,8 @@ class Access:
     def _check(self) -> None:
         if not _INBOX_PREFIX.fullmatch(self.inbox_prefix):
             raise SetupError("--nats-inbox-prefix must be up to 200 of A-Z a-z 0-9 _ -, with single dots between")
+        if self.public_url.startswith(("ws://", "wss://")) and not importlib.util.find_spec("aiohttp"):
+            raise SetupError("a WebSocket address in --nats-url needs the package aiohttp; install it")
         if self.credentials and self.nkey:
             raise SetupError("give --nats-creds or --nats-nkey, not both")
         if self.tls_key and not self.tls_cert:

@@ -1,11 +1,14 @@
 """The commands that run stages. They import the server's libraries only when run, so the clients need none."""
 
+import atexit
 import importlib.util
 import logging
 import os
 import signal
+import sys
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import anyio
 import click
@@ -59,6 +62,18 @@ def run_until_signal(main: Callable[[], Awaitable[None]]) -> bool:
     return finished
 
 
+def run_or_exit_on_signal(main: Callable[[], Awaitable[None]], status: int = 130) -> None:
+    """For a command that may fetch a model: an orderly exit would wait for the download's threads."""
+    if not run_until_signal(main):
+        _exit_now(status)
+
+
+def _exit_now(status: int) -> NoReturn:
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
+
+
 @click.command(epilog=_EPILOG)
 @flags_of(Settings)
 def up(**flags: Any) -> None:
@@ -78,7 +93,7 @@ def up(**flags: Any) -> None:
             click.echo(f"ready: {settings.model_name} at {where}")
             await anyio.sleep_forever()
 
-    run_until_signal(main)
+    run_or_exit_on_signal(main, 0)
 
 
 @click.command(epilog=_EPILOG)
@@ -89,16 +104,16 @@ def stage(name: str, **flags: Any) -> None:
     startup = begin(name, flags)
     from ..stage import run_stage
 
-    status = 0
+    # Our threads may be inside native code, which an orderly exit would wait for or crash under.
     try:
         anyio.run(run_stage, name, startup)
     except Exception as error:
         if isinstance(next(leaves_of(error)), SetupError):
+            atexit.register(_exit_now, 2)
             raise
         log.exception("the stage failed")
-        status = 1
-    # Our threads may be inside native code, which an orderly exit would wait for or crash under.
-    os._exit(status)
+        _exit_now(1)
+    _exit_now(0)
 
 
 @click.command(epilog=_EPILOG)
@@ -126,8 +141,7 @@ def init(**flags: Any) -> None:
         async with supervised_broker(settings.model_copy(update={"nats_port": 0})) as private:
             return await record_at(private)
 
-    if not run_until_signal(main):
-        raise click.Abort
+    run_or_exit_on_signal(main)
     sizes = f"data-parallel size {record.data_parallel_size}, tensor-parallel size {record.tensor_parallel_size}"
     click.echo(f"recorded {record.model} under the prefix {settings.prefix}: {sizes}")
 

@@ -16,8 +16,8 @@ import pytest
 from headrace.pipeline.broker.private import find_server
 from headrace.pipeline.cli.serving import STAGES
 from headrace.schemas.errors import SetupError
-from support.broker import any_port, wait_until
-from support.installed import descendants, run, running, survivors
+from support.broker import accepts, any_port, wait_until
+from support.installed import descendants, run, running, started, survivors, wait_ready
 from support.wire import wire_to
 
 PLUGIN = """
@@ -27,6 +27,17 @@ register(ReasoningFormat(name="mine", open="<plan>", close="</plan>"))
 """
 WITH_PLUGIN = ["--reasoning-parser-plugin", "p.py", "--reasoning-parser", "mine"]
 PLANNED = {"prompt": "<plan>", "thinking_token_budget": 3, "structured_outputs": {"choice": ["yes"]}, "seed": 1}
+# As the hub's client does, it downloads on a pool of threads, for which Python waits at exit.
+ENDLESS_DOWNLOAD = """
+import concurrent.futures, pathlib, threading, huggingface_hub
+
+def download(*_, **__):
+    future = concurrent.futures.ThreadPoolExecutor().submit(threading.Event().wait)
+    pathlib.Path("downloading").touch()
+    future.result()
+
+huggingface_hub.snapshot_download = download
+"""
 FREE_PORTS = ["--nats-port", 0, "--port", 0]
 
 
@@ -77,8 +88,8 @@ async def test_init_and_every_headless_stage_load_a_plugin(broker_url, tiny_mode
     common = ["--nats-url", broker_url, "--prefix", cluster.prefix, "--model", tiny_model, "--port", 0]
     assert run("init", *common, *WITH_PLUGIN, cwd=here).returncode == 0
     with ExitStack() as stack:
-        for stage in reversed(STAGES):
-            stack.enter_context(running("stage", stage, *common, *WITH_PLUGIN, cwd=here))
+        for process in [stack.enter_context(started("stage", s, *common, *WITH_PLUGIN, cwd=here)) for s in STAGES]:
+            wait_ready(process)
         async with wire_to(cluster) as wire:
             assert_planned(await wire.ask(PLANNED))
 
@@ -89,9 +100,28 @@ async def test_init_and_every_headless_stage_load_a_plugin(broker_url, tiny_mode
     assert "definition of the reasoning" in run("stage", "detokenize", *common, *WITH_PLUGIN, cwd=here).stderr
 
 
+def test_ctrl_c_does_not_wait_for_a_download(here):
+    (here / "p.py").write_text(PLUGIN + ENDLESS_DOWNLOAD)
+    with started("up", "--model", "not/cached", *FREE_PORTS, *WITH_PLUGIN, cwd=here) as up:
+        wait_until((here / "downloading").exists, "the download to begin")
+        (broker,) = descendants(up)
+        os.killpg(up.pid, signal.SIGINT)
+        assert up.wait(30) == 0
+    assert not survivors([broker])
+
+
+def test_ctrl_c_stops_a_stage_that_waits_for_its_broker(tiny_model):
+    port = any_port()
+    flags = ["--nats-url", f"nats://127.0.0.1:{any_port()}", "--nats-wait", "1h", "--metrics-port", port]
+    with started("stage", "detokenize", "--model", tiny_model, *flags) as stage:
+        wait_until(lambda: accepts(port), "the stage to start")
+        os.killpg(stage.pid, signal.SIGINT)
+        assert stage.wait(30) in (0, 130)
+
+
 def refusal(*arguments, **options):
     done = run(*arguments, **options)
-    assert done.returncode != 0
+    assert done.returncode == 2
     assert done.stdout == ""
     (line,) = [line for line in done.stderr.splitlines() if " info " not in line]
     return line
@@ -106,6 +136,7 @@ def refusal(*arguments, **options):
         (["up", "--events-retention", "1h", "--max-timeout", "2h"], "--max-timeout"),
         (["up", "--reasoning-parser", "mine"], "deepseek_r1"),
         (["stage", "compile", "--reasoning-parser-plugin", "absent.py"], "absent.py"),
+        (["up", "--host", "a..b"], "choose another --host"),
         (["stage", "sideways"], "detokenize"),
         (["up", "--model", "./no/such/folder", *FREE_PORTS], "./no/such/folder"),
     ],

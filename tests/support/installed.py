@@ -22,20 +22,30 @@ def run(*arguments, env=None, cwd=None):
 
 
 @contextmanager
-def running(*arguments, env=None, cwd=None):
-    """Yields the process once it has printed its `ready` line, which is then its attribute `ready`."""
+def started(*arguments, env=None, cwd=None):
     command = [HEADRACE, *map(str, arguments)]
     options = {"env": _environment(env), "cwd": cwd, "text": True, "start_new_session": True}
     with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
         try:
-            process.ready = process.stdout.readline()
-            assert process.ready.startswith("ready"), f"exited with {process.wait()}"
             yield process
         finally:
             process.send_signal(signal.SIGTERM)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(30)
             process.kill()
+
+
+def wait_ready(process):
+    """Its `ready` line is then its attribute `ready`."""
+    process.ready = process.stdout.readline()
+    assert process.ready.startswith("ready"), f"exited with {process.wait()}"
+    return process
+
+
+@contextmanager
+def running(*arguments, **options):
+    with started(*arguments, **options) as process:
+        yield wait_ready(process)
 
 
 def descendants(process):
