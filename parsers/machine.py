@@ -168,7 +168,7 @@ class ReasoningMachine:
         if left > 0:
             if not self.held:
                 self._uneventful_until = min(self.generated + left, self._max_tokens) - 1
-        elif self.generated < self._max_tokens:
+        elif self.generated < self._max_tokens and not self._may_be_opening_calls():
             self.forced = self._finish_marker()
             if self.forced:
                 self.reasoning_tokens += not self.aligned
@@ -176,6 +176,12 @@ class ReasoningMachine:
                 self._emit(self.held, self.pending, parts)
                 self.forced = self.table.closing
             self.held, self.pending = "", ()
+
+    def _may_be_opening_calls(self) -> bool:
+        """An opener that began within the budget gets the few tokens that it needs."""
+        in_time = self.reasoning_tokens < self._budget and self.generated - len(self.pending) < self._close_at
+        openers = (marker for marker, edge in self.rules.edges.items() if edge.opens_calls)
+        return bool(self.held) and in_time and any(marker.startswith(self.held) for marker in openers)
 
     def _finish_marker(self) -> tuple[int, ...]:
         """The rest of the closing sequence, where the model has begun it by itself."""

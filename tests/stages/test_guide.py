@@ -173,6 +173,27 @@ def test_an_answer_beside_tools_may_quote_their_opener():
     assert say(model, job, f'"a <tool_call> b"{END}').content == '"a <tool_call> b"'
 
 
+def test_no_budget_cuts_into_a_call_that_began_within_it(plain):
+    arguments = {"text": "one 🧭 two " * 3}
+    call = f'\n{{"name": "note", "arguments": {json.dumps(arguments, ensure_ascii=False)}}}\n</tool_call>{END}'
+    thought = plain.encode("So it is")
+    script = thought + plain.encode("<tool_call>") + plain.encode(call)
+    body = {"tools": [tool("note", text={"type": "string"})], "reasoning_effort": "low"}
+    for budget in range(31):
+        reading = insist(plain, prepare(plain, thinking_token_budget=budget, **body), script)
+        cause = "implicit" if budget > len(thought) else "budget"
+        assert (reading.causes, reading.calls) == ([cause], [("note", arguments)])
+        assert plain.spell(reading.tokens).count("</think>") == (cause == "budget")
+
+
+@pytest.mark.parametrize("limit", [{"thinking_token_budget": 6}, {"max_tokens": 30, "min_answer_tokens": 14}], ids=str)
+def test_false_starts_of_a_call_do_not_put_off_the_budget(limit):
+    model = deploy("olmo3")
+    reading = insist(model, prepare(model, tools=[tool("wait")], **limit), "<tool" * 20)
+    assert reading.causes == ["budget"]
+    assert reading.reasoning_tokens <= 15
+
+
 def test_parallel_tool_calls_false_allows_one_call():
     model = deploy("qwen3")
     job = prepare(model, tools=[tool("wait")], parallel_tool_calls=False)
