@@ -1,4 +1,4 @@
-FROM python:3.12-slim
+FROM python:3.11-slim
 
 # Decode compiles its kernels on first use. curl is for health checks.
 RUN apt-get update \

@@ -6,6 +6,11 @@ if [ -x "$bin/nats-server" ] || command -v nats-server >/dev/null || [ -x /usr/s
   exit 0
 fi
 
+give_up() {
+  echo "No nats-server was found. Install it (https://docs.nats.io) and put it on PATH." >&2
+  exit 1
+}
+
 if command -v apt-get >/dev/null; then
   # Unpacked, not installed: that needs no root and starts no system service.
   scratch=$(mktemp -d)
@@ -16,13 +21,11 @@ if command -v apt-get >/dev/null; then
   (
     cd "$scratch"
     apt-get "${private[@]}" update || true # One unreachable source must not stop us.
-    apt-get "${private[@]}" download nats-server
-    dpkg-deb -x nats-server_*.deb unpacked
-  )
+    apt-get "${private[@]}" download nats-server && dpkg-deb -x nats-server_*.deb unpacked
+  ) || give_up
   install -m 755 "$(find "$scratch/unpacked" -type f -path '*bin/nats-server')" "$bin/nats-server"
 elif command -v brew >/dev/null; then
   brew install nats-server
 else
-  echo "No nats-server was found. Install it (https://docs.nats.io) and put it on PATH." >&2
-  exit 1
+  give_up
 fi
