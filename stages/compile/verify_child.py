@@ -1,12 +1,13 @@
 """The verifier's nursery process."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import jsonschema_rs
 
 from .children.nursery import Handler, serve
-from .refusal import Refusal, invalid, place, pointer_of, quoted, read_json
+from .refusal import Refusal, place, pointer_of, quoted, read_json
 from .schema.document import read_document
 from .schema.validation import validator_of
 
@@ -16,7 +17,8 @@ _WARM_UP = ["{}", '{"$schema": "/draft-07"}', '{"$schema": "/2019-09/"}', '{"pat
 def find_fault(schema: str, text: str) -> str | None:
     """Why the text is not a valid instance, as a clause. None where it is one."""
     try:
-        _validator(schema).validate(read_json(text, _without_repeats))
+        for value in _readings(text):
+            _validator(schema).validate(value)
     except Refusal as refusal:
         return refusal.reason
     except jsonschema_rs.ValidationError as error:
@@ -34,14 +36,19 @@ def _validator(schema: str) -> jsonschema_rs.Validator:
     return validator_of(read_document(schema))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    # Readers disagree on which of two values counts, so one of them would get a value that was never checked.
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise invalid(f"the name {quoted(name)} stands twice in one object")
-        fields[name] = value
-    return fields
+def _readings(text: str) -> Iterator[Any]:
+    """Where a name stands twice in one object, most readers keep its last value and some its first."""
+    has_repeats = False
+
+    def keeping_the_last(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal has_repeats
+        fields = dict(pairs)
+        has_repeats |= len(fields) < len(pairs)
+        return fields
+
+    yield read_json(text, keeping_the_last)
+    if has_repeats:
+        yield read_json(text, lambda pairs: dict(reversed(pairs)))
 
 
 def _first_fault(checks: list[list[str]]) -> dict[str, Any] | None:

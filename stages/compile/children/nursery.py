@@ -16,8 +16,9 @@ import struct
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NoReturn
+
+import psutil
 
 Handler = Callable[[Any], Any]
 
@@ -25,8 +26,11 @@ COMMAND = struct.Struct("!BQ")
 """An operation and a job's ticket."""
 STATUS = struct.Struct("!i")
 OUT_OF_MEMORY = 3
+TOO_LARGE = signal.SIGUSR1
+KERNEL_LIMITS_MEMORY = sys.platform == "linux"
+"""macOS accepts the limit and ignores it, so there the nursery weighs its children."""
 _RECURSION_LIMIT = 4000
-_REAP_INTERVAL_S = 0.2
+_ROUND_INTERVAL_S = 0.05
 
 
 class Operation(enum.IntEnum):
@@ -39,7 +43,7 @@ class Operation(enum.IntEnum):
 
 def serve(prepare: Callable[[Any], Handler]) -> NoReturn:
     """`prepare` gets the set-up value from standard input, and returns what runs each job."""
-    control = socket.socket(fileno=int(sys.argv[1]))
+    control, memory_bytes = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
     sys.setrecursionlimit(_RECURSION_LIMIT)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # The parent decides when its work ends: it may be draining.
@@ -49,18 +53,21 @@ def serve(prepare: Callable[[Any], Handler]) -> NoReturn:
     gc.freeze()  # Otherwise each child's collector would copy the pages that they share.
     with suppress(ConnectionError):
         control.sendall(STATUS.pack(0))
-        _obey(control, handler)
+        _obey(control, handler, memory_bytes)
     os.killpg(os.getpid(), signal.SIGKILL)
     sys.exit()
 
 
-def _obey(control: socket.socket, handler: Handler) -> None:
+def _obey(control: socket.socket, handler: Handler, memory_bytes: int) -> None:
     # A child is reaped only when the parent is done with it, so a kill cannot hit a reused process id.
     running: dict[int, int] = {}
     dying: list[int] = []
     while True:
         dying = [pid for pid in dying if os.waitpid(pid, os.WNOHANG)[0] == 0]
-        if not select.select([control], [], [], _REAP_INTERVAL_S if dying else None)[0]:
+        weighed = [] if KERNEL_LIMITS_MEMORY else list(running.values())
+        for pid in weighed:
+            _stop_if_too_large(pid, memory_bytes)
+        if not select.select([control], [], [], _ROUND_INTERVAL_S if dying or weighed else None)[0]:
             continue
         command, descriptors, _, _ = socket.recv_fds(control, COMMAND.size, 1)
         if not command:
@@ -71,7 +78,7 @@ def _obey(control: socket.socket, handler: Handler) -> None:
                 running[ticket] = os.fork()
                 if running[ticket] == 0:
                     control.close()
-                    _run(channel, handler)
+                    _run(channel, handler, memory_bytes)
         elif operation == Operation.KILL:
             dying.append(running.pop(ticket))
             os.kill(dying[-1], signal.SIGKILL)
@@ -79,7 +86,7 @@ def _obey(control: socket.socket, handler: Handler) -> None:
             control.sendall(STATUS.pack(os.waitstatus_to_exitcode(os.waitpid(running.pop(ticket), 0)[1])))
 
 
-def _run(channel: socket.socket, handler: Handler) -> NoReturn:
+def _run(channel: socket.socket, handler: Handler, memory_bytes: int) -> NoReturn:
     status = 1
     try:
         # The libraries print warnings that quote the user's text.
@@ -87,7 +94,8 @@ def _run(channel: socket.socket, handler: Handler) -> NoReturn:
         channel.setblocking(True)
         order = json.load(channel.makefile("rb"))
         os.nice(order["niceness"])
-        _limit_memory(order["memory_bytes"])
+        if KERNEL_LIMITS_MEMORY:
+            _limit_memory(memory_bytes)
         signal.setitimer(signal.ITIMER_PROF, order["cpu_s"])  # The kernel ends the process, wherever it is.
         channel.sendall(json.dumps(handler(order["job"])).encode() + b"\n")
         status = 0
@@ -98,7 +106,12 @@ def _run(channel: socket.socket, handler: Handler) -> NoReturn:
 
 
 def _limit_memory(extra_bytes: int) -> None:
-    if sys.platform == "linux":  # macOS does not enforce this limit.
-        limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + extra_bytes
-        with suppress(ValueError):  # The operator has set a lower one.
-            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    limit = psutil.Process().memory_info().vms + extra_bytes
+    with suppress(ValueError):  # The operator has set a lower one.
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def _stop_if_too_large(pid: int, extra_bytes: int) -> None:
+    with suppress(psutil.Error):  # It has ended.
+        if psutil.Process(pid).memory_info().rss > psutil.Process().memory_info().rss + extra_bytes:
+            os.kill(pid, TOO_LARGE)

@@ -17,7 +17,7 @@ import anyio
 
 from ....schemas.errors import SetupError
 from .lane import Lane
-from .nursery import COMMAND, OUT_OF_MEMORY, STATUS, Operation
+from .nursery import COMMAND, OUT_OF_MEMORY, STATUS, TOO_LARGE, Operation
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Lost(enum.Enum):
 
 
 # Rust aborts where an allocation fails.
-_CAUSES = {-signal.SIGPROF: Lost.CPU, -signal.SIGABRT: Lost.MEMORY, OUT_OF_MEMORY: Lost.MEMORY}
+_CAUSES = {-signal.SIGPROF: Lost.CPU} | dict.fromkeys((-signal.SIGABRT, -TOO_LARGE, OUT_OF_MEMORY), Lost.MEMORY)
 
 
 class Pool:
@@ -79,11 +79,11 @@ class Pool:
             if self._nursery and self._nursery.is_alive():
                 return self._nursery
             await self.stop()
-            self._nursery = await _Nursery.start(self._module, self._setup)
+            self._nursery = await _Nursery.start(self._module, self._setup, self._memory_bytes)
             return self._nursery
 
     async def _attempt(self, job: Any, niceness: int, wall_s: float) -> Any | Lost:
-        order = {"job": job, "niceness": niceness, "cpu_s": self._cpu_s, "memory_bytes": self._memory_bytes}
+        order = {"job": job, "niceness": niceness, "cpu_s": self._cpu_s}
         ticket = next(self._tickets)
         try:
             nursery = await self._live_nursery()
@@ -100,10 +100,10 @@ class _Nursery:
         self._collecting = anyio.Lock()
 
     @classmethod
-    async def start(cls, module: str, setup: bytes) -> "_Nursery | None":
+    async def start(cls, module: str, setup: bytes, memory_bytes: int) -> "_Nursery | None":
         ours, theirs = _socket_pair()
         with theirs:
-            nursery = cls(_spawn(module, setup, theirs), ours)
+            nursery = cls(_spawn(module, setup, memory_bytes, theirs), ours)
         is_ready = False
         try:
             with suppress(OSError):
@@ -186,14 +186,14 @@ async def _exchange(channel: socket.socket, order: bytes) -> bytes:
     return bytes(answer)
 
 
-def _spawn(module: str, setup: bytes, control: socket.socket) -> subprocess.Popen[bytes]:
+def _spawn(module: str, setup: bytes, memory_bytes: int, control: socket.socket) -> subprocess.Popen[bytes]:
     # A process that forks must have no threads.
     single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
     with tempfile.TemporaryFile() as file:
         file.write(setup)
         file.seek(0)
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(control.fileno())],
+            [sys.executable, "-P", "-m", module, str(control.fileno()), str(memory_bytes)],
             stdin=file,
             stdout=subprocess.DEVNULL,
             pass_fds=[control.fileno()],

@@ -15,6 +15,7 @@ from headrace.schemas.grammar import Grammar
 from headrace.schemas.results import FunctionCall, Message, ToolCall
 from headrace.schemas.turn import Tool, Turn
 from headrace.stages.compile.children.lane import Lane
+from headrace.stages.compile.children.pool import Lost, Pool
 from headrace.stages.compile.compiler import CompileLimits, Compiler
 from headrace.stages.compile.verifier import Verifier
 from support import ROOT
@@ -76,12 +77,21 @@ async def test_slow_schemas_end_at_the_deadline_and_a_small_one_overtakes_them()
         await until(lambda: not nursery().children())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit on memory")
 async def test_the_limit_on_memory_holds():
     async with Compiler(BYTES, CompileLimits(cpu_s=60, memory_bytes=16 * 2**20)) as compiler:
         wide = constraint_of({"enum": [[index] for index in range(100_000)]})
         assert "16 MiB of memory" in (await compiler.compile(wide)).message
         assert isinstance(await compiler.compile(SMALL), Grammar)
+
+
+async def test_the_limit_on_memory_holds_where_the_kernel_ignores_it():
+    pool = Pool("support.hoarding_child", None, cpu_s=60, memory_bytes=16 * 2**20)
+    await pool.start()
+    try:
+        assert await pool.run({"mebibytes": 64, "hold_s": 600}, tenant="", size=0) is Lost.MEMORY
+        assert await pool.run({"mebibytes": 1, "hold_s": 0.2}, tenant="", size=0) == 2**20
+    finally:
+        await pool.stop()
 
 
 @pytest.mark.parametrize("victim", ["child", "nursery"])
@@ -167,7 +177,8 @@ async def test_the_verifier_passes_only_what_is_valid():
         (turn, Message(content='{"tags": [1, 1.0]}'), "value at `/tags` breaks the keyword at `/properties/tags/uniq"),
         (turn, Message(content='{"tags": [], "day": "2024-02-30"}'), "`/day`"),
         (turn, Message(content="{}"), "lacks `tags`"),
-        (turn, Message(content='{"tags": [1, 1], "tags": []}'), "stands twice"),
+        (turn, Message(content='{"tags": [1, 1], "tags": []}'), "value at `/tags` breaks"),
+        (turn, Message(content='{"tags": [], "tags": [1, 1]}'), "value at `/tags` breaks"),
         (turn, Message(content='{"tags": [NaN]}'), "not finite"),
         (turn, Message(content='{"tags": [1e999]}'), "not finite"),
         (turn, Message(content="9" * 5000), "too many digits"),
@@ -181,6 +192,7 @@ async def test_the_verifier_passes_only_what_is_valid():
     async with Verifier() as verifier:
         assert await verifier.verify(turn, Message(content='{"tags": [1, true]}')) is None
         assert await verifier.verify(turn, calling(("save", '{"tags": []}'))) is None
+        assert await verifier.verify(turn, Message(content='{"tags": [], "note": 1, "note": 2}')) is None
         assert await verifier.verify(Turn(), Message(content="free text")) is None
         for asked, message, words in faults:
             fault = await verifier.verify(asked, message)

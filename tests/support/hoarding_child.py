@@ -1,0 +1,16 @@
+"""A nursery whose jobs hold memory, run as on a system that ignores the kernel's limit."""
+
+import time
+
+from headrace.stages.compile.children import nursery
+
+
+def hoard(job):
+    held = b"x" * (job["mebibytes"] * 2**20)
+    time.sleep(job["hold_s"])
+    return len(held)
+
+
+if __name__ == "__main__":
+    nursery.KERNEL_LIMITS_MEMORY = False
+    nursery.serve(lambda _: hoard)
