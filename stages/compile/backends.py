@@ -1,7 +1,9 @@
 """xgrammar and llguidance behind the one `Matcher` face, with the same rules for end and control tokens."""
 
+import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import llguidance
 import numpy as np
@@ -9,6 +11,9 @@ import numpy as np
 from ...parsers.vocabulary import Vocabulary
 from ...schemas.grammar import Grammar
 from .matcher import Bitmask, Matcher
+from .syntax import forces_text, is_tag
+
+_T = TypeVar("_T")
 
 # Both libraries build their tables as they go, so a built grammar's size is an estimate.
 _BASE_BYTES = 2**20
@@ -68,20 +73,19 @@ class Xgrammar:
 
     def build(self, grammar: Grammar) -> tuple[Callable[[], Matcher], int]:
         """What opens a matcher, and about how many bytes it holds."""
-        is_tag = grammar.syntax == "structural_tag"
+        compile = self._compiler.compile_structural_tag if is_tag(grammar) else self._compiler.compile_grammar
         try:
-            built = (self._compiler.compile_structural_tag if is_tag else self._compiler.compile_grammar)(
-                grammar.source
-            )
+            built = compile(grammar.source)
         except RuntimeError as error:
             raise BackendError(str(error)) from None
         text, ends = self._tokens.text(grammar), self._tokens.ends
         size = _BASE_BYTES + _BYTES_PER_CHAR * len(grammar.source)
-        return lambda: _XgrammarMatcher(self._library.GrammarMatcher(built), text, ends), size
+        return lambda: _XgrammarMatcher(self._library.GrammarMatcher(built), text, ends, forces_text(grammar)), size
 
 
 class _XgrammarMatcher:
-    def __init__(self, inner: Any, text: Bitmask, ends: Bitmask) -> None:
+    def __init__(self, inner: Any, text: Bitmask, ends: Bitmask, forces: bool) -> None:
+        self._forces = forces
         self._inner = inner
         self._text = text
         self._legal = text | ends
@@ -98,7 +102,7 @@ class _XgrammarMatcher:
             self._inner.rollback(tokens)
 
     def forced_bytes(self) -> bytes:
-        text: str = self._inner.find_jump_forward_string()  # Whole characters only.
+        text: str = self._inner.find_jump_forward_string() if self._forces else ""  # Whole characters only.
         return text.encode()
 
 
@@ -109,13 +113,11 @@ class Llguidance:
 
     def build(self, grammar: Grammar) -> tuple[Callable[[], Matcher], int]:
         """What opens a matcher, and about how many bytes it holds."""
-        source = llguidance.LLMatcher.grammar_from_lark(grammar.source)
-        start = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LLGUIDANCE_LIMITS)
-        _raise_if_failed(start)
+        build = partial(llguidance.LLMatcher, self._tokenizer, grammar.source, log_level=0, limits=_LLGUIDANCE_LIMITS)
+        lexers = _Lexers(build)
         text, ends = self._tokens.text(grammar), self._tokens.ends
         size = _BASE_BYTES + _BYTES_PER_CHAR * len(grammar.source)
-        # A deep copy shares no lexer, so one request can neither block nor exhaust another's.
-        return lambda: _LlguidanceMatcher(start.deep_copy(), text, ends), size
+        return lambda: _LlguidanceMatcher(lexers, text, ends, forces_text(grammar)), size
 
 
 class _Table:
@@ -134,30 +136,71 @@ class _Table:
         return self._encode(text)
 
 
+class _Lexer:
+    """Every copy of a matcher, `deep_copy` too, shares its lexer: the tables, their limit, a failure and a mutex."""
+
+    def __init__(self, start: llguidance.LLMatcher) -> None:
+        _raise_if_failed(start)
+        self.start = start
+        self.lock = threading.Lock()
+        """Most calls would wait for that mutex with the interpreter lock held, and stop the engine. So wait here."""
+
+
+class _Lexers:
+    """A grammar's requests share one lexer, whose tables they warm for each other, until it fails."""
+
+    def __init__(self, build: Callable[[], llguidance.LLMatcher]) -> None:
+        self._build = build
+        self.current = _Lexer(build())
+
+    def renew(self) -> _Lexer:
+        self.current = fresh = _Lexer(self._build())
+        return fresh
+
+
 class _LlguidanceMatcher:
-    def __init__(self, inner: llguidance.LLMatcher, text: Bitmask, ends: Bitmask) -> None:
-        self._inner = inner
+    def __init__(self, lexers: _Lexers, text: Bitmask, ends: Bitmask, forces: bool) -> None:
+        self._lexers = lexers
         self._text = text
         self._ends = ends
+        self._forces = forces
+        self._accepted: list[int] = []
+        self._start_on(lexers.current)
 
     def fill_mask(self, mask: Bitmask) -> None:
-        computed = np.frombuffer(self._inner.compute_bitmask(), dtype=np.int32)
-        _raise_if_failed(self._inner)
-        np.bitwise_and(computed[: len(mask)], self._text, out=mask)
-        if self._inner.is_accepting():
+        computed, may_end = self._call(lambda inner: (inner.compute_bitmask(), inner.is_accepting()))
+        np.bitwise_and(np.frombuffer(computed, dtype=np.int32)[: len(mask)], self._text, out=mask)
+        if may_end:
             mask |= self._ends
 
     def accept(self, token: int) -> bool:
-        accepted = _has(self._text, token) and self._inner.try_consume_tokens([token]) == 1
-        _raise_if_failed(self._inner)
-        return accepted
+        if not (_has(self._text, token) and self._call(lambda inner: inner.try_consume_tokens([token]))):
+            return False
+        self._accepted.append(token)
+        return True
 
     def rollback(self, tokens: int) -> None:
-        self._inner.rollback(tokens)
-        _raise_if_failed(self._inner)
+        self._call(lambda inner: inner.rollback(tokens))
+        del self._accepted[len(self._accepted) - tokens :]
 
     def forced_bytes(self) -> bytes:
-        return self._inner.compute_ff_bytes()
+        return self._call(lambda inner: inner.compute_ff_bytes()) if self._forces else b""
+
+    def _call(self, work: Callable[[llguidance.LLMatcher], _T]) -> _T:
+        with self._lexer.lock:
+            outcome = work(self._inner)
+        if self._inner.is_error():
+            # Other requests may have used the lexer up. A failure on a fresh one is this request's own.
+            self._start_on(self._lexers.renew())
+            with self._lexer.lock:
+                for token in self._accepted:  # One by one, so that other threads run in between.
+                    self._inner.try_consume_tokens([token])
+                outcome = work(self._inner)
+            _raise_if_failed(self._inner)
+        return outcome
+
+    def _start_on(self, lexer: _Lexer) -> None:
+        self._lexer, self._inner = lexer, lexer.start.deep_copy()
 
 
 def _raise_if_failed(matcher: llguidance.LLMatcher) -> None:

@@ -22,4 +22,4 @@ class Matcher(Protocol):
         """Undo that many accepted tokens."""
 
     def forced_bytes(self) -> bytes:
-        """The text that every legal continuation starts with."""
+        """Text that every legal continuation starts with. Empty where working it out could take long."""

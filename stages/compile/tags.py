@@ -8,10 +8,13 @@ from pydantic import ValidationError
 
 from ...parsers.vocabulary import Vocabulary
 from ...schemas.grammar import Constraint, Grammar
+from .language.lengths import may_force_long_text
 from .language.printing import to_ebnf
+from .language.terms import Term, text
 from .refusal import Refusal, invalid, place, pointer_of, quoted, read_json
 from .schema.plain import PlainSchema
 from .schema.writer import MAX_WHITESPACE
+from .syntax import syntax_of
 from .translation import ebnf_term, for_xgrammar, is_lark, json_grammar, regex_term, shapes_of
 
 _SOURCE_FIELDS = {
@@ -24,7 +27,8 @@ _TEXT_FIELDS = ("value", "begin", "end", "separator", "triggers")
 _TOKEN_FIELDS = ("token", "trigger_tokens")
 
 
-def from_tag(constraint: Constraint, vocabulary: Vocabulary) -> Grammar:
+def from_tag(constraint: Constraint, vocabulary: Vocabulary) -> tuple[Grammar, list[Term]]:
+    """The grammar, and the patterns and rules that stand in it as their author wrote them."""
     tag = read_json(constraint.source)
     if not isinstance(tag, dict):
         raise invalid("a structural tag must be a JSON object")
@@ -33,13 +37,14 @@ def from_tag(constraint: Constraint, vocabulary: Vocabulary) -> Grammar:
         _check_shape(format)
     rewriter = _Rewriter(constraint, vocabulary)
     source = json.dumps({"type": "structural_tag", "format": rewriter.node(format, "/format")}, ensure_ascii=False)
-    return Grammar(
+    grammar = Grammar(
         backend="xgrammar",
-        syntax="structural_tag",
+        syntax=syntax_of("structural_tag", forces_text=rewriter.forces_text),
         source=source,
         checked_at_end=tuple(dict.fromkeys(rewriter.unheld)),
         control_tokens=tuple(sorted(rewriter.named & vocabulary.control)),
     )
+    return grammar, rewriter.as_written
 
 
 def _legacy(tag: dict[str, Any]) -> dict[str, Any]:
@@ -76,6 +81,9 @@ class _Rewriter:
         self._vocabulary = vocabulary
         self.unheld: list[str] = []
         self.named: set[int] = set()
+        self.as_written: list[Term] = []
+        # A user's frame can repeat its parts any number of times.
+        self.forces_text = constraint.composed
 
     def node(self, node: Any, pointer: str) -> Any:
         if isinstance(node, list):
@@ -86,6 +94,8 @@ class _Rewriter:
         if isinstance(kind, str) and _SOURCE_FIELDS.get(kind) in node:
             return self._blaming(node, pointer)
         self._note_names(node, pointer)
+        if kind == "const_string":
+            self._measured(text(node["value"]))
         if kind == "triggered_tags":
             _check_triggers(node, pointer)
         if kind == "or" and not node.get("elements"):
@@ -98,9 +108,9 @@ class _Rewriter:
 
         triggers = [rule[0] for rule in node.get("rules", ()) if isinstance(rule, list) and rule]
         by_token = node.get("type") == "token_dispatch"
-        for text in values(_TEXT_FIELDS) + ([] if by_token else triggers):
-            if isinstance(text, str):
-                self.named.update(token for marker, token in self._vocabulary.added.items() if marker in text)
+        for value in values(_TEXT_FIELDS) + ([] if by_token else triggers):
+            if isinstance(value, str):
+                self.named.update(token for marker, token in self._vocabulary.added.items() if marker in value)
         for name in values(_TOKEN_FIELDS) + (triggers if by_token else []):
             self.named.add(self._token(name, pointer))
 
@@ -132,21 +142,32 @@ class _Rewriter:
         self.unheld += (start + each for each in unheld)
         return rewritten
 
+    def _measured(self, term: Term) -> Term:
+        self.forces_text = self.forces_text and not may_force_long_text(term)
+        return term
+
+    def _users_own(self, term: Term) -> dict[str, Any]:
+        fastest = for_xgrammar(self._measured(term))
+        self.as_written += [term] if fastest is term else []
+        return _ebnf(to_ebnf(fastest))
+
     def _leaf(self, node: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         source = node[_SOURCE_FIELDS[node["type"]]]
         if node["type"] == "regex":
-            return _ebnf(to_ebnf(for_xgrammar(regex_term(source)))), []
+            return self._users_own(regex_term(source)), []
         if node["type"] == "grammar" and (node.get("syntax") == "lark" or is_lark(source)):
             if "%json" in source:
                 raise invalid("`%json` is not enforced inside a tag. Use a `json_schema` part")
+            self.forces_text = False
             return {"type": "grammar", "grammar": source, "syntax": "lark"}, []
         if node["type"] == "grammar":
-            return _ebnf(to_ebnf(for_xgrammar(ebnf_term(source)))), []
+            return self._users_own(ebnf_term(source)), []
         if node.get("excludes"):
             raise invalid("`excludes` is not supported beside a schema")
         style = "qwen_xml" if node["type"] == "qwen_xml_parameter" else node.get("style", "json")
         shapes = shapes_of(json.dumps(source), closed=True, as_object="tool" in node)
         written = json_grammar(shapes, self._constraint.layout, has_lexer=False)
+        self._measured(written.root)
         if style == "json":
             return _ebnf(to_ebnf(written.root)), written.unheld
         plain = PlainSchema(shapes)

@@ -7,6 +7,7 @@ from functools import cache
 from ...schemas.grammar import Grammar, JsonLayout
 from .language.automata import automaton
 from .language.ebnf import parse_ebnf
+from .language.lengths import may_force_long_text
 from .language.patterns import whole_match
 from .language.printing import LARK_HEADER, to_ebnf, to_lark
 from .language.terms import (
@@ -30,6 +31,7 @@ from .schema.nodes import Node, graph_of
 from .schema.shapes import Shapes
 from .schema.validation import validator_of
 from .schema.writer import JsonGrammar
+from .syntax import syntax_of
 
 _MAX_SIMPLE_TERMS = 600
 _MAX_SIMPLE_COUNT = 8
@@ -84,7 +86,8 @@ def from_choice(source: str) -> Iterator[Grammar]:
 
 def from_grammar(source: str) -> Iterator[Grammar]:
     if is_lark(source):
-        yield Grammar(backend="llguidance", syntax="lark", source=f"{source}\n{LARK_HEADER}")
+        syntax = syntax_of("lark", forces_text=False)  # Lark is not read here, so nothing bounds what it forces.
+        yield Grammar(backend="llguidance", syntax=syntax, source=f"{source}\n{LARK_HEADER}")
         return
     root = ebnf_term(source)
     # A lexer is greedy, so llguidance means the same by a grammar only where all of it is one lexeme.
@@ -108,6 +111,14 @@ def for_xgrammar(term: Term) -> Term:
     """The same language, in the form that xgrammar runs fastest."""
     inlined = _inlined(term)
     return term if inlined is None or _is_simple(inlined) else automaton(inlined) or term
+
+
+def risky_parts(root: Term) -> Iterator[Grammar]:
+    """Each rule and nested repeat as a grammar of its own, the innermost first: where ambiguity can hide."""
+    for term in reversed(reachable(root)):
+        may_recur = isinstance(term, Rule) or (isinstance(term, Repeat) and term.high != 1)
+        if may_recur and any(isinstance(each, Rule | Repeat) for each in reachable(children(term)[0])):
+            yield _xgrammar(term)
 
 
 def _from_regular(term: Term) -> Iterator[Grammar]:
@@ -160,8 +171,10 @@ def _admits_nothing() -> Refusal:
 
 
 def _xgrammar(root: Term, unheld: tuple[str, ...] = ()) -> Grammar:
-    return Grammar(backend="xgrammar", syntax="ebnf", source=to_ebnf(root), checked_at_end=unheld)
+    syntax = syntax_of("ebnf", forces_text=not may_force_long_text(root))
+    return Grammar(backend="xgrammar", syntax=syntax, source=to_ebnf(root), checked_at_end=unheld)
 
 
 def _llguidance(root: Term, unheld: tuple[str, ...] = ()) -> Grammar:
-    return Grammar(backend="llguidance", syntax="lark", source=to_lark(root), checked_at_end=unheld)
+    syntax = syntax_of("lark", forces_text=not may_force_long_text(root))
+    return Grammar(backend="llguidance", syntax=syntax, source=to_lark(root), checked_at_end=unheld)

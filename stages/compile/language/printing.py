@@ -46,13 +46,17 @@ def to_ebnf(root: Term) -> str:
                 return (write(term.body) if isinstance(term.body, Chars) else f"({write(term.body)})") + _count(term)
         return names[term]
 
+    def head(term: Term) -> str:
+        most = term.most_chars if isinstance(term, Rule) else None
+        return names[term] if most is None else f"{names[term]}[max_chars={most}]"
+
     def define(term: Term) -> str:
         (body,) = children(term)
         if _is_loop(term):
             return " | ".join(['""', *(f"{write(option)} {names[term]}" for option in children(body))])
         return write(body)
 
-    return "".join([f"root ::= {write(root)}\n", *(f"{names[term]} ::= {define(term)}\n" for term in named)])
+    return "".join([f"root ::= {write(root)}\n", *(f"{head(term)} ::= {define(term)}\n" for term in named)])
 
 
 def _is_loop(term: Term) -> bool:

@@ -77,6 +77,8 @@ class Rule:
     """The one mutable term: its body is set after it is made, so that it can refer to itself."""
 
     body: "Term"
+    most_chars: int | None = None
+    """For xgrammar alone, which ends the rule at the first chance after that many."""
 
 
 Term: TypeAlias = Text | Chars | Seq | Alt | Repeat | Both | Not | Multiple | Lexeme | Rule

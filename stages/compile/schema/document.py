@@ -1,12 +1,13 @@
 """A schema as people send it, tidied into the one form that the grammar and the validator both read.
 
-The tidying keeps every keyword in its place, so that a pointer means the same as in the original.
+But for `nullable`, the tidying keeps every keyword in its place, so that a pointer means the same as in the original.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import quote, unquote, urldefrag, urljoin
@@ -30,6 +31,8 @@ _ANNOTATIONS = (
 )
 _NAMES = ("$id", "id", "$anchor", "$dynamicAnchor")
 _METASCHEMA = re.compile(r"https?://json-schema\.org/(draft-0[467]|draft/2019-09|draft/2020-12)/schema#?")
+_MOVED_TO = "/anyOf/0"
+_COPIES = "$copy"
 _BASE = "https://schema.invalid/root"
 
 
@@ -82,6 +85,8 @@ class _Reader:
         self._draft: Draft = 7 if "/draft-0" in declared else 2019 if "/2019-09/" in declared else 2020
         self._seen: dict[str, tuple[dict[str, Any], str]] = {}
         self._named = {_BASE: ""}
+        self._moved: set[tuple[str, str]] = set()
+        self._copies: dict[str, str] = {}
 
     def read(self) -> Document:
         self._index("", self._root, _BASE)
@@ -106,6 +111,8 @@ class _Reader:
         if not isinstance(schema, dict) or pointer in self._seen:
             return
         _tidy(schema)
+        if schema.get("nullable") is True:
+            self._moved.update((pointer, keyword) for keyword in _allow_null(schema))
         name = schema.get("$id", schema.get("id"))
         if isinstance(name, str) and not (self._draft == 7 and "$ref" in schema and pointer):
             with suppress(ValueError):
@@ -148,13 +155,27 @@ class _Reader:
                     return self._named[f"{resource}#{fragment}"]
                 for spelling in (unquote(fragment), fragment):
                     with suppress(LookupError):
-                        target = self._named[resource] + spelling
-                        if isinstance(find(self._root, target), dict | bool):
-                            return target
+                        return self._follow(self._named[resource], spelling)
         if _METASCHEMA.fullmatch(reference):
             return None
         cause = "which is not a schema in it" if reference.startswith("#") else "and nothing is fetched. Inline it"
         raise invalid(f"`$ref` at {place(pointer + '/$ref')} names {quoted(reference)}, {cause}")
+
+    def _follow(self, pointer: str, fragment: str) -> str:
+        """Where the schema is that the author's pointer names. Raises `LookupError`."""
+        steps, is_data = fragment.split("/")[1:], False
+        for left, step in zip(reversed(range(len(steps))), steps, strict=True):
+            if pointer in self._seen:
+                is_data |= step in ("const", "enum") or (step in SCHEMA_MAPS + _DEFINITIONS and not left)
+            pointer += f"{_MOVED_TO}/{step}" if (pointer, step) in self._moved else f"/{step}"
+        found = find(self._root, pointer)
+        if not isinstance(found, dict | bool):
+            raise LookupError(pointer)
+        if is_data and pointer not in self._copies:
+            # Tidying it in place would change a value, or drop a property named `title`.
+            self._copies[pointer] = f"/{_COPIES}{len(self._copies)}"
+            self._root[self._copies[pointer][1:]] = deepcopy(found)
+        return self._copies.get(pointer, pointer)
 
 
 def _joined(base: str, reference: str) -> str:
@@ -162,7 +183,8 @@ def _joined(base: str, reference: str) -> str:
 
 
 def _tidy(schema: dict[str, Any]) -> None:
-    for keyword in _ANNOTATIONS:
+    # Serializers of typed schemas write null for a keyword that is not set.
+    for keyword in (*_ANNOTATIONS, *(name for name, value in schema.items() if value is None and name != "const")):
         schema.pop(keyword, None)
     for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and inclusive in schema:
@@ -170,11 +192,10 @@ def _tidy(schema: dict[str, Any]) -> None:
     for keyword in ("required", "type"):
         if isinstance(schema.get(keyword), list):
             schema[keyword] = list({json.dumps(each): each for each in schema[keyword]}.values())
-    if schema.get("nullable") is True:
-        _allow_null(schema)
 
 
-def _allow_null(schema: dict[str, Any]) -> None:
+def _allow_null(schema: dict[str, Any]) -> Collection[str]:
+    """Gives the keywords that had to move down to `_MOVED_TO`."""
     types = schema.get("type", "null")
     if isinstance(types, list) and "null" not in types:
         types.append("null")
@@ -184,3 +205,4 @@ def _allow_null(schema: dict[str, Any]) -> None:
         schema["enum"].append(None)
     if others := {name: schema.pop(name) for name in ("$ref", "allOf", "anyOf", "oneOf", "const") if name in schema}:
         schema["anyOf"] = [others, {"type": "null"}]
+    return tuple(others)

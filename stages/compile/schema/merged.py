@@ -6,8 +6,9 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from .formats import HELD_FORMATS
 from .nodes import Node
-from .validation import satisfies
+from .validation import has_match, satisfies
 
 TYPE_KEYWORDS = {
     "object": (
@@ -68,7 +69,11 @@ class Merged:
         """Without a `type`, `properties` also admits any string, but that is never what the author wants written."""
         if self.each("type"):
             return self.types
-        return [kind for kind, names in TYPE_KEYWORDS.items() if self.pointers(*names)] or self.types
+        hinted = [kind for kind, names in TYPE_KEYWORDS.items() if self.pointers(*names)]
+        is_annotation = not self.pointers("minLength", "maxLength", "pattern") and HELD_FORMATS.isdisjoint(
+            self.each("format")
+        )  # `int32` is no sign of a string.
+        return [kind for kind in hinted if not (kind == "string" and is_annotation)] or self.types
 
     @cached_property
     def literals(self) -> list[Any] | None:
@@ -136,9 +141,7 @@ class Merged:
             keywords = node.keywords
             own = [keywords["properties"][key]] if key in keywords.get("properties", ()) else []
             own += (
-                child
-                for pattern, child in keywords.get("patternProperties", {}).items()
-                if satisfies(key, {"pattern": pattern})
+                child for pattern, child in keywords.get("patternProperties", {}).items() if has_match(key, pattern)
             )
             found += own or Merged((node,)).each("additionalProperties")
         return found

@@ -27,6 +27,7 @@ _DIGIT = one_of("0123456789")
 _NONZERO = one_of("123456789")
 _ANY_FRACTION = optional(seq(text("."), repeat(_DIGIT)))
 _EXPONENT = optional(seq(one_of("eE"), optional(one_of("+-")), repeat(_DIGIT, 1, 2)))
+_SMALL, _LARGE = range(5, 100), range(16, 100)
 _ZERO = Bound(Decimal(0), exclusive=False)
 
 
@@ -63,13 +64,33 @@ def _magnitudes(low: Bound, high: Bound | None, whole: bool, exponent: bool, lim
     plain = alt(text("0"), seq(_NONZERO, repeat(_DIGIT, 0, before - 1 if limited else None)))
     if not whole:
         plain = seq(plain, optional(seq(text("."), repeat(_DIGIT, 1, after if limited else None))))
+    scientific = _scientific(low, high) if exponent and not whole else NOTHING
+    is_capped = high is not None
     if limited and high and high.value >= 10**before:
         high = None  # The limit on digits is the tighter one.
     if low == _ZERO and high is None:
-        return seq(plain, _EXPONENT if exponent and not whole else EMPTY)
+        return alt(plain, scientific) if is_capped else seq(plain, _EXPONENT if exponent and not whole else EMPTY)
     at_least = [] if low == _ZERO else [_above(low)]
     at_most = [] if high is None else [negation(_above(Bound(high.value, not high.exclusive)))]
-    return both(plain, *at_least, *at_most)
+    return alt(both(plain, *at_least, *at_most), scientific)
+
+
+def _scientific(low: Bound, high: Bound | None) -> Term:
+    """As in 2.5e-07: the powers of ten whose every such number lies within the bounds, where plain digits get long."""
+
+    def fits(power: int) -> bool:
+        least, beyond = Decimal(1).scaleb(power), Decimal(1).scaleb(power + 1)
+        return Bound(least, exclusive=False) >= low and (high is None or beyond <= high.value)
+
+    small, large = ([power for power in powers if fits(sign * power)] for sign, powers in ((-1, _SMALL), (1, _LARGE)))
+    powers = alt(seq(text("-"), _two_digits(small)), seq(optional(text("+")), _two_digits(large)))
+    return seq(_NONZERO, optional(seq(text("."), repeat(_DIGIT, 1, MAX_DIGITS))), one_of("eE"), powers)
+
+
+def _two_digits(values: list[int]) -> Term:
+    """A leading zero may be left out."""
+    units = {tens: one_of("".join(str(each % 10) for each in values if each // 10 == tens)) for tens in range(10)}
+    return alt(units[0], *(seq(text(str(tens)), last) for tens, last in units.items()))
 
 
 def _digits(value: Decimal) -> tuple[str, str]:

@@ -27,6 +27,7 @@ from ..language.terms import (
 )
 
 QUOTE = text('"')
+MAX_COUNTED_CHARS = 128
 
 _MUST_ESCAPE = (*range(32), ord('"'), ord("\\"))
 _PLAIN = chars(complement((code, code) for code in _MUST_ESCAPE))
@@ -42,12 +43,25 @@ def free_string(low: int = 0, high: int | None = None) -> Term:
 
 
 def counted_string(low: int, high: int | None) -> Term:
-    """`free_string` as one rule a character, whose masks xgrammar can keep. It cannot keep those of a count."""
-    rest: Term = seq(repeat(alt(_PLAIN, _ESCAPE)), QUOTE) if high is None else QUOTE
-    for count in reversed(range(low if high is None else high)):
+    """`free_string` as one rule a character, whose masks xgrammar can keep. It cannot keep those of a count.
+
+    Each rule's first mask reads the whole vocabulary. So a long stretch is one rule with a budget, which is as quick
+    as free text until the budget runs low, but counts an escape as the characters that spell it.
+    """
+    free = repeat(alt(_PLAIN, _ESCAPE))
+    if high is None:
+        return seq(QUOTE, _counted(low, low, seq(free, QUOTE)))
+    if high - low > MAX_COUNTED_CHARS:
+        return seq(QUOTE, Rule(_counted(low, low, free), most_chars=high), QUOTE)
+    return seq(QUOTE, _counted(low, high, QUOTE))
+
+
+def _counted(low: int, high: int, rest: Term) -> Term:
+    """`high` characters and then `rest`, or from `low` characters on the closing quote."""
+    for count in reversed(range(high)):
         rest = Rule(rest) if not isinstance(rest, Rule) else rest
         rest = Rule(alt(QUOTE if count >= low else NOTHING, seq(_PLAIN, rest), seq(lexeme(_ESCAPE), rest)))
-    return seq(QUOTE, rest)
+    return rest
 
 
 def string_of(content: Term) -> Term:

@@ -1,6 +1,7 @@
 """The real validator. It never fetches anything, and it asserts the standard formats under every draft."""
 
 import json
+import re
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,9 @@ _VALIDATORS = {
 }
 _LATER_FORMATS = ("uuid", "duration")
 _PATTERN_BYTES = 128 * 2**20
+# The last option steps over other escapes, so that the second half of one starts no match.
+_MISREAD = re.compile(r"\\(?P<angle>[<>])|(?P<shorthand>\\[dDsSwW])-(?!\])|\[\^\]|\\.", re.DOTALL)
+_SUSPECT = re.compile(r"\\[<>]|\[\^\]|\\u[Dd][89A-Fa-f]")
 
 
 def validator_of(document: Document) -> jsonschema_rs.Validator:
@@ -25,14 +29,26 @@ def validator_of(document: Document) -> jsonschema_rs.Validator:
     for schema in document.schemas.values():
         if isinstance(schema.get("pattern"), str):
             schema["pattern"] = _readable(schema["pattern"])
-        if isinstance(schema.get("patternProperties"), dict):
-            schema["patternProperties"] = {_readable(key): each for key, each in schema["patternProperties"].items()}
+    maps = [
+        (schema, patterns)
+        for schema in document.schemas.values()
+        if isinstance(patterns := schema.get("patternProperties"), dict)
+    ]
     try:
+        for schema, patterns in maps:
+            schema["patternProperties"] = _with_readable_keys(patterns)
         return _build(document.root, document.draft)
     except jsonschema_rs.ValidationError as error:
         raise invalid(_fault(error), str(error)) from None
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         raise invalid("it is not a JSON schema that can be checked", str(error)) from None
+    finally:
+        for schema, patterns in maps:  # The document finds their subschemas by the author's spelling.
+            schema["patternProperties"] = patterns
+
+
+def has_match(text: str, pattern: str) -> bool:
+    return satisfies(text, {"pattern": _readable(pattern)})
 
 
 def satisfies(value: Any, schema: dict[str, Any]) -> bool:
@@ -57,12 +73,32 @@ def _build(schema: Any, draft: int) -> jsonschema_rs.Validator:
     )
 
 
+def _with_readable_keys(patterns: dict[str, Any]) -> dict[str, Any]:
+    respelled: dict[str, Any] = {}
+    for pattern, schema in patterns.items():
+        key = _readable(pattern)
+        while key != pattern and (key in patterns or key in respelled):
+            key += "(?:)"  # Two spellings of one pattern each keep their schema.
+        respelled[key] = schema
+    return respelled
+
+
+@cache
 def _readable(pattern: str) -> str:
-    """The validator takes strict ECMAScript alone. Browsers and Python take more, such as `\\_`: respell that."""
-    if satisfies(pattern, {"format": "regex"}):
-        return pattern
+    """The pattern as the validator needs it. Browsers take more than it does, and `\\<` is no anchor to them."""
+    for spelling in (pattern, _MISREAD.sub(_respelled, pattern)):
+        if not _SUSPECT.search(spelling) and satisfies(spelling, {"format": "regex"}):
+            return spelling
     found = search(pattern)
-    return (found.exact and to_ecmascript(found.term)) or pattern
+    return (found.exact and to_ecmascript(found.term)) or spelling
+
+
+def _respelled(found: re.Match[str]) -> str:
+    if found["angle"]:
+        return found["angle"]
+    if found["shorthand"]:
+        return found["shorthand"] + r"\-"
+    return r"[\s\S]" if found[0] == "[^]" else found[0]
 
 
 def _fault(error: jsonschema_rs.ValidationError) -> str:

@@ -128,7 +128,8 @@ class JsonGrammar:
 
     def _strings(self, shape: Strings) -> Term:
         source, content = shape.source, shape.content
-        low, high = self._counts(source, "Length", MAX_COUNT if self._has_lexer else MAX_UNROLLED)
+        limit = MAX_COUNT if self._has_lexer else MAX_UNROLLED
+        low, high = self._counts(source, "Length", limit, MAX_COUNT if content is ANYTHING else limit)
         if content is ANYTHING:
             if (low, high) == (0, None):
                 return lexeme(free_string())
@@ -145,12 +146,14 @@ class JsonGrammar:
         self.unheld += source.pointers("pattern", "format") or [node.pointer for node in source.nodes]
         return lexeme(string_of(format_term(names[0])) if names else free_string())
 
-    def _counts(self, source: Merged, of: str, limit: int, least: int = 0) -> tuple[int, int | None]:
+    def _counts(
+        self, source: Merged, of: str, low_limit: int, high_limit: int, least: int = 0
+    ) -> tuple[int, int | None]:
         low, high = max(least, source.at_least(f"min{of}")), source.at_most(f"max{of}")
-        if low > limit:
+        if low > low_limit:
             low = 0
             self.unheld += source.pointers(f"min{of}")
-        if high is not None and high > limit:
+        if high is not None and high > high_limit:
             high = None
             self.unheld += source.pointers(f"max{of}")
         return low, high
@@ -177,7 +180,8 @@ class JsonGrammar:
 
     def _arrays(self, shape: Arrays, depth: int) -> Term:
         marks = _punctuation(self._layout, depth)
-        low, high = self._counts(shape.source, "Items", MAX_COUNT if self._has_lexer else MAX_UNROLLED, shape.low)
+        limit = MAX_COUNT if self._has_lexer else MAX_UNROLLED
+        low, high = self._counts(shape.source, "Items", limit, limit, shape.low)
         self.is_simple &= max(low, high or 0) <= 16
         if any(shape.source.each("uniqueItems")) and (high is None or high > 1):
             choices = _choices(shape.rest) if not shape.prefix else None
@@ -196,7 +200,8 @@ class JsonGrammar:
 
     def _objects(self, shape: Objects, depth: int) -> Term:
         source, marks = shape.source, _punctuation(self._layout, depth)
-        low, high = self._counts(source, "Properties", max(1, 4 * MAX_UNROLLED // (len(shape.members) + 1)))
+        limit = max(1, 4 * MAX_UNROLLED // (len(shape.members) + 1))
+        low, high = self._counts(source, "Properties", limit, limit)
         members = {
             name: Member(seq(_spelled(name), marks.colon, self._value(slot, depth + 1)), name in source.required)
             for name, slot in shape.members.items()

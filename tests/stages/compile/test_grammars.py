@@ -4,10 +4,25 @@ import itertools
 import json
 import re
 
+import llguidance
 import pytest
 
+from headrace.stages.compile import backends
+from headrace.stages.compile.matchers import Matchers
 from headrace.stages.compile.refusal import Refusal
-from support.grammars import CALL, END, OTHER_END, PADDING, admits, legal_tokens, open_matcher, vet
+from headrace.stages.compile.vetting import Vetter
+from support.grammars import (
+    BYTES,
+    CALL,
+    END,
+    OTHER_END,
+    PADDING,
+    admits,
+    constraint_of,
+    legal_tokens,
+    open_matcher,
+    vet,
+)
 
 PATTERNS = [r"a+b?", r"(a|b1){1,2}", r"^[^a]\d*$", r"(?i)A(?:B|)", r"(\w+\s?){1,2}", r"[]a-b]{,2}|é", r"(^a|1)*b"]
 
@@ -125,7 +140,7 @@ def test_awkward_tools_compile_together_and_name_what_is_left(style):
         code=taking({"type": "string", "pattern": r"^\w+-\d{3}$"}),
         tree={"type": "object", "properties": {"x": {"$ref": "#"}, "y": {}}},
     )
-    assert "/tools/1/function/parameters/properties/x/maxLength" in grammar.checked_at_end
+    assert ("/tools/1/function/parameters/properties/x/maxLength" in grammar.checked_at_end) == (style != "json")
     assert admits(grammar, 'code{"x": "a-123"};') == (style == "json")
     assert not admits(grammar, 'code{"x": "a-12"};')
     assert admits(grammar, "code<parameter=x>a-123</parameter>;") == (style == "qwen_xml")
@@ -173,3 +188,69 @@ def test_a_control_token_is_legal_only_where_a_tag_names_it():
         assert admits(vet({"format": tag(begin, {"const": 1})}, "structural_tag"), [CALL, *b"1;"])
     free = vet(json.dumps({"format": {"type": "any_text"}}), "structural_tag")
     assert CALL not in legal_tokens(open_matcher(free))
+
+
+def doubling(define, last):
+    """Thirty rules that force a gigabyte of text."""
+    return "".join(f"r{index} {define} r{index + 1} r{index + 1}\n" for index in range(30)) + f"r30 {define} {last}"
+
+
+def pair_of(index):
+    half = {"$ref": f"#/$defs/{index + 1}"}
+    return {"prefixItems": [half, half], "minItems": 2, "items": False}
+
+
+PAIRS = {"$defs": {str(index): pair_of(index) for index in range(30)} | {"30": {"const": 1}}, "$ref": "#/$defs/0"}
+LONG_REPEAT = {"type": "repeat", "min": 100_000, "max": 100_000, "content": {"type": "const_string", "value": "a"}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [
+        ("regex", "(a{1000}){1000}"),
+        ("grammar", "root ::= r0\n" + doubling("::=", '"a"')),
+        ("grammar", "start: r0\n" + doubling(":", '"a"')),
+        ("json", PAIRS),
+        ("json", {"items": {"const": 1}, "minItems": 900_000}),
+        ("structural_tag", {"format": LONG_REPEAT}),
+    ],
+    ids=["regex", "EBNF", "Lark", "nested schema", "long array", "tag"],
+)
+def test_a_grammar_that_forces_a_vast_text_is_followed_by_its_masks_alone(kind, source):
+    matcher = open_matcher(vet(source, kind))
+    assert matcher.forced_bytes() == b""
+    assert legal_tokens(matcher) in ([ord("a")], [ord("[")])
+
+
+def test_a_tool_that_forces_a_vast_text_is_followed_by_its_masks_alone():
+    assert open_matcher(tools("json", f={"properties": {"x": {"const": 1}}})).forced_bytes() == b"f{"
+    assert (
+        open_matcher(tools("json", f={"properties": {"x": pair_of(-1)}, "$defs": PAIRS["$defs"]})).forced_bytes() == b""
+    )
+
+
+def test_requests_that_use_up_a_shared_lexer_do_not_fail_each_other(monkeypatch):
+    # Each text below takes about 200 states.
+    monkeypatch.setattr(backends, "_LLGUIDANCE_LIMITS", llguidance.LLParserLimits(max_lexer_states=300))
+    grammar, matchers = vet("a{1,200}|b{1,200}|c{1,200}|d{1,900}", "regex"), Matchers(BYTES)
+    writers = {letter: matchers.open(grammar) for letter in b"abc"}
+    for _ in range(190):
+        for letter, matcher in writers.items():
+            assert letter in legal_tokens(matcher)
+            assert matcher.accept(letter)
+    writers[ord("a")].rollback(190)
+    assert legal_tokens(writers[ord("a")]) == list(b"abcd")
+    greedy = matchers.open(grammar)
+    with pytest.raises(backends.BackendError):
+        all(legal_tokens(greedy) and greedy.accept(ord("d")) for _ in range(900))
+    assert legal_tokens(matchers.open(grammar)) == list(b"abcd")
+
+
+@pytest.mark.parametrize("tagged", [False, True], ids=["bare", "in a tag"])
+def test_the_trial_walk_visits_rules_that_lie_far_from_the_start(tagged, monkeypatch):
+    walked = []
+    monkeypatch.setattr(Vetter, "_walk", lambda _, grammar, *limits: walked.append(grammar))
+    source = 'root ::= "x"{999} tangle\ntangle ::= tangle tangle | "a"'
+    tag = {"format": {"type": "grammar", "grammar": source}}
+    Vetter(BYTES).vet(constraint_of(tag, "structural_tag") if tagged else constraint_of(source, "grammar"))
+    assert any(admits(grammar, "aaa") for grammar in walked)

@@ -91,6 +91,37 @@ HELD = {
     "pydantic": (Person.model_json_schema(), [{"name": "Zoë", "friend": {"name": "李"}}], [{"name": "Zoë Li"}]),
     "date": ({"format": "date"}, ["2024-02-29"], ["2023-02-29", "2024-04-31"]),
     "uuid under draft 4": ({**DRAFT_4, "format": "uuid"}, ["0" * 8 + "-0000" * 4 + "0" * 8], ["x"]),
+    "long strings": (
+        {"items": {**TEXT, "minLength": 2, "maxLength": 200}},
+        [["a" * 200, "é" * 200, '"\n'], ["a" * 199 + "\n"]],
+        [["a" * 201], ["ab", "a" * 200 + "\n"], ["\n"]],
+    ),
+    "exponents": ({"exclusiveMinimum": 1e-08, "maximum": 5e20}, [2.5e-07, 1e19, 0.5], [1e-08, 9e-09, 6e20, -1e-05]),
+    "null for unset": ({**TEXT, "enum": None, "items": None, "maxLength": 1}, ["a"], ["ab", None]),
+    "a format that is no string's": (record(a={"format": "int32"}), [{"a": 3}], [{}]),
+    "a reference past nullable": (
+        record(a={"anyOf": [INT, TEXT], "nullable": True}, b={"$ref": "#/properties/a/anyOf/1"}),
+        [{"a": None, "b": "x"}],
+        [{"a": None, "b": None}],
+    ),
+    "a reference to a value": (
+        record(a={"const": {"title": "t"}}, b={"$ref": "#/properties/a/const"}),
+        [{"a": {"title": "t"}, "b": 1}],
+        [{"a": {}, "b": 1}],
+    ),
+    "a reference to a map": (
+        record(title=INT, b={"$ref": "#/properties"}),
+        [{"title": 1, "b": 1}],
+        [{"title": "", "b": 1}],
+    ),
+    "escaped angles": ({"pattern": r"^\<a\>\\<$"}, ["<a>\\<"], ["a\\<"]),
+    "browsers' classes": ({"pattern": r"^[^][\u0000-\uDFFF]$"}, ["\na"], ["a"]),
+    "a loose class after a lookahead": ({"pattern": r"^(?=.*\d)[\w-.]+$"}, ["a-1."], ["a-", "1!"]),
+    "two spellings of one pattern": (
+        {"patternProperties": {r"^\<": INT, "^<": {"minimum": 5}}},
+        [{"<": 5}],
+        [{"<": 4}, {"<": 5.5}],
+    ),
     "loose escapes": ({"pattern": r"^[\w-.]\_$"}, ["._"], ["!_"]),
 }
 
@@ -180,6 +211,16 @@ def test_a_model_cannot_go_on_for_ever_where_the_schema_is_silent():
     assert admits(grammar, '{"b": 2, "a": 1}')
     assert not admits(grammar, '{"\\u0061": "not a number"}')
     assert not admits(grammar, json.dumps({f"k{index}": 0 for index in range(33)}))
+
+
+def test_only_properties_that_a_serializer_sorted_may_take_the_order_of_required():
+    def orders(declared, required):
+        grammar = vet({"properties": dict.fromkeys(declared, INT), "required": list(required)})
+        return [each for each in (declared, required) if admits(grammar, json.dumps(dict.fromkeys(each, 1)))]
+
+    assert orders("abcdef", "fabcde") == ["abcdef", "fabcde"]
+    assert orders("fabcde", "abcdef") == ["fabcde"]
+    assert orders("abc", "cab") == ["abc"]
 
 
 def test_a_raw_control_character_is_not_json():
