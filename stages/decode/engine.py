@@ -4,9 +4,9 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-import torch
+from torch import Tensor
 
 from ...parsers.dialect import Dialect
 from ...schemas.errors import Failure, RequestError, failure
@@ -21,9 +21,11 @@ from .drafts import Drafter
 from .generation import Generation, Plan, Slot, Update
 from .guide import Guide
 from .mask_threads import MaskThreadsWedged
+from .memory import memory_errors
 from .options import EngineOptions
 from .planner import Planner
 from .planning import Planning
+from .run_ahead import AheadModel, RunAhead
 from .sampler import Draw, Sampler
 from .scheduler import Scheduler
 
@@ -73,6 +75,9 @@ class Engine:
             prefix_caching=options.prefix_caching,
         )
         self._sampler = Sampler(model, dialect.vocabulary)
+        self._run_ahead: RunAhead | None = None
+        if getattr(model, "runs_ahead", False):
+            self._run_ahead = RunAhead(cast(AheadModel, model), self._scheduler, options.max_num_seqs)
         self._cost, self._acceptance = StepCost(), Acceptance()
         planner = Planner(
             dialect.vocabulary, self._cost, jump_forward=options.jump_forward, time_limit_s=options.mask_patience_s / 2
@@ -127,7 +132,9 @@ class Engine:
         # A forced opening need not wait for the prefill. Never twice running, so that arrivals cannot stall the model.
         self._reported_early = bool(self._updates) and not self._reported_early
         if not self._reported_early:
-            if rows := self._scheduler.schedule():
+            if self._run_ahead and (launched := self._run_ahead.take()):
+                self._run(*launched)
+            elif rows := self._schedule():
                 self._run(rows)
             elif not self._updates:
                 self._planning.wait_for_late()
@@ -169,12 +176,20 @@ class Engine:
         else:
             self._planning.request(generation)
 
-    def _run(self, rows: dict[Generation, Row]) -> None:
+    def _schedule(self) -> dict[Generation, Row]:
+        if self._run_ahead:
+            self._run_ahead.withhold_few_guesses()
+        return self._scheduler.schedule()
+
+    def _run(self, rows: dict[Generation, Row], launched: Tensor | None = None) -> None:
+        """`launched` is the result of a forward pass that ran ahead."""
         started = time.perf_counter()
         try:
-            draws = self._forward(rows)
-        except (MemoryError, torch.OutOfMemoryError):
-            self._recover(rows)
+            with memory_errors():
+                draws = self._forward(rows, launched)
+        except MemoryError:
+            if launched is None:  # Otherwise the scheduler has nothing to undo, and its own step comes next.
+                self._recover(rows)
             return
         for generation, row in rows.items():
             if own := draws.get(generation):
@@ -189,12 +204,12 @@ class Engine:
         self.totals.steps += 1
         self.totals.fed_tokens += tokens
 
-    def _forward(self, rows: dict[Generation, Row]) -> dict[Generation, dict[int, Draw]]:
+    def _forward(self, rows: dict[Generation, Row], launched: Tensor | None) -> dict[Generation, dict[int, Draw]]:
         """Gives each request's samples, by the slot of its plan."""
         for generation, row in rows.items():
             if row.outputs and generation.plan[0].mask_due:
                 self._planning.start_due_mask(generation)
-        hidden = self._model.forward(list(rows.values()))
+        hidden = self._model.forward(list(rows.values())) if launched is None else launched
         self._plan()
         draws: dict[Generation, dict[int, Draw]] = {}
         first_row = 0
@@ -202,9 +217,13 @@ class Engine:
             # A request whose mask is late sits the step out, and feeds its last token again.
             if row.outputs and generation.ahead is not None:
                 draws[generation] = generation.draws(row.outputs, first_row)
-            first_row += row.outputs
+            first_row += row.outputs if launched is None else 1
         if draws:
-            self._sampler.sample(hidden, [draw for own in draws.values() for draw in own.values()])
+            picks = self._sampler.start(hidden, [draw for own in draws.values() for draw in own.values()])
+            if self._run_ahead and all(rows[generation].outputs == 1 for generation in draws):
+                owners = {own[0].hidden_row: generation for generation, own in draws.items()}
+                self._run_ahead.launch([owners[draw.hidden_row] for draw in picks.draws], picks.tokens)
+            picks.read()
         return draws
 
     def _recover(self, rows: dict[Generation, Row]) -> None:

@@ -33,6 +33,7 @@ class History:
         self.tokens = tokens
         self.read = prompt_length
         self.counts: Counter[int] = Counter()  # Of the output alone.
+        self.unwritten: set[int] = set()  # Counted, but the step ran out of memory before the tables had them.
 
     def entry(self, row: int, token: int, count: int) -> _Entry:
         # From the count and not by accumulation, so that a resumed sequence gets the very same numbers.
@@ -75,12 +76,15 @@ class Penalties:
             if history not in self._row_of:
                 self._seat(history, device)
         entries = []
-        for history in histories:
+        for history in dict.fromkeys(histories):
             new = history.tokens[history.read :]
             history.read += len(new)
             history.counts.update(new)
-            entries += [history.entry(self._row_of[history], token, history.counts[token]) for token in set(new)]
+            history.unwritten.update(new)
+            entries += [history.entry(self._row_of[history], each, history.counts[each]) for each in history.unwritten]
         _write(self._scales, self._offsets, entries)
+        for history in histories:
+            history.unwritten.clear()
 
     def _seat(self, history: History, device: torch.device) -> None:
         if not self._spare_rows:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from .batch import Model
 from .choice import NO_TOKEN, choose
 from .masks import TokenIds
 from .penalties import History, Penalties
-from .transfer import upload
+from .transfer import download, upload
 
 _ROWS_AT_ONCE = 128  # Bounds the memory that logits take.
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -41,6 +42,25 @@ class Draw:
     logprobs: TokenLogprobs | None = None
 
 
+class Picks:
+    """Tokens that the device may still be picking."""
+
+    def __init__(self, draws: list[Draw], tokens: Tensor, scores: list[Tensor]) -> None:
+        """`scores` has three tensors for each group of draws that reports logprobs."""
+        self.draws, self.tokens = draws, tokens
+        self._wait = download([tokens, *scores])
+
+    def read(self) -> None:
+        """Fill in the draws. This is the step's one wait."""
+        tokens, *scores = self._wait()
+        for draw, token in zip(self.draws, tokens, strict=True):
+            draw.token = token
+        if scores:
+            scored = [draw for draw in self.draws if draw.sampling.top_logprobs is not None]
+            for draw, *score in zip(scored, *(chain(*scores[part::3]) for part in range(3)), strict=True):
+                _report(draw, *score)
+
+
 class Sampler:
     def __init__(self, model: Model, vocabulary: Vocabulary) -> None:
         self.penalties = Penalties(len(vocabulary))
@@ -50,21 +70,20 @@ class Sampler:
         # What to add to eight neighbouring logits, for each value of their byte in a mask.
         self._byte_offsets = torch.where((torch.arange(256)[:, None] >> torch.arange(8)) & 1 == 1, 0.0, -math.inf)
 
-    @torch.inference_mode()
     def sample(self, hidden: Tensor, draws: Sequence[Draw]) -> None:
+        self.start(hidden, draws).read()
+
+    @torch.inference_mode()
+    def start(self, hidden: Tensor, draws: Sequence[Draw]) -> Picks:
         self._padding, self._byte_offsets = self._padding.to(hidden.device), self._byte_offsets.to(hidden.device)
         wide = [draw for draw in draws if not _is_narrow(draw)]
         narrow = [draw for draw in draws if _is_narrow(draw)] if len(wide) < len(draws) else []
         groups = [kind[at : at + _ROWS_AT_ONCE] for kind in (wide, narrow) for at in range(0, len(kind), _ROWS_AT_ONCE)]
         picks = [self._pick(hidden, group) for group in groups]
-        tokens = torch.cat([tokens for tokens, _ in picks]).tolist()  # The step's one wait.
-        for draw, token in zip(wide + narrow, tokens, strict=True):
-            draw.token = token
-        for group, (_, scores) in zip(groups, picks, strict=True):
-            if scores:
-                _report([draw for draw in group if draw.sampling.top_logprobs is not None], *scores)
+        scores = [part for _, parts in picks for part in parts]
+        return Picks(wide + narrow, torch.cat([tokens for tokens, _ in picks]), scores)
 
-    def _pick(self, hidden: Tensor, draws: list[Draw]) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor] | None]:
+    def _pick(self, hidden: Tensor, draws: list[Draw]) -> tuple[Tensor, tuple[Tensor, ...]]:
         device = hidden.device
         logits = self._logits(hidden[upload([draw.hidden_row for draw in draws], np.int64, device)], draws)
         scored = [row for row, draw in enumerate(draws) if draw.sampling.top_logprobs is not None]
@@ -75,7 +94,7 @@ class Sampler:
         self._mask(logits, draws)
         tokens = choose(logits, [draw.sampling for draw in draws], [draw.position for draw in draws])
         if not scored:
-            return tokens, None
+            return tokens, ()
         top = logprobs.topk(min(self._size, max(draw.sampling.top_logprobs or 0 for draw in draws)))
         return tokens, (logprobs.gather(1, tokens[scored_rows, None].clamp(min=0))[:, 0], top.indices, top.values)
 
@@ -125,13 +144,9 @@ def _is_narrow(draw: Draw) -> bool:
     return draw.legal is not None and draw.sampling.top_logprobs is None
 
 
-def _report(draws: list[Draw], chosen: Tensor, top_tokens: Tensor, top_logprobs: Tensor) -> None:
-    rows = zip(draws, chosen.tolist(), top_tokens.tolist(), top_logprobs.tolist(), strict=True)
-    for draw, logprob, tokens, logprobs in rows:
-        if math.isnan(logprob):
-            draw.token = NO_TOKEN
-            continue
-        top = [pair for pair in zip(tokens, logprobs, strict=True) if pair[1] > -math.inf]
-        draw.logprobs = TokenLogprobs(
-            logprob=max(logprob, _LOWEST_LOGPROB), top=tuple(top[: draw.sampling.top_logprobs])
-        )
+def _report(draw: Draw, logprob: float, top_tokens: list[int], top_logprobs: list[float]) -> None:
+    if math.isnan(logprob):
+        draw.token = NO_TOKEN
+        return
+    top = [pair for pair in zip(top_tokens, top_logprobs, strict=True) if pair[1] > -math.inf]
+    draw.logprobs = TokenLogprobs(logprob=max(logprob, _LOWEST_LOGPROB), top=tuple(top[: draw.sampling.top_logprobs]))

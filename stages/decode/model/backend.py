@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from .attention import AttentionLayer, PagedCache, run_decoder
 from .packing import PackedBatch
+from .parallel.group import Group
 from .plain_cache import PlainCache
 
 Step = Callable[[PackedBatch], Tensor]
@@ -23,6 +24,8 @@ class Backend(ABC):
     """Of activations and the cache."""
     cache_share: float
     """How much of the free memory the cache takes by default."""
+    group: Group | None = None
+    """The tensor ranks that share the model."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...

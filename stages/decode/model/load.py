@@ -13,6 +13,7 @@ from ....schemas.errors import SetupError
 from ...checkpoint import Checkpoint
 from ..batch import Model
 from ..devices import CPU_MEMORY_SHARE
+from ..memory import memory_errors
 from .architecture import read_config, refusal, windows_agree
 from .attention import IMPLEMENTATION, AttentionLayer, survey, values_per_token
 from .backend import Backend
@@ -21,7 +22,7 @@ from .cpu.host import usable_cores
 from .cuda.backend import create_cuda_backend, require_gpus
 from .options import ModelOptions
 from .packing import PAGE_SIZE, TableTracker, pages_for
-from .paged_model import PagedModel, memory_errors
+from .paged_model import PagedModel
 from .parallel.group import Group
 from .parallel.leader import Followers, SharedStep
 from .parallel.sharding import check_plan, shard
@@ -113,6 +114,7 @@ def assemble(
     """`source` is transformers' model, which this takes over."""
     config, decoder = source.config.get_text_config(), source.get_decoder()
     weight_count = decoder.num_parameters(exclude_embeddings=True)
+    backend.group = group
     backend.prepare(source)
     tokens = probe_tokens(config.vocab_size)
     expected = plain_logits(source, tokens, backend.device)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ..batch import Row
 
 PAGE_SIZE = 16
@@ -22,6 +24,8 @@ class PackedBatch:
     positions: list[int]
     outputs: list[int]
     """The indexes of the tokens whose hidden states are wanted."""
+    sampled: Tensor | None = None
+    """On the device, in place of `tokens`. Only for a model that runs ahead."""
 
 
 class Growth(NamedTuple):

@@ -1,14 +1,14 @@
 """The engine's `Model`: a backend's step, and the output layer."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor, nn
 
 from ..batch import Row
+from ..memory import memory_errors
 from .backend import Backend, Step
+from .cuda.steps import GraphStep
 from .packing import PAGE_SIZE, TableTracker, pack
 
 
@@ -24,11 +24,16 @@ class PagedModel:
     checked_tables: TableTracker
     page_size: int = PAGE_SIZE
 
-    def forward(self, rows: Sequence[Row]) -> Tensor:
+    @property
+    def runs_ahead(self) -> bool:
+        """Only a step that could be recorded is known never to wait for the device."""
+        return isinstance(self.step, GraphStep)
+
+    def forward(self, rows: Sequence[Row], sampled: Tensor | None = None) -> Tensor:
         with self.checked_tables.advance(rows) as growths:
             batch = pack(rows, self.page_count, growths)
         with memory_errors():
-            return self.step(batch)
+            return self.step(batch if sampled is None else replace(batch, sampled=sampled))
 
     def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
         with memory_errors():
@@ -38,15 +43,3 @@ class PagedModel:
             if self.logit_cap:
                 logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap)
             return logits
-
-
-@contextmanager
-def memory_errors() -> Iterator[None]:
-    """Raise `MemoryError` when any device runs out."""
-    try:
-        yield
-    except RuntimeError as error:
-        # The CPU allocator has no exception type of its own.
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            raise MemoryError("the device is out of memory") from error
-        raise

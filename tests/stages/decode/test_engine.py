@@ -1,8 +1,11 @@
 """The engine on a scripted model, with the real guide and real grammars."""
 
+import itertools
 import json
 import math
 from contextlib import closing
+from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,10 +16,13 @@ from headrace.schemas.grammar import Constraint, Grammar
 from headrace.schemas.job import Job, Sampling
 from headrace.schemas.turn import Turn
 from headrace.stages.compile.matchers import Matchers
+from headrace.stages.decode import penalties
 from headrace.stages.decode.choice import choose
 from headrace.stages.decode.draft_policy import StepCost
+from headrace.stages.decode.drafts import Drafter, Guess
 from headrace.stages.decode.engine import Engine, EngineOptions
 from headrace.stages.decode.guide import Guide
+from headrace.stages.decode.sampler import Picks
 from support.scripted import ScriptedModel, drain, recite
 
 END = 2
@@ -141,9 +147,106 @@ def test_a_batch_equals_one_token_at_a_time(rig, sizes, options):
     assert bool(totals.preemptions) == bool(sizes)
 
 
-def test_with_forcing_on_neither_drafts_nor_preemption_change_the_output(rig):
+@pytest.fixture(scope="module")
+def alone(rig):
+    """The outcome of each of the mixed jobs, with no neighbours and no drafts."""
+    return [rig.run(rig.rambler(), job, drafts=False) for job in rig.mixed_jobs()]
+
+
+def running_ahead(model):
+    """Lets a scripted model take tokens from the device, as a GPU's does. `ahead` counts the passes that did."""
+    forward = model.forward
+
+    def forward_from(rows, sampled=None):
+        if sampled is not None:
+            model.ahead += 1
+            assert sampled.min() >= 0
+            rows = [replace(row, tokens=[token]) for row, token in zip(rows, sampled.tolist(), strict=True)]
+        return forward(rows)
+
+    model.forward, model.runs_ahead, model.ahead = forward_from, True, 0
+    return model
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ({}, {"drafts": False}),
+        ({}, {"max_num_seqs": 2}),
+        ({"page_size": 4, "page_count": 30, "step_tokens": 12}, {"drafts": False}),
+    ],
+    ids=["forcing", "drafts", "preemption"],
+)
+def test_running_ahead_as_a_graph_step_does_changes_nothing(rig, alone, sizes, options):
+    jobs, model, outcomes = rig.mixed_jobs(), running_ahead(rig.rambler(**sizes)), {}
+    with rig.engine(model, **options) as engine:
+        for number, job in enumerate(jobs):
+            engine.add(str(number), job)
+            engine.add("cancelled", jobs[0])
+            drain(engine, outcomes, until=lambda _, goal=3 * number: engine.totals.steps > goal)
+            engine.remove("cancelled")
+            outcomes.pop("cancelled", None)
+        drain(engine, outcomes)
+        assert engine.load()[:3] == (0, 0, 0)
+    assert model.ahead > 3
+    assert [replace(outcomes[str(number)], cached_tokens=0) for number in range(len(jobs))] == alone
+
+
+def test_a_steady_batch_has_its_next_pass_launched_before_its_tokens_are_read(rig, monkeypatch):
+    model, launched, read = running_ahead(rig.rambler(page_size=4)), [], Picks.read
+    monkeypatch.setattr(Picks, "read", lambda picks: launched.append(len(model.steps)) or read(picks))
+    job = rig.job("Go.", GRAMMARS["llguidance"], {"start": "reasoning"}, max_tokens=12, presence_penalty=0.1)
+    with rig.engine(model, drafts=False) as engine:
+        for key in "abc":
+            engine.add(key, job)
+        drain(engine)
+    assert launched == list(range(2, 14))
+
+
+@pytest.mark.parametrize(("streams", "guesses_are_fed"), [(2, True), (17, False)])
+def test_a_stray_guess_does_not_stop_a_large_batch_from_running_ahead(rig, monkeypatch, streams, guesses_are_fed):
+    model, guesser = running_ahead(rig.rambler()), rig.job("Guess.", max_tokens=6, ignore_eos=True)
+    guess = Guess(rig.encode(" of")[0], 0)
+    monkeypatch.setattr(
+        Drafter, "guess", lambda self, ahead: None if ahead or self._tokens[0] != guesser.prompt[0] else guess
+    )
+    with rig.engine(model) as engine:
+        for number in range(streams):
+            engine.add(str(number), rig.job("Or not.", max_tokens=6, ignore_eos=True) if number else guesser)
+        drain(engine)
+        assert (engine.totals.drafted_tokens > 0) == guesses_are_fed
+    assert (model.ahead == 6) != guesses_are_fed
+
+
+def test_a_failed_pick_is_not_fed_to_a_pass_that_runs_ahead(rig):
+    model = running_ahead(ScriptedModel(len(rig.vocabulary), lambda _: {7: math.nan}))
+    assert rig.run(model, rig.job("Go."), drafts=False).failure.code == "internal"
+    assert model.ahead == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError(), RuntimeError("CUDA error: out of memory"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")],
+    ids=["torch", "driver", "cublas"],
+)
+def test_a_lack_of_memory_anywhere_in_a_step_that_runs_ahead_changes_nothing(rig, monkeypatch, error):
+    job = rig.job("Go.", max_tokens=20, ignore_eos=True, frequency_penalty=2)
+    wanted, model, calls = rig.run(rig.rambler(), job).tokens, running_ahead(rig.rambler()), itertools.count()
+
+    def now_and_then(work):
+        return lambda *arguments: Mock(side_effect=error)() if next(calls) % 11 == 10 else work(*arguments)
+
+    monkeypatch.setattr(penalties, "_write", now_and_then(penalties._write))
+    model.forward, model.logits = now_and_then(model.forward), now_and_then(model.logits)
+    with rig.engine(model, drafts=False) as engine:
+        engine.add("one", job)
+        engine.add("other", job)
+        assert [outcome.tokens for outcome in drain(engine).values()] == [wanted] * 2
+    assert model.ahead > 3
+
+
+def test_with_forcing_on_neither_drafts_nor_preemption_change_the_output(rig, alone):
     jobs = rig.mixed_jobs()
-    alone = [rig.run(rig.rambler(), job, drafts=False) for job in jobs]
     with rig.engine(rig.rambler(page_size=4, page_count=30, step_tokens=12)) as engine:
         for number, job in enumerate(jobs):
             engine.add(str(number), job)

@@ -8,8 +8,8 @@ import torch
 
 from headrace.parsers.vocabulary import Vocabulary
 from headrace.schemas.job import Sampling
+from headrace.stages.compile.backends import bitmask_of
 from headrace.stages.decode.choice import NO_TOKEN, choose, exponential_noise
-from headrace.stages.decode.guide_masks import mask_of
 from headrace.stages.decode.masks import allows, legal_tokens
 from headrace.stages.decode.penalties import History, has_penalties
 from headrace.stages.decode.sampler import Draw, Sampler
@@ -107,7 +107,7 @@ def test_mixed_batches_equal_the_slow_reference(seed):
         for sampling, tokens, history in streams:
             for draft in ([], rng.choices(range(12), k=3)):
                 legal = rng.choice([range(SIZE), range(12), [0, *rng.sample(range(SIZE), 300)]])
-                mask = None if len(legal) == SIZE else mask_of(legal, SIZE)
+                mask = None if len(legal) == SIZE else bitmask_of(legal, SIZE)
                 few = None if mask is None else legal_tokens(mask, 20)
                 row, position = len(draws), len(tokens) + len(draft)
                 draws.append(Draw(row, sampling, position, mask, few, history, draft))
@@ -169,13 +169,13 @@ def test_a_bad_row_spoils_only_itself(temperature, poison):
     sampling = Sampling(max_tokens=1, temperature=temperature, top_p=0.9, top_logprobs=2)
     hidden = torch.zeros(4, SIZE)
     hidden[:, 9], hidden[1, 300], hidden[2] = 1e4, poison, -math.inf
-    draws = [Draw(row, sampling, 0, mask_of([], SIZE) if row == 3 else None) for row in range(4)]
+    draws = [Draw(row, sampling, 0, bitmask_of([], SIZE) if row == 3 else None) for row in range(4)]
     Sampler(Identity(), VOCABULARY).sample(hidden, draws)
     assert [draw.token for draw in draws] == [9, NO_TOKEN, NO_TOKEN, NO_TOKEN]
 
 
 def test_a_tight_mask_computes_only_its_logits():
-    model, mask = Identity(), mask_of([4, 77, 500], SIZE)
+    model, mask = Identity(), bitmask_of([4, 77, 500], SIZE)
     draw = Draw(0, Sampling(max_tokens=1), 0, mask, legal_tokens(mask, 10))
     Sampler(model, VOCABULARY).sample(torch.arange(float(SIZE))[None], [draw])
     assert (draw.token, model.computed) == (500, 3)
@@ -185,17 +185,20 @@ def test_the_device_is_read_only_once_everything_is_launched():
     # Any read of a meta tensor raises, so getting as far as the copy of the tokens shows that none came before.
     rng, draws = random.Random(0), []
     for row in range(40):
-        sampling, mask = random_sampling(rng), rng.choice([None, mask_of(range(9), SIZE), mask_of(range(400), SIZE)])
+        sampling, mask = (
+            random_sampling(rng),
+            rng.choice([None, bitmask_of(range(9), SIZE), bitmask_of(range(400), SIZE)]),
+        )
         history = History(sampling, [1, 2, 3], 2) if has_penalties(sampling) else None
         draws.append(Draw(row, sampling, 0, mask, None if mask is None else legal_tokens(mask, 20), history, [4]))
     with pytest.raises(NotImplementedError, match="copy out of meta") as raised:
         Sampler(Identity(), VOCABULARY).sample(torch.empty(40, SIZE, device="meta"), draws)
-    assert raised.traceback[-1].name == "sample"
+    assert "read" in [entry.name for entry in raised.traceback]
 
 
 def test_masks_round_trip():
     tokens = [0, 31, 32, 63, 300, 599]
-    mask = mask_of(tokens, SIZE)
+    mask = bitmask_of(tokens, SIZE)
     assert mask.dtype == np.int32
     assert [token for token in range(SIZE) if allows(mask, token)] == legal_tokens(mask, 6).tolist() == tokens
     assert legal_tokens(mask, 5) is None

@@ -30,8 +30,10 @@ def store(
     """One program for each token and head. Padding has a negative slot, and is not stored."""
     token, head = tl.program_id(0), tl.program_id(1)
     slot = tl.load(slots + token)
+    if slot < 0:
+        return
     place, lanes = slot * KV_HEADS + head, tl.arange(0, BLOCK)
-    in_key, in_value = (lanes < KEY_SIZE) & (slot >= 0), (lanes < VALUE_SIZE) & (slot >= 0)
+    in_key, in_value = lanes < KEY_SIZE, lanes < VALUE_SIZE
     new_key = tl.load(key + token * key_token_stride + head * key_head_stride + lanes, in_key)
     new_value = tl.load(value + token * value_token_stride + head * value_head_stride + lanes, in_value)
     tl.store(key_pool + place * KEY_SIZE + lanes, new_key, in_key)

@@ -104,7 +104,7 @@ class CudaBackend(Backend):
         if dense := self._dense:
             fused = EagerStep(partial(dense.run, layers), cache)
             eager = self._attempt("the fused layers", lambda: checked(fused)) or eager
-        if self._options.tensor_parallel_size > 1:
+        if self.group:
             return eager  # A capture that failed on one rank alone would leave the others waiting in a collective.
         graphs: Step | None = self._attempt("CUDA graphs", lambda: checked(GraphStep(eager, self.recorder())))
         return graphs or eager
@@ -122,11 +122,11 @@ class CudaBackend(Backend):
         return TritonCache(layers, page_count, self.device, self.dtype, **limits)
 
     def _attempt(self, path: str, trial: Callable[[], T]) -> T | None:
-        """What the trial gives, unless that is false or it raises."""
+        """What the trial gives, unless that is false or it raises, here or on another tensor rank."""
+        outcome, reason = None, "their trial failed on another tensor rank"
         try:
-            if outcome := trial():
-                return outcome
-            reason = "their results differ from the plain path's"
+            if not (outcome := trial()):
+                reason = "their results differ from the plain path's"
         except Exception as error:
             log.debug("the trial of %s failed", path, exc_info=True)
             reason = f"their trial failed ({type(error).__name__}; --log-level debug shows where)"
@@ -135,5 +135,8 @@ class CudaBackend(Backend):
         except RuntimeError as error:
             # After a fault such as an illegal address, CUDA refuses all further work from this process.
             raise SetupError(f"the trial of {path} left {self.device} unusable; start with --no-kernels") from error
+        # Later trials hold collectives, so every rank has to take the same path.
+        if self.group.least(int(bool(outcome))) if self.group else outcome:
+            return outcome
         log.warning("decoding more slowly, without %s: %s", path, reason)
         return None

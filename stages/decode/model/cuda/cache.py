@@ -54,8 +54,11 @@ class TritonCache:
         array, shape = lay_out(batch, self._seat(batch.rows), self._tile_tokens, into.shape if into else None)
         sent = upload(array, np.int64, self.device)
         if into is None:
-            return Layout(sent, shape)
-        into.array.copy_(sent)
+            into = Layout(sent, shape)
+        else:
+            into.array.copy_(sent)
+        if batch.sampled is not None:
+            into.tokens[: len(batch.tokens)].copy_(batch.sampled)
         return into
 
     def padding(self, tokens: int) -> Layout:
