@@ -150,8 +150,9 @@ class ReasoningMachine:
     def _follow(self, edge: Edge, parts: list[Part]) -> None:
         if self.rules.phase is not Phase.ANSWER:
             self._trim = True
+        if not (self.rules.phase is edge.target is Phase.PAUSED):  # Or a run of pauses would outlast any budget.
+            self._waited = 0
         self.rules = self.table.rules[edge.target]
-        self._waited = 0
         if edge.target is Phase.REASONING:
             self._thinking = True
         elif self._thinking and edge.target not in THINKING:

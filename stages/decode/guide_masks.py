@@ -16,9 +16,6 @@ class MarkerMasks(NamedTuple):
     """All tokens but those that end a marker and begin the answer, of which a grammar could check only a part."""
 
 
-mask_of = bitmask_of
-
-
 @lru_cache(maxsize=64)
 def mask_without(tokens: frozenset[int], size: int) -> Bitmask:
     return ~bitmask_of([*tokens, *range(size, -(-size // 32) * 32)], size)

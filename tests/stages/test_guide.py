@@ -126,6 +126,12 @@ def test_a_harmony_header_may_name_a_type():
     assert legal_texts(model, job, text) <= {"{", '{"'}
 
 
+def test_a_run_of_harmony_pauses_does_not_cost_the_answer():
+    model = deploy("openai_gptoss")
+    job = prepare(model, guided_choice=["yes"], max_tokens=200)
+    assert insist(model, job, "<|channel|>analysis<|message|>Hm" + "<|end|>" * 200).content == "yes"
+
+
 def test_stop_strings_apply_to_the_answer_alone(plain):
     job = prepare(plain, prompt="<think>", stop="Total")
     reading = say(plain, job, "Total is unclear</think>Nine. Total nine")
