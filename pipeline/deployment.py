@@ -21,7 +21,7 @@ _CALLED = {"tokenizer": "the tokenizer", "format": "the definition of the reason
 async def initialize(streams: Streams, startup: Startup) -> None:
     """Create or update the streams, and replace the record."""
     await streams.create(startup.settings.storage, replace=True)
-    await streams.deployment.add(await _subject(streams), startup.deployment.encode())
+    await streams.deployment.add(_subject(streams), startup.deployment.encode())
 
 
 async def join(streams: Streams, startup: Startup) -> None:
@@ -29,7 +29,7 @@ async def join(streams: Streams, startup: Startup) -> None:
     settings = startup.settings
     await streams.create(settings.storage, replace=False)
     with suppress(Conflict):
-        await streams.deployment.append(await _subject(streams), startup.deployment.encode(), after=0)
+        await streams.deployment.append(_subject(streams), startup.deployment.encode(), after=0)
     await check_record(streams, startup)
     kept = {
         "events_retention": (await streams.retention_s("out"), "s"),
@@ -42,15 +42,16 @@ async def join(streams: Streams, startup: Startup) -> None:
 
 
 async def check_record(streams: Streams, startup: Startup) -> None:
-    stored = await streams.deployment.last(await _subject(streams))
+    stored = await streams.deployment.last(_subject(streams))
     if stored is None:
         raise SetupError("the deployment's record is gone from the broker; run `headrace init`")
     if difference := contradiction(stored.data, startup.deployment):
         raise SetupError(difference)
 
 
-async def _subject(streams: Streams) -> str:
-    return str((await streams.deployment.info())["config"]["subjects"][0]).replace("*", "record")
+def _subject(streams: Streams) -> str:
+    """The stream listens on a wildcard, because a tenant could have a replay delivered to a literal subject."""
+    return streams.link.subjects.of("deployment", "record")
 
 
 def contradiction(record: bytes, ours: Deployment) -> str | None:

@@ -92,6 +92,11 @@ async def test_a_pin_waits_for_its_rank_and_a_worker_without_one_takes_none(brok
             assert await ranks_that_ran(wire, [SHORT]) == [None]
             assert (await wire.answer(hasty)).ending["code"] == "timeout"
             assert [event["type"] for event in await wire.stored("out", patient)] == ["accepted"]
+
+            async def only_one_waits():
+                return (await wire.control("status"))["queues"]["decode"] == 1
+
+            await eventually(only_one_waits, "the request that timed out to leave the queue")
             cluster.start("decode", data_parallel_rank=0)
             assert (await wire.answer(patient)).ending["finish_reason"] == "length"
 
