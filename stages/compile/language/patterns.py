@@ -220,8 +220,9 @@ class _Parser:
     def _class(self) -> Ranges:
         at, negated = self._at - 1, self._skip("^")
         ranges: list[tuple[int, int]] = []
-        # ECMAScript closes a class at a leading `]`. Python and PCRE read it as a member.
-        if not self._searching and "]" in self._pattern[self._at + 1 :] and self._skip("]"):
+        # ECMAScript closes a class at a leading `]`. Python and PCRE read it as a member, as `[^]]` is always meant.
+        rest = self._pattern[self._at + 1 :] if self._peek() == "]" else ""
+        if "]" in (rest.partition("[")[0] if self._searching else rest) and self._skip("]"):
             ranges.append((ord("]"), ord("]")))
         while not self._skip("]"):
             if not self._peek():

@@ -70,10 +70,9 @@ class Merged:
         if self.each("type"):
             return self.types
         hinted = [kind for kind, names in TYPE_KEYWORDS.items() if self.pointers(*names)]
-        is_annotation = not self.pointers("minLength", "maxLength", "pattern") and HELD_FORMATS.isdisjoint(
-            self.each("format")
-        )  # `int32` is no sign of a string.
-        return [kind for kind in hinted if not (kind == "string" and is_annotation)] or self.types
+        # A format such as `int32` is no sign of a string.
+        is_text = self.pointers("minLength", "maxLength", "pattern") or HELD_FORMATS & set(self.each("format"))
+        return [kind for kind in hinted if kind != "string" or is_text] or self.types
 
     @cached_property
     def literals(self) -> list[Any] | None:

@@ -20,8 +20,8 @@ _VALIDATORS = {
 _LATER_FORMATS = ("uuid", "duration")
 _PATTERN_BYTES = 128 * 2**20
 # The last option steps over other escapes, so that the second half of one starts no match.
-_MISREAD = re.compile(r"\\(?P<angle>[<>])|(?P<shorthand>\\[dDsSwW])-(?!\])|\[\^\]|\\.", re.DOTALL)
-_SUSPECT = re.compile(r"\\[<>]|\[\^\]|\\u[Dd][89A-Fa-f]")
+_MISREAD = re.compile(r"\\(?P<angle>[<>])|(?P<shorthand>\\[dDsSwW])-(?!\])|\[\^\](?![^\[]*\])|\\.", re.DOTALL)
+_SUSPECT = re.compile(r"\\[<>]|\[\^\](?![^\[]*\])|\\u[Dd][89A-Fa-f]")
 
 
 def validator_of(document: Document) -> jsonschema_rs.Validator:

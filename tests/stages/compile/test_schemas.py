@@ -116,6 +116,7 @@ HELD = {
     ),
     "escaped angles": ({"pattern": r"^\<a\>\\<$"}, ["<a>\\<"], ["a\\<"]),
     "browsers' classes": ({"pattern": r"^[^][\u0000-\uDFFF]$"}, ["\na"], ["a"]),
+    "a bracket that leads its class": ({"pattern": r"^\[[^]]*\]$"}, ["[ab]"], ["[]]"]),
     "a loose class after a lookahead": ({"pattern": r"^(?=.*\d)[\w-.]+$"}, ["a-1."], ["a-", "1!"]),
     "two spellings of one pattern": (
         {"patternProperties": {r"^\<": INT, "^<": {"minimum": 5}}},
