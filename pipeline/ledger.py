@@ -45,13 +45,13 @@ class Ledger:
     async def append(self, ticket: Ticket, record: LogRecord, *, after: int) -> int:
         return await self._streams.tokens.append(self.subject(ticket), record.encode(), after=after)
 
-    async def read(self, ticket: Ticket) -> tuple[list[LogRecord], int]:
+    async def read(self, ticket: Ticket, after: int = 0) -> tuple[list[LogRecord], int]:
         """This run's records and the sequence of the last. There are none if its log is gone."""
         # Most logs are still one record long, and the broker finds a subject's last message without a search.
         tail = await self._streams.tokens.last(self.subject(ticket))
         if tail and isinstance(last := parse_record(tail.data), Open) and last.run == ticket.run:
             return [last], tail.seq
-        stored = [each async for each in self._streams.tokens.read(self.subject(ticket))]
+        stored = [each async for each in self._streams.tokens.read(self.subject(ticket), after)]
         records = [record for each in stored if (record := parse_record(each.data)).run == ticket.run]
         return (records, stored[-1].seq) if records and isinstance(records[0], Open) else ([], 0)
 
@@ -63,15 +63,15 @@ class Ledger:
     async def is_open(self, ticket: Ticket) -> bool:
         return not isinstance(await self.tail(ticket), End | None)
 
-    async def open(self, ticket: Ticket, metadata: dict[str, Any] | None) -> bool:
-        """Start the log, and say whether there is anything to admit: not for a repeated or a cancelled id."""
+    async def open(self, ticket: Ticket, metadata: dict[str, Any] | None) -> int | None:
+        """Start the log, and give its sequence if there is anything to admit: not for a repeated or a cancelled id."""
         # In this order: a cancel that has left its queue has left its mark in the log.
         cancelled = await self._streams.cancels.last(self._subjects.cancel(ticket.tenant, ticket.id)) is not None
         after = 0
         while True:
             try:
                 opening = Open(run=ticket.run, ticket=ticket, metadata=metadata, cancelled=cancelled)
-                await self.append(ticket, opening, after=after)
+                start = await self.append(ticket, opening, after=after)
                 break
             except Conflict as conflict:
                 tail, after = conflict.tail, 0
@@ -80,8 +80,9 @@ class Ledger:
             last = parse_record(tail.data)
             if last.run == ticket.run:  # This very message, delivered again.
                 if not isinstance(last, Open | End):
-                    return False  # Decode has it already.
+                    return None  # Decode has it already.
                 cancelled |= isinstance(last, End) or last.cancelled
+                start = tail.seq
                 break
             if await self._has_lapsed(ticket, tail):
                 await self._streams.tokens.purge(self.subject(ticket), before=tail.seq + 1)
@@ -89,10 +90,10 @@ class Ledger:
                 cancelled, after = True, tail.seq
             else:
                 log.info("the id was used before, so nothing runs")
-                return False
+                return None
         if cancelled:
             await self.end(ticket)
-        return not cancelled
+        return None if cancelled else start
 
     async def cancel(self, tenant: str, id: str) -> None:
         subject = self._subjects.stored("tokens", tenant, id)
@@ -111,15 +112,16 @@ class Ledger:
         Once decode has claimed it, detokenize writes the ending. `forced` is for when detokenize cannot.
         """
         tail = await self._streams.tokens.last(self.subject(ticket))
+        opening = None
         while tail and (last := parse_record(tail.data)).run == ticket.run:
             if isinstance(last, End):
                 if forced:
                     await self.conclude(ticket, "error", why)
                 elif not last.decoded:
-                    await self.conclude(ticket, last.reason, last.failure)
+                    await self.conclude(ticket, last.reason, last.failure, opening)
                 return
-            decoded = not isinstance(last, Open)
-            end = End(run=ticket.run, reason="error" if why else "cancelled", failure=why, decoded=decoded)
+            opening = last if isinstance(last, Open) else None
+            end = End(run=ticket.run, reason="error" if why else "cancelled", failure=why, decoded=not opening)
             try:
                 tail = Stored(await self.append(ticket, end, after=tail.seq), tail.subject, end.encode())
             except Conflict as conflict:
@@ -132,9 +134,9 @@ class Ledger:
         if expired and not await Outlet(self._streams, ticket).has_result():
             await self.conclude(ticket, "error", timed_out("decode"))
 
-    async def conclude(self, ticket: Ticket, reason: str, why: Failure | None) -> None:
+    async def conclude(self, ticket: Ticket, reason: str, why: Failure | None, opening: Open | None = None) -> None:
         """Write the ending of a request that has no text to show."""
-        opening = await self._opening(self.subject(ticket))
+        opening = opening or await self._opening(self.subject(ticket))
         if opening and opening.run != ticket.run:
             return  # The id has passed to another request, and its events with it.
         outlet = Outlet(self._streams, ticket)
@@ -153,9 +155,9 @@ class Ledger:
         with suppress(Conflict):
             await self._streams.jobs.append(subject, place.encode(), after=last_piece, headers={_IS_PLACE: "1"})
 
-    async def delete_job(self, ticket: Ticket) -> list[Place]:
+    async def delete_job(self, ticket: Ticket, after: int = 0) -> list[Place]:
         """Once the ending is stored. A hand-off that was repeated has left copies, and they go too."""
-        deleted = await self._streams.jobs.delete_subject(self._subjects.job(ticket.tenant, ticket.id))
+        deleted = await self._streams.jobs.delete_subject(self._subjects.job(ticket.tenant, ticket.id), after)
         return [Place.model_validate_json(stored.data) for stored in deleted if stored.header(_IS_PLACE)]
 
     async def discard(self, item: WorkItem) -> None:
@@ -189,6 +191,11 @@ class Ledger:
         )
 
     async def _opening(self, subject: str) -> Open | None:
+        tail = await self._streams.tokens.last(subject)
+        if tail is None or isinstance(last := parse_record(tail.data), EarlyCancel):
+            return None
+        if isinstance(last, Open):
+            return last
         stored = await self._streams.tokens.next(subject)
         if stored and isinstance(parse_record(stored.data), EarlyCancel):
             stored = await self._streams.tokens.next(subject, stored.seq)

@@ -41,7 +41,8 @@ class Outlet:
 
     async def prompt_tokens(self) -> int:
         """As `accepted` gave them, or 0."""
-        first = await self._streams.out.next(self._subject) if self._last else None
+        find = self._streams.out.next if self._next_seq > 1 else self._streams.out.last
+        first = await find(self._subject) if self._last else None
         return int(json.loads(first.data).get("prompt_tokens", 0)) if first else 0
 
     async def has_result(self) -> bool:

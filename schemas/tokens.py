@@ -38,7 +38,6 @@ class Claim(Record):
     run: str
     owner: str
     """Unique to this claim, so that a writer knows its own record after a lost receipt."""
-    stage: Literal["decode"] = "decode"
     item: int
     """The queue entry that it came from. A second entry for one request yields to the first."""
     alone: bool = False

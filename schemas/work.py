@@ -35,6 +35,9 @@ class WorkItem(Record):
     job: tuple[int, ...]
     grammar: tuple[int, ...] = ()
     timer: int = 0
+    log_after: int = 0
+    job_after: int = 0
+    """Sequences that precede the log and the job. A search from 0 costs the broker more the more it holds."""
 
 
 class Timer(Record):

@@ -174,7 +174,7 @@ class Link:
         except nats.errors.Error as error:
             raise Unavailable("no answer in time") from error
 
-    async def _open(self, name: str, wait_s: float) -> None:
+    async def _open(self, name: str, wait_s: float, ping_s: int) -> None:
         options = self.access.connect_options()
         try:
             with anyio.move_on_after(wait_s) as self._connecting:
@@ -183,7 +183,7 @@ class Link:
                     name=name,
                     max_reconnect_attempts=-1,
                     reconnect_time_wait=0.25,  # type: ignore[arg-type]
-                    ping_interval=5,
+                    ping_interval=ping_s,
                     error_cb=self._on_error,
                     disconnected_cb=self._on_disconnect,
                     reconnected_cb=self._on_reconnect,
@@ -230,11 +230,13 @@ class Link:
 
 
 @asynccontextmanager
-async def connect(access: Access, subjects: Subjects, *, name: str, wait_s: float = 2.0) -> AsyncIterator[Link]:
+async def connect(
+    access: Access, subjects: Subjects, *, name: str, wait_s: float = 2.0, ping_s: int = 5
+) -> AsyncIterator[Link]:
     """Raises `SetupError` if no broker lets us in within `wait_s`."""
     link = Link(access, subjects)
     try:
-        await link._open(name, wait_s)
+        await link._open(name, wait_s, ping_s)
         yield link
     finally:
         await link._close()

@@ -159,7 +159,8 @@ class Queue:
         self._consumers.add(lane)
 
     async def _on_announcement(self, message: Msg) -> None:
-        if lane := self._lanes.lane_of(message.subject.replace(".wake.", ".", 1)):
+        seq = (message.headers or {}).get("Nats-Sequence", "")  # A publisher's own headers are among these.
+        if lane := self._lanes.hear(message.subject.replace(".wake.", ".", 1), int(seq) if seq.isdecimal() else 0):
             self._announced.add(lane)
             self._line_up(lane)
 
@@ -228,9 +229,7 @@ class Queue:
         stuck = set()
         for lane in lanes & self._consumers:
             info = await self._link.api(f"CONSUMER.INFO.{self._stream}.{_name(lane)}")
-            if not info["num_pending"] + info["num_ack_pending"] and (
-                first := await self._lanes.stream.next(lane.subject)
-            ):
+            if not info["num_pending"] + info["num_ack_pending"] and (first := await self._lanes.left_in(lane)):
                 stuck.add((lane, first.seq))
         for lane, _ in stuck & self._stuck:
             self._consumers.discard(lane)

@@ -53,7 +53,7 @@ class Conflict(Exception):
 
 class Stream:
     def __init__(self, link: Link, kind: StreamKind) -> None:
-        self.link = link
+        self.link, self.kind = link, kind
         self.name = link.subjects.stream(kind)
 
     async def add(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> int:
@@ -114,10 +114,10 @@ class Stream:
             if error.code not in _ALREADY_DELETED:
                 raise
 
-    async def delete_subject(self, subject: str) -> list[Stored]:
+    async def delete_subject(self, subject: str, after: int = 0) -> list[Stored]:
         """For a subject with few messages, which are returned: cheaper than a purge, which walks the stream."""
         deleted: list[Stored] = []
-        tail, after = await self.last(subject), 0
+        tail = await self.last(subject)
         # Oldest first: nats-server 2.9 no longer finds a subject's last message once a later one has been deleted.
         while tail and after < tail.seq and (stored := await self.next(subject, after)):
             await self.delete(stored.seq)
@@ -219,9 +219,9 @@ class Follower:
     _QUIET_S = 1.5
     _MAX_HEARD = 256
 
-    def __init__(self, stream: Stream, subject: str) -> None:
+    def __init__(self, stream: Stream, subject: str, after: int = 0) -> None:
         self._stream, self._subject = stream, subject
-        self._cursor = 0
+        self._cursor = after
         self._behind = True
         self._heard: deque[Msg] = deque(maxlen=self._MAX_HEARD)
         self._news = anyio.Event()

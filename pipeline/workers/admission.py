@@ -80,9 +80,9 @@ class AdmissionWorker(StageWorker):
         ticket = self._ticket(*address, run, delivery, request if isinstance(request, Request) else None)
         with about(ticket):
             # Unguarded: with no log there can be no ending, so a failure here must leave the request in its queue.
-            if not await self.ledger.open(ticket, metadata):
+            if (start := await self.ledger.open(ticket, metadata)) is None:
                 return Outcome.DONE
-        return await self.guarded(ticket, delivery, lambda: self._admit(ticket, request, delivery))
+        return await self.guarded(ticket, delivery, lambda: self._admit(ticket, request, delivery, start))
 
     def _ticket(self, tenant: str, id: str, run: str, delivery: Delivery, request: Request | None) -> Ticket:
         return Ticket(
@@ -98,7 +98,7 @@ class AdmissionWorker(StageWorker):
             traceparent=traceparent_in(delivery.headers),
         )
 
-    async def _admit(self, ticket: Ticket, request: Request | Exception, delivery: Delivery) -> Outcome:
+    async def _admit(self, ticket: Ticket, request: Request | Exception, delivery: Delivery, log_start: int) -> Outcome:
         if isinstance(request, Exception):
             raise request
         self._check_delivery(request)
@@ -119,7 +119,14 @@ class AdmissionWorker(StageWorker):
             self._take_place_in_line(ticket.tenant, len(encoded))
         parts = await self.streams.jobs.put_parts(self.subjects.job(ticket.tenant, ticket.id), encoded)
         timer = await self.context.timers.set(ticket)
-        item = WorkItem(ticket=ticket, fingerprint=self.startup.fingerprint, job=parts, timer=timer)
+        item = WorkItem(
+            ticket=ticket,
+            fingerprint=self.startup.fingerprint,
+            job=parts,
+            timer=timer,
+            log_after=log_start - 1,
+            job_after=parts[0] - 1 if delivery.attempt == 1 else 0,  # An earlier delivery may have left a copy.
+        )
         await (self.enqueue("compile", item) if job.constraint else self.accept(item, job))
         return Outcome.DONE
 

@@ -102,7 +102,7 @@ class DecodeWorker(ItemWorker):
 
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Outcome:
         ticket = item.ticket
-        records, last = await self.ledger.read(ticket)
+        records, last = await self.ledger.read(ticket, item.log_after)
         history = read_history(records)
         if history.last_claim and history.last_claim.item != delivery.seq:
             return Outcome.DONE  # A duplicate. The item that was claimed stays queued until the request ends.

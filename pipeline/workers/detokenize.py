@@ -88,7 +88,7 @@ class DetokenizeWorker(ItemWorker):
             return Outcome.DONE
         self._following[ticket.run] = delivery.seq
         try:
-            follower = Follower(self.streams.tokens, self.ledger.subject(ticket))
+            follower = Follower(self.streams.tokens, self.ledger.subject(ticket), item.log_after)
             async with self.link.subscribe(self.subjects.live("tokens", ticket.tenant, ticket.id), follower.hear):
                 outlet = Outlet(self.streams, ticket)
                 await outlet.catch_up()
@@ -97,7 +97,7 @@ class DetokenizeWorker(ItemWorker):
         finally:
             self._following.pop(ticket.run, None)
         if outlet.ended:
-            await self.ledger.delete_job(ticket)
+            await self.ledger.delete_job(ticket, item.job_after)
             await self.streams.timers.delete(item.timer)
         else:
             await self.ledger.discard(item)

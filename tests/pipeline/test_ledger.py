@@ -115,5 +115,5 @@ async def test_a_request_that_decode_has_is_not_admitted_again(broker_url):
         assert await ledger.open(ticket, None)
         assert await ledger.open(ticket, None)
         _, last = await ledger.read(ticket)
-        await ledger.append(ticket, Claim(run=ticket.run, owner="o", stage="decode", item=1), after=last)
+        await ledger.append(ticket, Claim(run=ticket.run, owner="o", item=1), after=last)
         assert not await ledger.open(ticket, None)

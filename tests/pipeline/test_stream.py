@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager
 import pytest
 
 from headrace.pipeline.broker.access import Access
+from headrace.pipeline.broker.lanes import TenantLanes
 from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.broker.link import connect
-from headrace.pipeline.broker.stream import Conflict, Follower
+from headrace.pipeline.broker.stream import Conflict, Follower, Stream
 from headrace.schemas.subjects import Subjects
 
 
@@ -63,3 +64,35 @@ async def test_a_message_that_is_too_large_with_its_headers_does_not_close_the_l
         with pytest.raises(ValueError, match="over the broker's limit"):
             await log.append(subject, bytes(log.link.max_payload), after=0)
         assert await log.get_parts(subject, await log.put_parts(subject, bytes(3 * 2**20))) == bytes(3 * 2**20)
+
+
+async def test_a_deep_stream_is_listed_only_after_a_missed_announcement(broker_url, monkeypatch):
+    for name in ("_SHALLOW_MESSAGES", "_DEEP_LISTING_INTERVAL_S", "_REMEMBERED_S"):
+        monkeypatch.setattr(TenantLanes, name, 0)
+    async with a_log(broker_url) as (log, _):
+        requests, listings = Stream(log.link, "requests"), []
+        lanes, counts = TenantLanes(requests, "requests", print), Stream.counts
+        monkeypatch.setattr(Stream, "counts", lambda self, wanted: listings.append(self.link) or counts(self, wanted))
+
+        async def store(tenant, *, heard):
+            subject = log.link.subjects.request(tenant, "id")
+            seq = await requests.add(subject, b"")
+            return lanes.hear(subject, seq) if heard else None
+
+        async def tenants():
+            await lanes.survey()
+            return "".join(sorted(lane.subject.split(".")[2] for lane in await lanes.survey())), len(listings)
+
+        await store("a", heard=False)
+        assert await tenants() == ("a", 1)
+        served = await store("b", heard=True)
+        assert await tenants() == ("ab", 1)
+        await requests.delete(2)
+        assert await lanes.left_in(served) is None
+        assert await tenants() == ("a", 1)
+        await store("c", heard=False)
+        assert await tenants() == ("ac", 2)
+        await store("d", heard=False)
+        await store("e", heard=True)
+        assert await tenants() == ("acde", 3)
+        assert log.link not in listings
