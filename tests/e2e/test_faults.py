@@ -1,4 +1,4 @@
-"""Stages and brokers die, freeze and are cut off, and every request still ends once with the text of an unbroken run."""
+"""Stages and brokers die, freeze and are cut off, and every request ends once with the text of an unbroken run."""
 
 import json
 import signal
@@ -18,7 +18,9 @@ from support.cluster import Cluster
 from support.proxy import relay_to
 from support.wire import eventually, wire_to
 
-LEASE_S = 1
+LEASE_S = 0.3
+# Where two workers live at once, a busy machine must not make one look dead.
+RIVALS_LEASE_S = 1
 LENGTH = 400
 # Long enough to be running whenever the fault comes: a test that needs its end cancels it.
 ENDLESS = {"prompt": "on and on", "max_tokens": 2000, "temperature": 0}
@@ -28,13 +30,28 @@ def story(number=0, **fields):
     return {"prompt": f"story {number}", "max_tokens": LENGTH, "temperature": 0, **fields}
 
 
-def deployment(url, model, **settings):
-    return Cluster(url, model, **{"load_model": faults.paced_model, "lease": LEASE_S, "drafts": False} | settings)
+@pytest.fixture
+def deploy(tiny_model, tmp_path):
+    usual = {"load_model": faults.dawdling_model, "data_dir": tmp_path, "lease": LEASE_S, "drafts": False}
+    return lambda url, **settings: Cluster(url, tiny_model, **usual | settings)
+
+
+@pytest.fixture
+def finish(tmp_path):
+    """Lets the model run at full speed, and gives the texts of some stories."""
+
+    async def texts_of(wire, ids):
+        (tmp_path / "hurry").touch()
+        answers = [await wire.answer(id) for id in ids]
+        assert {answer.ending.get("usage", {}).get("completion_tokens") for answer in answers} == {LENGTH}
+        return [answer.text() for answer in answers]
+
+    return texts_of
 
 
 @pytest.fixture(scope="module")
 async def unbroken(broker_url, tiny_model):
-    with deployment(broker_url, tiny_model, load_model=faults.instant_model) as cluster:
+    with Cluster(broker_url, tiny_model, load_model=faults.instant_model, drafts=False) as cluster:
         cluster.start_all("admission", "decode", "detokenize")
         async with wire_to(cluster) as wire:
             texts = [(await wire.ask(story(number))).text() for number in range(4)]
@@ -43,8 +60,8 @@ async def unbroken(broker_url, tiny_model):
 
 
 @pytest.fixture
-def cluster(broker_url, tiny_model):
-    with deployment(broker_url, tiny_model) as cluster:
+def cluster(broker_url, deploy):
+    with deploy(broker_url) as cluster:
         yield cluster
 
 
@@ -61,12 +78,6 @@ async def stories_under_way(wire):
     return ids
 
 
-async def texts_of(wire, ids):
-    answers = [await wire.answer(id) for id in ids]
-    assert {answer.ending.get("usage", {}).get("completion_tokens") for answer in answers} == {LENGTH}
-    return [answer.text() for answer in answers]
-
-
 async def records(wire, id, kind):
     return [record for record in await wire.stored("tokens", id) if record["type"] == kind]
 
@@ -81,17 +92,19 @@ async def drained(wire):
 
 
 @pytest.mark.parametrize("victim", ["decode", "detokenize"])
-async def test_a_killed_stage_is_taken_over(cluster, wire, unbroken, victim):
+async def test_a_killed_stage_is_taken_over(cluster, wire, finish, unbroken, victim):
     stages = cluster.start_all("admission", "decode", "detokenize")
     ids = await stories_under_way(wire)
     stages[victim].kill()
+    assert not await wire.stored("results", ids[0])
     cluster.start(victim)
-    assert await texts_of(wire, ids) == unbroken
+    assert await finish(wire, ids) == unbroken
     await drained(wire)
 
 
 @pytest.mark.parametrize("victim", ["decode", "detokenize"])
-async def test_a_frozen_stage_that_thaws_adds_nothing(cluster, wire, unbroken, victim):
+async def test_a_frozen_stage_that_thaws_adds_nothing(cluster, wire, finish, unbroken, victim):
+    cluster.settings["lease"] = RIVALS_LEASE_S
     stages = cluster.start_all("admission", "decode", "detokenize")
     ids = await stories_under_way(wire)
     stages[victim].send(signal.SIGSTOP)
@@ -99,32 +112,35 @@ async def test_a_frozen_stage_that_thaws_adds_nothing(cluster, wire, unbroken, v
 
     async def taken_over():
         workers = (await wire.control("status"))["workers"]
-        return any(worker["stage"] == victim and worker["requests"] for worker in workers) or await wire.stored(
-            "results", ids[-1]
-        )
+        return any(worker["stage"] == victim and worker["requests"] == len(ids) for worker in workers)
+
+    async def both_answer():
+        return sum(worker["stage"] == victim for worker in (await wire.control("status"))["workers"]) == 2
 
     await eventually(taken_over, "a takeover")
     stages[victim].send(signal.SIGCONT)
-    assert await texts_of(wire, ids) == unbroken
+    await eventually(both_answer, "the thaw")
+    assert await finish(wire, ids) == unbroken
     await drained(wire)
-    assert await texts_of(wire, ids) == unbroken
+    assert await finish(wire, ids) == unbroken
     assert stages[victim].alive
 
 
-async def test_a_stage_that_is_cut_off_loses_its_requests_and_serves_again(cluster, wire, unbroken):
+async def test_a_stage_that_is_cut_off_loses_its_requests_and_serves_again(cluster, wire, finish, unbroken):
     cluster.start_all("admission", "detokenize")
     async with relay_to(cluster.url) as relay:
         await anyio.to_thread.run_sync(cluster.launch("decode", nats_url=relay.url).wait_ready)
         ids = await stories_under_way(wire)
         relay.cut()
         other = await anyio.to_thread.run_sync(cluster.start, "decode")
-        assert await texts_of(wire, ids) == unbroken
+        assert await finish(wire, ids) == unbroken
         relay.mend()
         other.kill()
-        assert await texts_of(wire, [*ids, await wire.submit(story(0))]) == [*unbroken, unbroken[0]]
+        assert await finish(wire, [*ids, await wire.submit(story(0))]) == [*unbroken, unbroken[0]]
 
 
-async def test_admission_and_compile_killed_with_work_in_hand(cluster, wire):
+async def test_admission_and_compile_killed_with_work_in_hand(cluster, wire, tmp_path):
+    (tmp_path / "hurry").touch()
     stages = cluster.start_all()
     bodies = [{"prompt": "pick", "structured_outputs": {"choice": [f"only {number}"]}} for number in range(60)]
     for victim in ("admission", "compile"):
@@ -139,21 +155,21 @@ async def test_admission_and_compile_killed_with_work_in_hand(cluster, wire):
     await drained(wire)
 
 
-async def test_the_broker_killed_and_restarted(tmp_path, tiny_model, unbroken):
-    with Broker(tmp_path) as broker, deployment(broker.url, tiny_model) as cluster:
+async def test_the_broker_killed_and_restarted(tmp_path, deploy, finish, unbroken):
+    with Broker(tmp_path) as broker, deploy(broker.url) as cluster:
         cluster.start_all("admission", "decode", "detokenize")
         async with wire_to(cluster) as wire:
             ids = await stories_under_way(wire)
             broker.kill()
-            await anyio.sleep(1.5 * LEASE_S)
+            await anyio.sleep(3 * LEASE_S)
             broker.start()
-            assert await texts_of(wire, [*ids, await wire.submit(story(0))]) == [*unbroken, unbroken[0]]
+            assert await finish(wire, [*ids, await wire.submit(story(0))]) == [*unbroken, unbroken[0]]
 
 
-async def test_one_broker_node_of_three_lost(tmp_path, tiny_model, unbroken):
+async def test_one_broker_node_of_three_lost(tmp_path, deploy, finish, unbroken):
     with (
         broker_cluster(tmp_path) as nodes,
-        deployment(",".join(n.url for n in nodes), tiny_model, replicas=3) as cluster,
+        deploy(",".join(node.url for node in nodes), replicas=3, lease=RIVALS_LEASE_S) as cluster,
     ):
         cluster.start_all("admission", "decode", "detokenize")
         async with wire_to(cluster) as wire:
@@ -163,22 +179,23 @@ async def test_one_broker_node_of_three_lost(tmp_path, tiny_model, unbroken):
             )
             assert len(info["cluster"]["replicas"]) == 2
             nodes[int(info["cluster"]["leader"].removeprefix("node"))].kill()
-            assert await texts_of(wire, [*ids, await wire.submit(story(0))]) == [*unbroken, unbroken[0]]
+            assert await finish(wire, [*ids, await wire.submit(story(0))]) == [*unbroken, unbroken[0]]
 
 
 @pytest.mark.parametrize("leaver", ["decode", "detokenize"])
-async def test_sigterm_hands_over_without_waiting_for_the_lease(broker_url, tiny_model, unbroken, leaver):
-    with deployment(broker_url, tiny_model, lease=3600) as cluster:
+async def test_sigterm_hands_over_without_waiting_for_the_lease(broker_url, deploy, finish, unbroken, leaver):
+    with deploy(broker_url, lease=3600) as cluster:
         stages = cluster.start_all("admission", "decode", "detokenize")
         async with wire_to(cluster) as wire:
             ids = await stories_under_way(wire)
             stages[leaver].send(signal.SIGTERM)
             assert stages[leaver].wait() == 0
             cluster.start(leaver)
-            assert await texts_of(wire, ids) == unbroken
+            assert await finish(wire, ids) == unbroken
 
 
 async def test_a_step_longer_than_the_lease_is_no_death(cluster, wire):
+    cluster.settings["lease"] = RIVALS_LEASE_S
     cluster.start_all("admission", "detokenize")
     for stage in [cluster.launch("decode", load_model=faults.slow_step_model) for _ in range(2)]:
         stage.wait_ready()
@@ -199,7 +216,7 @@ async def ending_despite_deaths(cluster, wire, id, victim, **options):
     return (await wire.answer(id)).ending
 
 
-async def test_a_request_that_kills_decode_is_ended_and_its_batch_mates_finish(cluster, wire, unbroken):
+async def test_a_request_that_kills_decode_is_ended_and_its_batch_mates_finish(cluster, wire, finish, unbroken):
     cluster.start_all("admission", "detokenize")
     cluster.start("decode", load_model=faults.poisonable_model)
     ids = await stories_under_way(wire)
@@ -207,7 +224,7 @@ async def test_a_request_that_kills_decode_is_ended_and_its_batch_mates_finish(c
     ending = await ending_despite_deaths(cluster, wire, poison, "decode", load_model=faults.poisonable_model)
     assert (ending["code"], ending["stage"]) == ("internal", "decode")
     assert [claim["alone"] for claim in await records(wire, poison, "claim")] == [False, False, True, True]
-    assert await texts_of(wire, ids) == unbroken
+    assert await finish(wire, ids) == unbroken
 
 
 @pytest.mark.parametrize(
@@ -218,18 +235,21 @@ async def test_a_request_that_kills_decode_is_ended_and_its_batch_mates_finish(c
         ("detokenize", faults.poison_detokenizer),
     ],
 )
-async def test_a_request_that_kills_a_stage_is_ended_and_its_neighbours_finish(cluster, wire, unbroken, victim, poison):
+async def test_a_request_that_kills_a_stage_is_ended_and_its_neighbours_finish(
+    cluster, wire, finish, unbroken, victim, poison
+):
     cluster.start_all(*{"admission", "decode", "detokenize"} - {victim})
     ids = [await wire.submit(body) for body in (story(0), story(prompt=[faults.POISON]), story(1))]
     killer = ids.pop(1)
     ending = await ending_despite_deaths(cluster, wire, killer, victim, prepare=poison)
     assert (ending["code"], ending["stage"]) == ("internal", victim)
-    assert await texts_of(wire, ids) == unbroken[:2]
+    assert await finish(wire, ids) == unbroken[:2]
     await drained(wire)
 
 
 async def test_of_two_items_for_one_request_detokenize_never_drops_the_first(cluster, wire):
     """Or two workers, each handed the other's item, would leave none for a successor."""
+    cluster.settings["lease"] = RIVALS_LEASE_S
     cluster.start("admission")
     decode = cluster.start("decode")
     id = await wire.submit(ENDLESS)
@@ -243,7 +263,7 @@ async def test_of_two_items_for_one_request_detokenize_never_drops_the_first(clu
     async with connect(Access(cluster.url), Subjects(cluster.prefix), name="rival") as link:
         lanes = StageLanes(Streams(link).work, "detokenize")
         first = await lanes.stream.next(lanes.subjects)
-        rival = Queue(lanes, lambda _: anyio.sleep_forever(), capacity=1, lease_s=LEASE_S)
+        rival = Queue(lanes, lambda _: anyio.sleep_forever(), capacity=1, lease_s=RIVALS_LEASE_S)
         async with anyio.create_task_group() as tasks:
             await tasks.start(rival.serve)
             await anyio.to_thread.run_sync(wait_until, lambda: rival.held, "the rival to hold the first item")
@@ -258,14 +278,14 @@ async def test_of_two_items_for_one_request_detokenize_never_drops_the_first(clu
     await drained(wire)
 
 
-async def test_a_fault_in_detokenize_ends_that_request_alone(cluster, wire, unbroken):
+async def test_a_fault_in_detokenize_ends_that_request_alone(cluster, wire, finish, unbroken):
     cluster.start_all("admission", "decode")
     cluster.start("detokenize", prepare=faults.break_detokenizer)
     healthy, broken = await wire.submit(story(0)), await wire.submit(ENDLESS | {"prompt": [faults.POISON]})
     ending = (await wire.answer(broken)).ending
     assert (ending["code"], ending["stage"]) == ("internal", "detokenize")
     assert "secret" not in ending["message"]
-    assert await texts_of(wire, [healthy]) == unbroken[:1]
+    assert await finish(wire, [healthy]) == unbroken[:1]
     await drained(wire)
 
 

@@ -32,15 +32,33 @@ def slow_step_model(startup):
     return paced_model(startup, wait_s=3 * startup.settings.lease)
 
 
-class _Poisonable(CostFreeModel):
+class _Dawdling(CostFreeModel):
+    """Slow until the file `hurry` exists, so that a fault is sure to find its requests running."""
+
+    steps = 0
+
+    def forward(self, rows):
+        self.steps += 1
+        self.wait_s = 0 if self.hurry.exists() else 0.02 if self.steps < 20 else 0.2
+        return super().forward(rows)
+
+
+def dawdling_model(startup, kind=_Dawdling):
+    model = paced_model(startup, kind=kind)
+    model.hurry = startup.settings.data_dir / "hurry"
+    return model
+
+
+class _Poisonable(_Dawdling):
     def forward(self, rows):
         if any(POISON in row.tokens for row in rows):
+            self.hurry.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return super().forward(rows)
 
 
 def poisonable_model(startup):
-    return paced_model(startup, kind=_Poisonable)
+    return dawdling_model(startup, kind=_Poisonable)
 
 
 def poison_admission():
