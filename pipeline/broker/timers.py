@@ -43,6 +43,8 @@ class Timers:
     async def sweep_for_ever(
         self, is_open: Callable[[Ticket], Awaitable[bool]], expire: Callable[[Ticket], Awaitable[None]]
     ) -> None:
+        progressed = False
+
         async def look_at(stored: Stored) -> None:
             nonlocal progressed
             try:
