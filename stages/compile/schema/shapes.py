@@ -1,6 +1,6 @@
 """Reduces a schema to the shapes of the values that will be written, and names the keywords that they miss."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import combinations
@@ -17,8 +17,6 @@ from .nodes import NEVER, Node
 
 MAX_UNDECLARED = 32
 """How many properties a model may invent in a row, where the schema lists its own and is silent about others."""
-_MIN_SORTED_NAMES = 6
-"""Fewer are often in alphabetical order by chance."""
 _MAX_OVERLAPPING_PATTERNS = 3
 _MAX_JOINT_SLOTS = 400
 """Values under several subschemas at once multiply. Beyond this many, the deeper ones follow just their first."""
@@ -181,13 +179,10 @@ class Shapes:
         return Objects(merged, members, self._orders(merged, tuple(members)), others, most)
 
     def _orders(self, merged: Merged, names: tuple[str, ...]) -> list[tuple[str, ...]]:
-        """The order of `required` is allowed too where that of `properties` is not the author's."""
+        """Properties from several subschemas have no one order, so the order of `required` is allowed too."""
         is_merged = sum(any(each is not NEVER for each in own.values()) for own in merged.each("properties")) > 1
-        # A serializer that sorts keys leaves lists alone.
-        was_sorted = len(names) >= _MIN_SORTED_NAMES and _is_sorted(names) and not _is_sorted(merged.required)
         required_first = tuple(merged.required | dict.fromkeys(names))
-        has_two = (is_merged or was_sorted) and not self._closed and required_first != names
-        return [names, required_first] if has_two else [names]
+        return [names, required_first] if is_merged and not self._closed and required_first != names else [names]
 
     def _others(self, merged: Merged, names: Term) -> Iterator[tuple[Term, Slot]]:
         patterns = {pattern: search(pattern) for each in merged.each("patternProperties") for pattern in each}
@@ -218,10 +213,6 @@ class Shapes:
                 length = repeat(ANY_CHAR, merged.at_least("minLength"), merged.at_most("maxLength"))
                 options.append(both(self._content(merged), length))
         return alt(*options)
-
-
-def _is_sorted(names: Collection[str]) -> bool:
-    return list(names) == sorted(names)
 
 
 def _needed(shape: Shape) -> list[Slot]:

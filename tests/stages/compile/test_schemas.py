@@ -214,14 +214,9 @@ def test_a_model_cannot_go_on_for_ever_where_the_schema_is_silent():
     assert not admits(grammar, json.dumps({f"k{index}": 0 for index in range(33)}))
 
 
-def test_only_properties_that_a_serializer_sorted_may_take_the_order_of_required():
-    def orders(declared, required):
-        grammar = vet({"properties": dict.fromkeys(declared, INT), "required": list(required)})
-        return [each for each in (declared, required) if admits(grammar, json.dumps(dict.fromkeys(each, 1)))]
-
-    assert orders("abcdef", "fabcde") == ["abcdef", "fabcde"]
-    assert orders("fabcde", "abcdef") == ["fabcde"]
-    assert orders("abc", "cab") == ["abc"]
+def test_the_order_is_that_of_properties_and_not_that_of_required():
+    grammar = vet({"properties": dict.fromkeys("abc", INT), "required": list("cab")})
+    assert [each for each in ("abc", "cab") if admits(grammar, json.dumps(dict.fromkeys(each, 1)))] == ["abc"]
 
 
 def test_a_raw_control_character_is_not_json():
