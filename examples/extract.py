@@ -1,6 +1,6 @@
 """Get an instance of a Pydantic model from text, with Headrace's own client.
 
-python examples/extract.py "Ada Lovelace, 36, lives in London."
+python examples/extract.py "Name: Ada Lovelace. Age: 36. City: London."
 """
 
 import sys
@@ -17,7 +17,7 @@ class Person(BaseModel):
 
 
 if __name__ == "__main__":
-    text = " ".join(sys.argv[1:]) or "Ada Lovelace, 36, lives in London."
+    text = " ".join(sys.argv[1:]) or "Name: Ada Lovelace. Age: 36. City: London."
     body = {"messages": [{"role": "user", "content": f"Give the person as JSON. {text}"}], "temperature": 0}
     with SyncClient() as client:
         print(repr(client.parse(body, Person)))

@@ -13,12 +13,14 @@ import nats
 URL = os.environ.get("HEADRACE_NATS_URL", "nats://127.0.0.1:4222")
 PREFIX = os.environ.get("HEADRACE_PREFIX", "llm")
 TENANT = os.environ.get("HEADRACE_TENANT", "default")
+# Where tenants share a broker, choose a random name and keep it secret: whoever knows it can change the consumer.
+CONSUMER = os.environ.get("CONSUMER_NAME", f"example-{TENANT}")
 
 
 async def main() -> None:
     async with await nats.connect(URL, max_reconnect_attempts=-1) as client:
         results = await client.jetstream().pull_subscribe(
-            f"{PREFIX}.log.results.{TENANT}.*", durable=f"example-{TENANT}", stream=f"{PREFIX.upper()}_RESULTS"
+            f"{PREFIX}.log.results.{TENANT}.*", durable=CONSUMER, stream=f"{PREFIX.upper()}_RESULTS"
         )
         while True:
             try:

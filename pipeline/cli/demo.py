@@ -12,7 +12,7 @@ from ..broker.link import connect
 from ..client import Client
 from ..settings import DEFAULT_MODEL, Settings, variable
 from .display import Transcript, explain, write
-from .serving import begin, run_until_signal
+from .serving import begin, run_or_exit_on_signal
 
 # The other variables describe the user's own deployment, which the demo must neither join nor collide with.
 _HEEDED = ("model", "device", "dtype", "threads", "kernels", "log_level")
@@ -52,8 +52,7 @@ def demo(**flags: Any) -> None:
             client = Client._over(link)
             as_expected = all([await act(client) for act in (_free_text, _reasoning_then_json, _broken_grammar)])
 
-    if not run_until_signal(main):
-        raise click.Abort
+    run_or_exit_on_signal(main)
     if not as_expected:
         raise click.ClickException("a request did not end as the demo expects; see above")
     write('\nThe cluster has stopped. For one that stays, run `headrace up`, and then `headrace ask "Hello"`.\n')
@@ -66,7 +65,7 @@ async def _free_text(client: Client) -> bool:
 
 
 async def _reasoning_then_json(client: Client) -> bool:
-    question = "Ada Lovelace is 36 years old and lives in London. Give her name, age and city."
+    question = "Name: Ada Lovelace. Age: 36. City: London. Describe this person as JSON."
     write(
         "\n2. Reasoning, then JSON under a schema\n"
         "SmolLM2 was not trained to reason. So the demo opens the <think> block in the prompt, and\n"
