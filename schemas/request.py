@@ -32,6 +32,7 @@ _INERT = frozenset(
 )
 # Fields that are accepted at the one value that changes nothing; client libraries send them unasked.
 _ONLY_VALUE: dict[str, Any] = {"n": 1, "best_of": 1, "echo": False, "modalities": ["text"]}
+_LARGEST_EXACT_FLOAT = 2**53
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -214,6 +215,9 @@ def load_body(body: bytes) -> dict[str, Any]:
         raise invalid_request("The body must be a JSON object.")
     for name, value in fields.items():
         _check_storable(name, value)
+        # JSON does not tell 100.0 from 100, and a data frame with a gap in a column writes the first.
+        if isinstance(value, float) and value.is_integer() and abs(value) <= _LARGEST_EXACT_FLOAT:
+            fields[name] = int(value)
     return fields
 
 

@@ -41,6 +41,8 @@ def test_each_is_well_formed_and_its_references_lead_somewhere(path):
         ({"structured_outputs": {"choice": ["a"], "regex": None}, "thinking_token_budget": -1}, True),
         ({"guided_json": "{}", "nvext": {"max_thinking_tokens": 3}}, True),
         ({"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}, True),
+        ({"max_tokens": 100.0, "seed": 7.0, "thinking_token_budget": 1e1, "temperature": 1.0}, True),
+        ({"max_tokens": 100.5}, False),
         ({"prompt": None}, False),
         ({"messages": [{"role": "user", "content": "x"}]}, False),
         ({"max_token": 1}, False),

@@ -57,6 +57,10 @@ def test_legacy_logprobs(given, meant):
     assert (request.logprobs, request.top_logprobs) == meant
 
 
+def test_a_whole_number_may_have_a_point():
+    assert requests_of(read(HI | {"n": 2.0, "seed": 7.0})) == requests_of(read(HI | {"n": 2, "seed": 7}))
+
+
 def test_any_text_is_a_safe_idempotency_key():
     ids = {read(HI, {"idempotency-key": key}).id for key in ("a.b", "a b", ">", "é", "a.b")}
     assert len(ids) == 4
