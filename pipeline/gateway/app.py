@@ -157,7 +157,7 @@ async def _refuse(_: Request, error: Exception) -> Response:
     headers = {}
     if isinstance(error, HTTPException):
         headers = dict(error.headers or {})
-        message = "There is no such route. The base URL ends in /v1, for /v1/chat/completions and /v1/completions."
+        message = "There is no such route. This server has /v1/chat/completions, /v1/completions and /v1/models."
         if error.status_code == 405:
             message = f"This route takes {headers['Allow']}."
         error = HttpError(error.status_code, "unknown_route", message)
