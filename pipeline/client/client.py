@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import os
 import secrets
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,7 +40,7 @@ class Client:
         self,
         url: str | None = None,
         *,
-        tenant: str = "default",
+        tenant: str | None = None,
         prefix: str | None = None,
         credentials: str | Path | None = None,
         nkey: str | Path | None = None,
@@ -48,6 +50,8 @@ class Client:
         inbox_prefix: str | None = None,
         patience_s: float = PATIENCE_S,
     ) -> None:
+        if tenant is None:
+            tenant = os.environ.get("HEADRACE_TENANT") or "default"
         self.tenant = checked_name("tenant", tenant)
         self._given = {
             "nats_url": url,
@@ -98,7 +102,9 @@ class Client:
         # As the standard asks, a malformed one is dropped and fails nothing.
         trace = traceparent_in({"traceparent": traceparent or ""})
         headers = {"traceparent": trace} if trace else None
-        await store(link, link.subjects.request(self.tenant, name), data, headers, self._patience_s)
+        send = partial(store, link, link.subjects.request(self.tenant, name), data, headers, self._patience_s)
+        await send()
+        handle._store_again = send
         return handle
 
     def attach(self, id: str) -> Handle:
@@ -113,6 +119,8 @@ class Client:
         self, body: Mapping[str, Any], model: type[M], *, id: str | None = None, timeout: float | None = None
     ) -> M:
         """Submit a request under the schema of `model`, and wait for an instance."""
+        if not isinstance(body, Mapping):
+            raise not_sent("invalid_request", f"The body must be a mapping, not {type(body).__name__}.")
         if body.get("response_format") not in (None, model):
             raise not_sent("invalid_request", "The model is the `response_format`. Leave it out.", "response_format")
         return await (await self.submit({**body, "response_format": model}, id=id)).parse(model, timeout=timeout)

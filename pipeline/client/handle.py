@@ -1,7 +1,7 @@
 """One request, as seen from any process."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from typing import Literal
 
@@ -18,6 +18,7 @@ from .errors import EventsExpired, IdReused, error_for
 Log = Literal["out", "results"]
 
 _EARLY_LISTENING_S = 2.0
+_REPLICA_LAG_S = 5.0
 _closing: set[asyncio.Task[None]] = set()
 
 
@@ -28,15 +29,19 @@ class Handle:
         self.tenant, self.id = tenant, id
         self._link, self._sha256, self._patience_s = link, sha256, patience_s
         self._early: dict[Log, Feed] = {}
+        self._reconnects = link.reconnects
+        self._store_again: Callable[[], Awaitable[None]] | None = None
 
     def __repr__(self) -> str:
         return f"Handle(tenant={self.tenant!r}, id={self.id!r})"
 
     async def events(self, after: int = -1) -> AsyncGenerator[Event]:
         """The events whose `seq` is above `after`, once each and in order. The last is a `Done` or an `Error`."""
+        event = None
         async with self._reading("out") as feed:
             async for data in feed:
                 if data is None:
+                    await self._notice_an_emptied_broker(had_events=event is not None)
                     continue
                 event = parse_event(data)
                 if event.seq == 0:
@@ -66,6 +71,7 @@ class Handle:
 
     async def cancel(self) -> None:
         """Returns once the cancel is stored. A request that has not ended by then ends as `cancelled`."""
+        self._store_again = None
         await store(self._link, self._link.subjects.cancel(self.tenant, self.id), b"", None, self._patience_s)
 
     async def _stored_result(self) -> Result:
@@ -81,7 +87,10 @@ class Handle:
                 if newest and caught_up:
                     if self._sha256 in (None, newest.request_sha256):
                         return newest
-                    await self._check_first_event()
+                    if first := await self._first_event():
+                        self._check_is_ours(first)
+                elif data is None:
+                    await self._notice_an_emptied_broker(had_events=False)
 
     async def _result_so_far(self) -> Result | None:
         """For whoever has seen the ending: a result that is not there by then was purged or has aged out."""
@@ -90,11 +99,23 @@ class Handle:
             stored = [each.data async for each in Replay(self._link, "results", subject).read()]
         return Result.model_validate_json(stored[-1]) if stored else None
 
-    async def _check_first_event(self) -> None:
+    async def _notice_an_emptied_broker(self, *, had_events: bool) -> None:
+        """One that comes back with new streams, as `headrace up` does without --data-dir, has no ending to wait for."""
+        reconnects = self._link.reconnects
+        if reconnects != self._reconnects and await self._first_event() is None:
+            if had_events:
+                await anyio.sleep(_REPLICA_LAG_S)
+                if await self._first_event() is None:
+                    raise EventsExpired(f"the broker came back without the events of {self.id}; send it again")
+            elif self._store_again:
+                await self._store_again()  # If it was only waiting for admission, it still runs once.
+        self._reconnects = reconnects
+
+    async def _first_event(self) -> Event | None:
         subject = self._link.subjects.stored("out", self.tenant, self.id)
         async with aclosing(Replay(self._link, "out", subject).read()) as record:
-            if first := await anext(record, None):
-                self._check_is_ours(parse_event(first.data))
+            first = await anext(record, None)
+        return parse_event(first.data) if first else None
 
     def _check_is_ours(self, first: Event) -> None:
         if self._sha256 not in (None, first.request_sha256):

@@ -71,7 +71,7 @@ class SyncClient:
         self,
         url: str | None = None,
         *,
-        tenant: str = "default",
+        tenant: str | None = None,
         prefix: str | None = None,
         credentials: str | Path | None = None,
         nkey: str | Path | None = None,
@@ -93,7 +93,7 @@ class SyncClient:
             inbox_prefix=inbox_prefix,
             patience_s=patience_s,
         )
-        self.tenant = tenant
+        self.tenant = self._client.tenant
         self._loop = _Loop()
         self._opened = ExitStack()
 

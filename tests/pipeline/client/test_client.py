@@ -15,12 +15,13 @@ from headrace import Client, Content, Done, SyncClient
 from headrace.pipeline.broker import replay
 from headrace.pipeline.broker.layout import Streams
 from headrace.pipeline.client import calls
+from headrace.pipeline.client.operator import Operator
 from headrace.schemas.results import Message
 from support.broker import Broker, any_port
 from support.cluster import Cluster
 from support.faults import paced_model
 from support.proxy import relay_to
-from support.wire import eventually, wire_to
+from support.wire import PATIENCE_S, eventually, wire_to
 
 READS = [f"$JS.API.CONSUMER.CREATE.LLM_{log.upper()}.*.llm.log.{log}.acme.*" for log in ("out", "results", "parts")]
 ACME = {
@@ -200,6 +201,13 @@ async def test_what_cannot_be_sent_is_refused_and_the_connection_lives(client, b
     assert await client.world_size() == 1
 
 
+def test_the_tenant_comes_from_the_commands_variable_unless_it_is_given(monkeypatch):
+    monkeypatch.setenv("HEADRACE_TENANT", "acme")
+    assert [Client().tenant, SyncClient().tenant, SyncClient(tenant="bolt").tenant] == ["acme", "acme", "bolt"]
+    with pytest.raises(headrace.InvalidRequest, match="tenant"):
+        Client(tenant="")
+
+
 class Paint(BaseModel):
     colour: Literal["teal", "plum"]
     name: str = Field(max_length=5)
@@ -219,6 +227,8 @@ async def test_a_model_goes_in_and_an_instance_comes_out(client):
     with pytest.raises(headrace.NotParsed, match=r"FussyPaint\.name") as raised:
         await client.parse(letters(200), FussyPaint)
     assert raised.value.result.finish_reason == "stop"
+    with pytest.raises(headrace.InvalidRequest, match="must be a mapping"):
+        await client.parse("Paint it.", Paint)
 
 
 async def test_a_results_message_goes_into_the_next_request(client):
@@ -379,3 +389,20 @@ async def test_a_stream_and_a_follower_ride_out_a_killed_broker(broker, cluster,
     assert [json.loads(event.encode()) for event in streamed] == stored
     assert followed == streamed
     assert len(text_of(streamed)) == 200
+
+
+async def test_no_reader_waits_for_ever_on_a_broker_that_came_back_empty(broker, client, monkeypatch, never_quiet):
+    monkeypatch.setattr("headrace.pipeline.client.handle._REPLICA_LAG_S", 0)
+    async with relay_to(broker.url) as relay, Client(as_user(relay.url, "operator"), tenant="lost") as far:
+        awaited = await far.submit(letters(5), id="awaited")
+        await far.attach("awaited").result()
+        await Streams(client._link).out.add("llm.log.out.lost.streamed", Content(text="a").encode())
+        events = far.attach("streamed").events()
+        assert (await anext(events)).text == "a"
+        relay.cut()
+        await Operator(client._link, "lost").purge()
+        relay.mend()
+        with anyio.fail_after(PATIENCE_S):
+            with pytest.raises(headrace.EventsExpired, match="came back without"):
+                await anext(events)
+            assert (await awaited.result()).usage.completion_tokens == 5
