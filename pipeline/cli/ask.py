@@ -8,13 +8,19 @@ from typing import Any, BinaryIO
 import anyio
 import click
 
+from ...schemas.spellings import BUDGET_SPELLINGS, SPELLINGS, take_constraint
 from ..client import HeadraceError
 from .display import show_request
 from .inputs import is_request, name_of, read_json, read_text, under_schema
 from .session import CannotStart, Session, name_option, note, note_missing_stages, run_connected, tenant_flags
 
 _BODY_FLAGS = ("max_tokens", "temperature", "seed", "thinking_token_budget", "timeout_s")
-_CONSTRAINT_FIELDS = ("response_format", "structured_outputs")
+_OTHER_SPELLINGS = {
+    "max_tokens": {"max_completion_tokens"},
+    "thinking_token_budget": BUDGET_SPELLINGS,
+    "response_format": SPELLINGS,
+    "structured_outputs": SPELLINGS,
+}
 
 
 @click.command()
@@ -39,16 +45,18 @@ def ask(prompt: str | None, system: str | None, id: str | None, as_json: bool, *
     The answer goes to standard output, and reasoning to standard error. Ctrl-C cancels the request, unless it has
     an --id to come back to.
     """
-    constraint = _constraint(flags["schema"], flags["regex"], flags["choice"], flags["grammar"])
-    body = _conversation(_fields_in(flags["body"]), prompt, system) | constraint
-    body |= {name: flags[name] for name in _BODY_FLAGS if flags[name] is not None}
+    given = _constraint(flags["schema"], flags["regex"], flags["choice"], flags["grammar"])
+    given |= {name: flags[name] for name in _BODY_FLAGS if flags[name] is not None}
+    overridden = {other for name in given for other in _OTHER_SPELLINGS.get(name, ())}
+    fields = _conversation(_fields_in(flags["body"]), prompt, system)
+    body = {name: value for name, value in fields.items() if value is not None and name not in overridden} | given
 
     async def main(session: Session) -> None:
         client, name = session.client, id or secrets.token_hex(16)
         try:
             handle = await client.submit(body, id=name, fresh=id is None)
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(note_missing_stages, client)
+                tasks.start_soon(note_missing_stages, session)
                 done = await show_request(handle.events(), as_json=as_json)
                 tasks.cancel_scope.cancel()
         except BaseException as error:
@@ -58,7 +66,7 @@ def ask(prompt: str | None, system: str | None, id: str | None, as_json: bool, *
             raise
         if done.finish_reason == "length":
             cut = f"the answer was cut off at {done.usage.completion_tokens} tokens, by --max-tokens or the context"
-            if any(body.get(field) for field in _CONSTRAINT_FIELDS):
+            if take_constraint(dict(body)):
                 raise click.ClickException(f"{cut}, before it met its constraint")
             note(cut)
 
@@ -107,6 +115,6 @@ def _constraint(
         value = read_json(schema)
         if isinstance(value, dict) and is_request(value):
             raise CannotStart(f"{name_of(schema)} holds a request and not a schema; give it as --body")
-        return under_schema(value)
+        return under_schema(value, name_of(schema))
     given = {"regex": regex, "choice": list(choices) or None, "grammar": grammar and read_text(grammar)}
     return next(({"structured_outputs": {kind: value}} for kind, value in given.items() if value is not None), {})

@@ -42,7 +42,7 @@ def batch(file: BinaryIO, output: Path, concurrency: int, retries: int, any_mode
             if kept := plan.answered:
                 note(f"going on from {output}, which has {kept} of {plan.total} replies")
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(note_missing_stages, session.client)
+                tasks.start_soon(note_missing_stages, session)
                 tasks.start_soon(_show_progress, plan)
                 await Runner(session.client, plan, written, concurrency=concurrency, retries=retries).run()
                 tasks.cancel_scope.cancel()

@@ -53,4 +53,4 @@ def _fields(file: BinaryIO, kind: str | None) -> dict[str, Any]:
     value = read_json(file)
     if isinstance(value, dict) and (kind == "request" or (kind is None and is_request(value))):
         return value
-    return under_schema(value)
+    return under_schema(value, name_of(file))

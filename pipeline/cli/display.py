@@ -15,12 +15,14 @@ from .common import printable
 
 
 def write(text: str, file: TextIO | None = None, *, dim: bool = False) -> None:
-    """A terminal gets its control characters spelled out. A pipe gets the text as it is."""
-    file = file or sys.stdout
+    """A terminal gets its control characters spelled out. A pipe gets the text as it is, in UTF-8."""
+    file, encoding = file or sys.stdout, "utf-8"
     if file.isatty():
         text = click.style(printable(text), dim=True) if dim and not os.environ.get("NO_COLOR") else printable(text)
-    file.write(text.encode(file.encoding, "backslashreplace").decode(file.encoding))
+        encoding = file.encoding
     file.flush()
+    file.buffer.write(text.encode(encoding, "backslashreplace"))
+    file.buffer.flush()
 
 
 def write_json(value: Value) -> None:

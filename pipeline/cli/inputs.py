@@ -14,6 +14,14 @@ _MAX_CHARS = 64 * 2**20
 _IN_AN_ARRAY = re.compile(r"(\s*)\[(.*)\]\s*", re.DOTALL)
 _REQUEST_FIELDS = frozenset({"messages", "prompt", "tools", *SPELLINGS})
 _SCHEMA_KEYWORDS = frozenset({"$schema", "$ref", "type", "properties"})
+_SHAPING_KEYWORDS = frozenset(
+    """
+    type enum const $ref $dynamicRef allOf anyOf oneOf not if properties patternProperties additionalProperties
+    unevaluatedProperties propertyNames required dependentRequired dependentSchemas dependencies minProperties
+    maxProperties items prefixItems unevaluatedItems contains minItems maxItems uniqueItems minLength maxLength
+    pattern format minimum maximum exclusiveMinimum exclusiveMaximum multipleOf
+    """.split()  # noqa: SIM905
+)
 
 
 def name_of(file: BinaryIO) -> str:
@@ -51,12 +59,17 @@ def is_request(value: dict[str, Any]) -> bool:
     return bool(value.keys() & _REQUEST_FIELDS) and not value.keys() & _SCHEMA_KEYWORDS
 
 
-def under_schema(value: dict[str, Any] | bool) -> dict[str, Any]:
+def under_schema(value: dict[str, Any] | bool, file_name: str) -> dict[str, Any]:
     """The request's field for a schema. One in OpenAI's wrappers would otherwise be a schema that allows anything."""
     match value:
         case {"type": "json_schema" | "json_object" | "structural_tag"}:
             return {"response_format": value}
         case {"schema": dict(), **others} if _SCHEMA_KEYWORDS.isdisjoint(others):
             return {"response_format": {"type": "json_schema", "json_schema": value}}
+        case dict() if value and _SHAPING_KEYWORDS.isdisjoint(value):
+            # Most likely a sample of the answer, or a tool's definition.
+            raise CannotStart(
+                f"{file_name} has no keyword such as `type`, so any JSON would fit it; for that, use {{}}"
+            )
         case _:
             return {"structured_outputs": {"json": value}}

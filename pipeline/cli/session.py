@@ -1,5 +1,6 @@
 """What the client commands share: their connection, and how they stop."""
 
+import logging
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -16,7 +17,10 @@ from .common import F, flags_of, leaves_of, printable
 from .serving import run_until_signal
 
 _STAGES = ("admission", "compile", "decode", "detokenize")
-_STALL_NOTICE_S = 3.0
+STALL_NOTICE_S = 3.0
+_LINK_POLL_S = 0.5
+# Without a handler, Python prints the connection's warnings, which quote the library's errors.
+_SILENCE = logging.NullHandler()
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,13 @@ def tenant_flags(command: F) -> F:
 def run_connected(flags: dict[str, Any], main: Callable[[Session], Awaitable[None]]) -> None:
     """Ctrl-C cancels `main`. The client's errors become one line and an exit status."""
     settings = resolve(BrokerSettings, flags)
+    logging.getLogger("headrace").addHandler(_SILENCE)
 
     async def connected() -> None:
-        async with connect(settings.access, settings.subjects, name="cli") as link:
+        async with connect(settings.access, settings.subjects, name="cli") as link, anyio.create_task_group() as tasks:
+            tasks.start_soon(_note_outages, link)
             await main(Session(link, Client._over(link, flags.get("tenant", "default"))))
+            tasks.cancel_scope.cancel()
 
     try:
         finished = run_until_signal(connected)
@@ -73,14 +80,25 @@ def note(message: str) -> None:
     print(f"headrace: {printable(message)}", file=sys.stderr, flush=True)
 
 
-async def note_missing_stages(client: Client) -> None:
+async def _note_outages(link: Link) -> None:
+    was_connected, where = True, link.access.public_url
+    while not link.closed.is_set():
+        if link.connected != was_connected:
+            was_connected = link.connected
+            note(f"the broker at {where} is back" if was_connected else f"lost the broker at {where}; waiting for it")
+        await anyio.sleep(_LINK_POLL_S)
+
+
+async def note_missing_stages(session: Session) -> None:
     """A stored request waits for the stages, and whoever waits for it should know."""
-    await anyio.sleep(_STALL_NOTICE_S)
+    await anyio.sleep(STALL_NOTICE_S)
     try:
-        running = {worker.stage for worker in (await client.status()).workers}
+        running = {worker.stage for worker in (await session.client.status()).workers}
     except NotPermitted:
         return
     except NoCluster:
+        if not session.link.connected:
+            return
         running = set()
     if missing := [stage for stage in _STAGES if stage not in running]:
         note(f"not running: {', '.join(missing)}; stored requests wait until `headrace up` or `headrace stage` runs")

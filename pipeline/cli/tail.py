@@ -1,14 +1,17 @@
 """`headrace tail`."""
 
+import asyncio
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
 import click
 
 from ...schemas.events import Accepted, Content, Done, Error, Event, Reasoning, ReasoningEnd, ToolCallDelta
+from ..client import Handle
 from .common import printable
 from .display import explain, show_request, write, write_json
-from .session import Session, name_option, run_connected, tenant_flags
+from .session import STALL_NOTICE_S, Session, name_option, note, run_connected, tenant_flags
 
 
 @click.command()
@@ -25,7 +28,7 @@ def tail(id: str | None, replay: bool, results: bool, as_json: bool, **flags: An
         if id and results:
             write_json(await client.attach(id).result(check=False))
         elif id:
-            await show_request(client.attach(id).events(), as_json=as_json)
+            await show_request(_noting_a_wait(client.attach(id)), as_json=as_json)
         elif results:
             async for result in client.follow_results(replay=replay):
                 write_json(result)
@@ -34,6 +37,18 @@ def tail(id: str | None, replay: bool, results: bool, as_json: bool, **flags: An
                 (write_json if as_json else _write_line)(event)
 
     run_connected(flags, main)
+
+
+async def _noting_a_wait(handle: Handle) -> AsyncIterator[Event]:
+    """A mistyped id, or another tenant's, would otherwise look like a slow request."""
+    message = f"the tenant {handle.tenant} has no events for {handle.id} yet; waiting for them"
+    notice = asyncio.get_running_loop().call_later(STALL_NOTICE_S, note, message)
+    try:
+        async for event in handle.events():
+            notice.cancel()
+            yield event
+    finally:
+        notice.cancel()
 
 
 def _write_line(event: Event) -> None:

@@ -1,5 +1,6 @@
 """The client commands, the examples and the published schemas, against a small model that reasons and calls a tool."""
 
+import io
 import json
 import shutil
 import signal
@@ -15,11 +16,13 @@ from headrace import SyncClient
 from headrace.pipeline.broker.access import Access
 from headrace.pipeline.broker.layout import Streams
 from headrace.pipeline.broker.link import connect
+from headrace.pipeline.cli import display, tail
 from headrace.pipeline.client import calls
 from headrace.schemas.subjects import Subjects
 from support.client_commands import HEADRACE, run, started
 from support.cluster import Cluster
 from support.families import FAMILIES
+from support.proxy import relay_to
 from support.recite import build_reciter
 from support.turns import tool
 
@@ -102,9 +105,27 @@ def test_ask_keeps_reasoning_apart_from_the_answer(cluster):
     assert called.out == '[call weather] {"city": "Oslo"}\n'
 
 
+def test_a_flag_overrides_the_body_however_that_spells_the_field(cluster):
+    body = json.dumps({"guided_choice": ["no"], "max_completion_tokens": 1, "reasoning_budget_tokens": 7}).encode()
+    flags = ("--choice", "Hello!", "--max-tokens", 50, "--thinking-token-budget", 30)
+    assert run(cluster, "ask", "Hi", "--body", "-", *flags, stdin=body).out == "Hello!\n"
+
+
+@pytest.mark.parametrize(("fields", "status"), [({"regex": "a{500}"}, 1), ({"response_format": {"type": "text"}}, 0)])
+def test_a_cut_answer_is_a_failure_only_under_a_constraint(cluster, fields, status):
+    ran = run(cluster, "ask", "Hi", "--body", "-", "--max-tokens", 3, stdin=json.dumps(fields).encode())
+    assert (ran.status, "was cut off" in ran.err) == (status, True)
+
+
 def test_a_terminal_gets_control_characters_spelled_out_and_a_pipe_gets_them_as_they_are(cluster):
     assert run(cluster, "ask", "Paint", terminal=True).out == "\\x1b]0;x\\x07red\n"
     assert run(cluster, "ask", "Paint").out == f"{ESCAPE}\n"
+
+
+def test_a_pipe_gets_utf_8_whatever_the_locale():
+    pipe = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    display.write('{"é": "🧭"}', pipe)
+    assert json.loads(pipe.buffer.getvalue()) == {"é": "🧭"}
 
 
 SCHEMA_FILES = {
@@ -141,6 +162,8 @@ def test_a_schema_file_means_the_same_however_it_was_saved(cluster, tmp_path, da
         (["check", "-"], b'{"title": "caf\xe9"}', 2, "save the file as UTF-8"),
         (["check", "-", "--kind", "grammar"], b"root ::= missing", 1, "`missing`"),
         (["check", "-"], b'{"prompt": "x", "max_token": 1}', 1, "`max_token`"),
+        (["check", "-"], b'{"name": "Ada", "age": 36}', 2, "any JSON would fit"),
+        (["ask", "Hi", "--schema", "-"], b'{"name": "f", "parameters": {"type": "object"}}', 2, "any JSON would fit"),
         (["cancel"], b"", 2, "give either ids, or --all"),
         (["purge", "--all"], b"", 2, "add --yes"),
     ],
@@ -178,6 +201,14 @@ def test_tail_follows_an_id_or_a_tenant(cluster, client):
             lines.append(line)
     assert lines[-1].split()[2:4] == ["done", "stop,"]
     assert "\x1b" not in "".join(lines)
+
+
+def test_tail_says_that_it_waits_for_an_id_and_then_follows_it(cluster, client, monkeypatch):
+    monkeypatch.setattr(tail, "STALL_NOTICE_S", 0)
+    monkeypatch.setattr(tail, "note", lambda message: (notes.append(message), client.submit(chat("Hi"), id="late")))
+    notes = []
+    assert run(cluster, "tail", "late").out == "Hello!\n"
+    assert notes == [f"the tenant {client.tenant} has no events for late yet; waiting for them"]
 
 
 def test_status_as_tables_as_json_and_live(cluster, model):
@@ -228,6 +259,16 @@ def test_with_no_stage_running_ask_says_so_and_purge_still_works(broker_url, mod
         assert subjects_of(idle, "default") == {f"{idle.prefix}.requests.default.waits"}
         assert run(idle, "purge", "--all", "--yes").status == 0
         assert subjects_of(idle, "default") == set()
+
+
+async def test_an_outage_gets_one_note_and_its_end_another(cluster, client):
+    client.ask(chat("Hi"))
+    async with relay_to(cluster.url) as relay:
+        with started(cluster, *HEADRACE, "tail", "--replay", "--nats-url", relay.url) as process:
+            assert "accepted" in await anyio.to_thread.run_sync(process.stdout.readline)
+            for change, said in ((relay.cut, "lost the broker at"), (relay.mend, "the broker at")):
+                change()
+                assert (await anyio.to_thread.run_sync(process.stderr.readline)).startswith(f"headrace: {said}")
 
 
 def test_the_commands_need_none_of_the_servers_packages(cluster, tmp_path):
