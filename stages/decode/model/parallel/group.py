@@ -22,7 +22,7 @@ class Group:
         on_gpu = self._device.type == "cuda"
         distributed.init_process_group(
             "nccl" if on_gpu else "gloo",
-            store=distributed.FileStore(meeting_file, self.size),
+            store=distributed.FileStore(meeting_file, self.size),  # type: ignore[attr-defined]
             rank=self.rank,
             world_size=self.size,
             timeout=_TIMEOUT,
