@@ -29,7 +29,8 @@ class Server:
 
     @property
     def processes(self):
-        return [self.process, *self.process.children(recursive=True)]
+        family = [self.process, *self.process.children(recursive=True)]
+        return [process for process in family if process.status() != psutil.STATUS_ZOMBIE]
 
     def memory_bytes(self):
         """Summed PSS, with the KV cache as far as it was written. Where there is no PSS, what is not shared."""
@@ -70,6 +71,12 @@ def vllm(program, dtype):
     }
     with _running(command, port, _is_healthy, environment) as server:
         yield server
+
+
+@contextmanager
+def elsewhere(url):
+    """A server that someone else started."""
+    yield Server(url)
 
 
 @contextmanager

@@ -136,7 +136,13 @@ async def test_logprobs_come_with_the_content(wire):
 
 
 async def test_an_answer_that_misses_a_keyword_checked_at_the_end_is_no_success(wire):
-    schema = {"type": "array", "items": {"type": "string", "pattern": "^a$"}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    schema = {
+        "type": "array",
+        "items": {"type": "string", "pattern": "^a$"},
+        "minItems": 2,
+        "maxItems": 2,
+        "uniqueItems": True,
+    }
     answer = await wire.ask(chat("List things.", structured_outputs={"json": schema}))
     assert answer.events[0]["checked_at_end"] == ["/uniqueItems"]
     assert (answer.ending["code"], answer.ending["stage"]) == ("schema_violation", "detokenize")
