@@ -100,7 +100,8 @@ class Sampler:
 
     def _logits(self, hidden: Tensor, draws: list[Draw]) -> Tensor:
         if not _is_narrow(draws[0]):
-            return self._model.logits(hidden)
+            # A config.json that states no `vocab_size` leaves the vocabulary without the model's padding.
+            return self._model.logits(hidden)[:, : self._size].contiguous()
         # Spread to the full width, so that a pick does not depend on which way its logits were computed.
         logits = torch.full((len(draws), self._size), -math.inf, device=hidden.device)
         wanted = np.unique(np.concatenate([draw.legal for draw in draws if draw.legal is not None]))

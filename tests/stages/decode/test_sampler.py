@@ -181,6 +181,16 @@ def test_a_tight_mask_computes_only_its_logits():
     assert (draw.token, model.computed) == (500, 3)
 
 
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.01}, {"repetition_penalty": 1.1}, {"top_logprobs": 1}])
+@pytest.mark.parametrize("mask", [None, bitmask_of(range(SIZE), SIZE)], ids=["free", "masked"])
+def test_logits_beyond_the_vocabulary_are_dropped(settings, mask):
+    sampling = Sampling(max_tokens=1, **settings)
+    history = History(sampling, [1], 1) if has_penalties(sampling) else None
+    draws = [Draw(row, sampling, 0, mask, history=history) for row in range(2)]
+    Sampler(Identity(), VOCABULARY).sample(torch.arange(SIZE + 63.0).repeat(2, 1), draws)
+    assert [draw.token for draw in draws] == [PADDING[0] - 1] * 2
+
+
 def test_the_device_is_read_only_once_everything_is_launched():
     # Any read of a meta tensor raises, so getting as far as the copy of the tokens shows that none came before.
     rng, draws = random.Random(0), []
