@@ -36,6 +36,8 @@ class Speller:
             text = data[: error.start].decode()
         at = 0
         for token in self._vocabulary.encode(text):
+            if token >= len(self._vocabulary):  # The tokenizer has it and the model does not, as with image markers.
+                return None
             piece = self._vocabulary.pieces[token]
             if at >= offset:
                 return token if at == offset and data.startswith(piece, at) else None

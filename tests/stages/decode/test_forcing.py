@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from headrace.stages.decode.forcing import CONTEXT_TOKENS, Speller
@@ -31,3 +33,11 @@ def test_text_that_the_model_split_unusually_is_still_spelled(smol):
 def test_half_a_character_at_the_end_is_left_to_the_model(smol):
     vocabulary = smol.vocabulary
     assert spell(vocabulary, [], "name東".encode()[:-1]) == vocabulary.encode("name")
+
+
+def test_a_token_that_only_the_tokenizer_has_is_left_to_the_model(smol):
+    whole = smol.vocabulary
+    last = len(whole) - 1
+    vocabulary = replace(whole, pieces=whole.pieces[:last])
+    assert whole.encode(whole.pieces[last].decode()) == [last]
+    assert spell(vocabulary, [], whole.pieces[last]) == []
