@@ -37,10 +37,12 @@ def read_config(checkpoint: Checkpoint, max_model_len: int) -> Any:
 
 
 def windows_agree(text_config: Any, layers: Sequence[AttentionLayer], max_model_len: int) -> bool:
-    """A few models put their window in the mask alone, where our attention never learns of it."""
+    """A few models put their window in the mask alone, where our attention never learns of it, or the reverse."""
     window = getattr(text_config, "sliding_window", None)
     if not window or window >= max_model_len:
         return True
+    if not hasattr(type(text_config), "sliding_window") and any(layer.window for layer in layers):
+        return False  # A stray field, from which the definition builds no mask.
     kinds = getattr(text_config, "layer_types", None) or [_SLIDING] * len(layers)
     return [kind == _SLIDING for kind in kinds] == [bool(layer.window) for layer in layers]
 

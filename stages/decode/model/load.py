@@ -27,7 +27,7 @@ from .parallel.group import Group
 from .parallel.leader import Followers, SharedStep
 from .parallel.sharding import check_plan, shard
 from .probe import PROBE_PAGES, agree, paged_logits, plain_logits, probe_tokens
-from .weights import read_weights, stored_dtype
+from .weights import read_weights, stored_dtype, undo_rounding
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,8 @@ def load_share(checkpoint: Checkpoint, backend: Backend, options: ModelOptions, 
     source = read_weights(checkpoint, read_config(checkpoint, options.max_model_len), backend.weight_dtype)
     try:
         with memory_errors():
+            if options.dtype == "auto" and backend.device.type == "cpu":
+                undo_rounding(checkpoint, source)
             if group:
                 shard(source.get_decoder(), group)
             model = assemble(checkpoint, source, backend, options, group)
@@ -118,13 +120,16 @@ def assemble(
     backend.prepare(source)
     tokens = probe_tokens(config.vocab_size)
     expected = plain_logits(source, tokens, backend.device)
+    if (width := expected.shape[1]) < (checkpoint.config.get("vocab_size") or len(checkpoint.vocabulary)):
+        raise refusal(checkpoint, f"it has fewer logits than tokens; set vocab_size to {width} in its config.json")
 
     source.set_attn_implementation(IMPLEMENTATION)
     layers = survey(decoder, backend.device)
     if not layers:
         raise refusal(checkpoint, "its attention cannot be replaced")
     if not windows_agree(config, layers, options.max_model_len):
-        raise refusal(checkpoint, f"its sliding window is not passed on; set --max-model-len {config.sliding_window}")
+        reason = f"its mask and its attention differ on the sliding window; set --max-model-len {config.sliding_window}"
+        raise refusal(checkpoint, reason)
     page_count = _size_pool(backend, layers, options)
     if group:
         page_count = group.least(page_count)

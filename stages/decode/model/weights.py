@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ....schemas.errors import SetupError
 from ...checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
+
+_STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 def read_weights(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
@@ -44,11 +47,29 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """The type of most of the weights. It is read from the files, as config.json is often wrong about it."""
     counts: Counter[str] = Counter()
     try:
-        for file in checkpoint.folder.glob("model*.safetensors"):
-            with safe_open(file, "pt") as tensors:
-                for tensor in map(tensors.get_slice, tensors.keys()):
-                    counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+        for _, tensor in _stored_tensors(checkpoint):
+            counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
     except (OSError, SafetensorError):
         raise SetupError(f"the weights of the model {checkpoint.name} are damaged; download them again") from None
     commonest = max(counts, key=counts.__getitem__, default="F32")
-    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(commonest, torch.float32)
+    return _STORED_TYPES.get(commonest, torch.float32)
+
+
+def undo_rounding(checkpoint: Checkpoint, model: Any) -> None:
+    """transformers loads all weights as one type, but some checkpoints keep their norms or routers in float32."""
+    loaded = model.state_dict(keep_vars=True)
+    for name, tensor in _stored_tensors(checkpoint):
+        weight = loaded.get(name)
+        if weight is None or weight.dtype in (torch.float32, _STORED_TYPES.get(tensor.get_dtype(), weight.dtype)):
+            continue
+        stored = tensor[...]
+        if torch.equal(stored.to(weight.dtype), weight):  # Not so where transformers rearranged it.
+            weight.data = stored.clone()
+
+
+def _stored_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+    """By name. Their values are read only when they are indexed."""
+    for file in checkpoint.folder.glob("model*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            names = tensors.keys()
+            yield from zip(names, map(tensors.get_slice, names), strict=True)

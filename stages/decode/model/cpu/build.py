@@ -41,24 +41,35 @@ def load_library(instructions: Sequence[str]) -> ctypes.CDLL:
     digest = hashlib.sha256(repr([platform.system(), platform.machine(), platform.libc_ver(), flags]).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    name = f"kernels-{digest.hexdigest()[:20]}.so"
+    stem = f"kernels-{digest.hexdigest()[:20]}"
     with suppress(OSError, RuntimeError):  # No home folder, a read-only one, or one that allows no programs.
-        cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headrace", name)
-        with suppress(OSError):  # Not there yet, or damaged.
-            return ctypes.CDLL(str(cached))
-        cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
-            _compile(flags, Path(folder, name)).replace(cached)  # Whole or absent, for a stage that starts beside us.
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headrace")
+        for cached in cache.glob(f"{stem}-*.so"):
+            with suppress(OSError):
+                if cached.name == _name(stem, cached):
+                    return ctypes.CDLL(str(cached))
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as folder:
+            built = _compile(flags, Path(folder, f"{stem}.so"))
+            cached = built.replace(cache / _name(stem, built))  # Whole or absent, for a stage that starts beside us.
         return ctypes.CDLL(str(cached))
     try:
         with tempfile.TemporaryDirectory() as folder:
-            return ctypes.CDLL(str(_compile(flags, Path(folder, name))))
+            return ctypes.CDLL(str(_compile(flags, Path(folder, f"{stem}.so"))))
     except OSError as error:
         raise KernelsUnavailableError("there is no folder to build them in; set XDG_CACHE_HOME") from error
 
 
+def _name(stem: str, library: Path) -> str:
+    """With a checksum, because loading a truncated library kills the process instead of raising."""
+    return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:12]}.so"
+
+
 def _compile(flags: Sequence[str], library: Path) -> Path:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
+    try:
+        compiler = shlex.split(os.environ.get("CC") or "cc")
+    except ValueError as error:
+        raise KernelsUnavailableError("CC is not a valid command") from error
     command = [*compiler, *flags, *map(str, sorted(_SOURCES.glob("*.c"))), "-lm", "-o", str(library)]
     log.info("compiling the CPU kernels")
     try:

@@ -1,6 +1,8 @@
 """What start-up refuses, how it sizes the pool, and how it falls back."""
 
 import json
+import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -12,7 +14,7 @@ from headrace.schemas.errors import SetupError
 from headrace.stages.checkpoint import Checkpoint
 from headrace.stages.decode.batch import Row
 from headrace.stages.decode.model import ModelOptions, load_model
-from headrace.stages.decode.model.cpu import backend, plain
+from headrace.stages.decode.model.cpu import backend, build, plain
 from headrace.stages.decode.model.cpu.dense import FusedStep
 from support.tiny import build_checkpoint
 
@@ -94,6 +96,27 @@ def test_weights_keep_the_precision_of_their_file_whatever_the_configuration_say
     assert not torch.equal(some_logits(rounded), some_logits(exact))
 
 
+def test_tensors_of_a_rarer_type_are_not_rounded_to_the_commonest(llama, tmp_path):
+    mixed, file = edited(llama, tmp_path), tmp_path / "model.safetensors"
+    weights = load_file(file)
+    save_file(weights | {name: weights[name].float() * 1.001 for name in weights if re.search("norm|gate", name)}, file)
+    exact = load_model(mixed, replace(OPTIONS, dtype="float32"))
+    assert torch.equal(some_logits(load_model(mixed, OPTIONS)), some_logits(exact))
+
+
+def test_a_window_that_reaches_attention_but_no_mask_is_refused(tmp_path):
+    checkpoint = build_checkpoint(tmp_path, "olmoe", num_experts=2, num_experts_per_tok=1, sliding_window=20)
+    with pytest.raises(SetupError, match="sliding window; set --max-model-len 20"):
+        load_model(checkpoint, OPTIONS)
+
+
+def test_a_vocabulary_wider_than_the_logits_is_refused(tmp_path):
+    checkpoint = build_checkpoint(tmp_path, vocab_size=260)
+    del checkpoint.config["vocab_size"]  # As if 260 were the definition's default.
+    with pytest.raises(SetupError, match="set vocab_size to 260"):
+        load_model(checkpoint, OPTIONS)
+
+
 @pytest.mark.parametrize(("free_pages", "pool_pages"), [(400, 100), (40, 16), (10**6, 256 * 16)])
 def test_the_default_pool_is_a_share_of_free_memory_and_holds_a_sequence(llama, monkeypatch, free_pages, pool_pages):
     monkeypatch.setattr(plain, "available_bytes", lambda: free_pages * PAGE_BYTES)
@@ -116,7 +139,9 @@ def test_running_out_of_memory_is_a_memory_error(llama):
         some_logits(model)
 
 
-@pytest.mark.parametrize(("compiler", "reason"), [("no-such-compiler", "no C compiler"), ("false", "compiler failed")])
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("no-such-compiler", "no C compiler"), ("false", "compiler failed"), ("cc '", "CC is not")]
+)
 def test_without_a_compiler_torch_serves_with_a_warning(llama, tmp_path, monkeypatch, caplog, compiler, reason):
     expected = some_logits(load_model(llama, OPTIONS))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -129,6 +154,16 @@ def test_built_kernels_need_no_compiler(llama, monkeypatch):
     load_model(llama, OPTIONS)
     monkeypatch.setenv("CC", "no-such-compiler")
     assert isinstance(load_model(llama, OPTIONS).step, FusedStep)
+
+
+def test_a_truncated_library_is_built_again(tmp_path, monkeypatch):
+    flags = build.instruction_flags()
+    whole = build.load_library(flags)._name
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(build, "_compile", lambda flags, library: shutil.copy(whole, library))
+    (tmp_path / "headrace").mkdir()
+    os.truncate(shutil.copy(whole, tmp_path / "headrace"), 6000)
+    assert build.load_library(flags).vector_lanes()
 
 
 def test_kernels_that_fail_their_check_are_not_used(llama, monkeypatch, caplog):
