@@ -1,5 +1,6 @@
 """Records work as CUDA graphs that share one pool of memory."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +22,10 @@ class GraphRecorder:
             work()  # Compiles kernels and gives cuBLAS its workspace, neither of which a capture allows.
             with forbid_waits():  # A wait is a clean error here, but spoils a capture half way.
                 work()
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+            with (
+                _no_collection(),
+                torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
+            ):
                 result = work()
 
         def replay() -> Tensor:
@@ -29,6 +33,18 @@ class GraphRecorder:
             return result
 
         return replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Finalizing an old graph or a Triton kernel spoils a capture, and torch does not guard against it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The CUDA backend as a whole: fused layers, padded steps on fixed buffers, and what start-up does when they fail."""
 
+import gc
 import logging
 import sys
 from contextlib import closing, contextmanager
@@ -18,7 +19,7 @@ from headrace.stages.decode.draft_policy import StepCost
 from headrace.stages.decode.engine import Engine
 from headrace.stages.decode.model import ModelOptions, load_model
 from headrace.stages.decode.model.cuda import backend as cuda
-from headrace.stages.decode.model.cuda.capture import forbid_waits
+from headrace.stages.decode.model.cuda.capture import GraphRecorder, forbid_waits
 from headrace.stages.decode.model.cuda.steps import EagerStep, GraphStep
 from headrace.stages.decode.model.load import load_share
 from headrace.stages.decode.penalties import History
@@ -98,6 +99,17 @@ def test_a_graph_replay_leaves_earlier_results_and_recovers_from_a_lack_of_memor
     found = model.logits(torch.cat([hidden, model.forward(later)])).cpu()
     expected = reference.logits(torch.cat([reference.forward(rows), reference.forward(later)]))
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
+
+
+def test_no_garbage_is_collected_while_a_graph_is_captured():
+    with mock.patch.object(torch, "cuda") as driver:
+        replay = GraphRecorder()(gc.isenabled)
+        assert replay() is False
+        driver.CUDAGraph().replay.assert_called_once()
+        assert gc.isenabled()
+        with pytest.raises(torch.OutOfMemoryError):
+            GraphRecorder()(mock.Mock(side_effect=[None, None, torch.OutOfMemoryError]))
+        assert gc.isenabled()
 
 
 def break_path(fault):
