@@ -82,6 +82,18 @@ def quicken_interpreter():
         return launch(*arguments, **options)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = swap_once, launch_afresh
+    _mend_loop_bounds(interpreter)
+
+
+def _mend_loop_bounds(interpreter):
+    """Triton 3.6 reads a loop's bound with `int()` of an array, which numpy refuses since 2.4."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index_too
 
 
 @cache
