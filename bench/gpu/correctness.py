@@ -29,14 +29,14 @@ def against_transformers(rig, shape):
     yield Finding(f"{shape}: fast paths left out", left_out or "none", "none", model.runs_ahead and not left_out)
 
     texts = _ragged_texts(rig, config)
-    logits = _paged_logits(model, texts)
+    logits = _paged_logits(rig, model, texts)
     said, logprobs = _sampled(rig, model, config)
     del model
     gc.collect()
 
     plain = rig.plain_model(config)
-    rounded = _plain_logits(plain, texts), _plain_logprobs(plain, said)
-    exact = _plain_logits(plain.float(), texts), _plain_logprobs(plain, said)
+    rounded = _plain_logits(rig, plain, texts), _plain_logprobs(plain, said)
+    exact = _plain_logits(rig, plain.float(), texts), _plain_logprobs(plain, said)
     yield _compare(f"{shape}: logits of prefill, verification and decode", logits, rounded[0], exact[0])
     yield _compare(f"{shape}: logprobs of the engine's tokens", logprobs, rounded[1], exact[1])
 
@@ -50,9 +50,9 @@ def two_tensor_ranks(rig, shape):
         options = rig.options(max_model_len=4096, kv_cache_bytes=rig.size(2**31, 2**21), tensor_parallel_size=2)
         model = load_model(Checkpoint("with random weights", Path(folder)), options)
         with closing(model.step.followers):
-            logits = _paged_logits(model, texts)
-    rounded = _plain_logits(plain, texts)
-    yield _compare(f"{shape}: logits on two tensor ranks", logits, rounded, _plain_logits(plain.float(), texts))
+            logits = _paged_logits(rig, model, texts)
+    rounded = _plain_logits(rig, plain, texts)
+    yield _compare(f"{shape}: logits on two tensor ranks", logits, rounded, _plain_logits(rig, plain.float(), texts))
 
 
 def _compare(what, found, rounded, exact):
@@ -62,29 +62,34 @@ def _compare(what, found, rounded, exact):
     return Finding(what, f"error {ours:.2g}", f"at most {allowed:.2g}", ours <= allowed)
 
 
-# After the prefill, each text is fed in steps of these lengths. Every position of them is compared.
-_TAIL = (1, 4, 1)
+def _tail(rig):
+    """After the prefill, each text is fed in steps of these lengths. Every position of them is compared.
+
+    The last fills a graph so large that no context is split, which takes a kernel compiled for that case.
+    """
+    return rig.size((1, 4, 1, 60), (1, 4, 1))
 
 
 def _ragged_texts(rig, config):
     """The prefills end before, at and after the edge of a page."""
     lengths = rig.size((1, 15, 16, 17, 255, 1500), (1, 15))
-    return [random_words(config, length + sum(_TAIL), seed=length) for length in lengths]
+    return [random_words(config, length + sum(_tail(rig)), seed=length) for length in lengths]
 
 
-def _paged_logits(model, texts):
+def _paged_logits(rig, model, texts):
+    tail = _tail(rig)
     tables = [list(range(first, model.page_count, len(texts))) for first in range(len(texts))]
-    model.forward([Row(text[: -sum(_TAIL)], 0, table, 0) for text, table in zip(texts, tables, strict=True)])
-    steps, left = [], sum(_TAIL)
-    for count in _TAIL:
+    model.forward([Row(text[: -sum(tail)], 0, table, 0) for text, table in zip(texts, tables, strict=True)])
+    steps, left = [], sum(tail)
+    for count in tail:
         rows = [Row(text[-left:][:count], len(text) - left, tables[at], count) for at, text in enumerate(texts)]
         steps.append(model.logits(model.forward(rows)).unflatten(0, (len(texts), count)))
         left -= count
     return torch.cat(steps, 1).flatten(0, 1).cpu()
 
 
-def _plain_logits(plain, texts):
-    return torch.cat([_last_logits(plain, text, sum(_TAIL)) for text in texts])
+def _plain_logits(rig, plain, texts):
+    return torch.cat([_last_logits(plain, text, sum(_tail(rig))) for text in texts])
 
 
 def _sampled(rig, model, config):

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_lowercase
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
@@ -82,14 +83,17 @@ class Rig:
 
     def load(self, config, *, interpret=False, **options):
         """With `interpret`, a rehearsal runs the GPU's kernels too, under Triton's slow interpreter."""
-        checkpoint, chosen = Checkpoint("with random weights", Path()), self.options(**options)
-        if self.rehearsal and interpret:
-            from support.gpu import UncapturedBackend
+        chosen = self.options(**options)
+        with TemporaryDirectory() as folder:
+            config.to_json_file(Path(folder, "config.json"), use_diff=False)
+            checkpoint = Checkpoint("with random weights", Path(folder))
+            if self.rehearsal and interpret:
+                from support.gpu import UncapturedBackend
 
-            backend = UncapturedBackend(self.dtype, ModelOptions(**options))
-        else:
-            backend = choose_backend(checkpoint, chosen)
-        return assemble(checkpoint, self.plain_model(config), backend, chosen)
+                backend = UncapturedBackend(self.dtype, ModelOptions(**options))
+            else:
+                backend = choose_backend(checkpoint, chosen)
+            return assemble(checkpoint, self.plain_model(config), backend, chosen)
 
     def wait(self):
         if not self.rehearsal:

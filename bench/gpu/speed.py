@@ -47,9 +47,11 @@ def many_streams(rig, shape):
     engine = None
     gc.collect()
     torch.cuda.empty_cache()
-    theirs = streams * tokens / _continuous_batching_seconds(rig, config, prompts, tokens)
+    seconds, attention = _continuous_batching(rig, config, prompts, tokens)
+    theirs = streams * tokens / seconds
     figure = f"{ours / theirs:.1f} times ({ours:.0f} and {theirs:.0f} tokens/s)"
-    yield Finding(f"{shape}: {streams} streams, against transformers", figure, "2 times", ours >= 2 * theirs)
+    what = f"{shape}: {streams} streams, against transformers with {attention}"
+    yield Finding(what, figure, "2 times", ours >= 2 * theirs)
 
 
 def long_reasoning(rig, shape):
@@ -107,8 +109,11 @@ def _reasoning_job(config, length, seed):
     )
 
 
-def _continuous_batching_seconds(rig, config, prompts, tokens):
-    """Set up as by `generate_batch`. Only the generating is timed, and not the making of its cache and graphs."""
+def _continuous_batching(rig, config, prompts, tokens):
+    """Set up as by `generate_batch`. Only the generating is timed, and not the making of its cache and graphs.
+
+    Gives the seconds, and the attention that it chose: flash attention where it finds any, which is much quicker.
+    """
     plain = rig.plain_model(config, "sdpa")
     hints = WorkloadHints(max_prompt_length=len(prompts[0]), max_generated_length=tokens, num_requests=len(prompts))
     greedy = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1)
@@ -124,7 +129,7 @@ def _continuous_batching_seconds(rig, config, prompts, tokens):
                 if result is None or len(result.generated_tokens) != tokens:
                     raise RuntimeError(f"transformers did not finish a request: {result and result.error}")
 
-        return _median_seconds(run)
+        return _median_seconds(run), plain.config._attn_implementation.rpartition("|")[2]
 
 
 def _bandwidth(rig):
