@@ -14,6 +14,7 @@ import anyio
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 
 from ...schemas.errors import SetupError
 from ...schemas.subjects import Subjects
@@ -27,6 +28,7 @@ T = TypeVar("T")
 REQUEST_TIMEOUT_S = 3.0
 # JetStream is starting, has no leader yet, or is offline: the same call may work in a moment.
 _PASSING_API_ERRORS = frozenset({10004, 10008, 10009, 10118, 10119})
+_BLANKS = " \t\r\n\v\f"
 _INBOX = re.compile(r"(?=.{1,256}$)[\w-]+(\.[\w#/+=-]+)*", re.ASCII)
 
 
@@ -63,11 +65,27 @@ async def patiently(call: Callable[[], Awaitable[T]]) -> T:
 
 
 class _Client(Client):
+    """Two shortcuts for the messages that carry tokens. Should nats-py drop these hooks, its own slower ways serve."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.listeners: dict[int, Callable[[Msg], None]] = {}
+        """By subscription. Called by the read loop itself, which spares a queue and a task's turn."""
+
     def _build_message(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: Any) -> Any:
         # The server passes on subjects that are not UTF-8, and one such would stop nats-py's read loop.
         if not (subject.isascii() and reply.isascii()):
             subject, reply = (each.decode(errors="replace").encode() for each in (subject, reply))
-        return super()._build_message(sid, subject, reply, data, headers)
+        message = super()._build_message(sid, subject, reply, data, headers)
+        if listener := self.listeners.get(sid):
+            listener(message)
+            return None
+        return message
+
+    @staticmethod
+    def _parse_header_lines(raw: bytes) -> dict[str, str]:
+        lines = [line.partition(":") for line in raw.decode(errors="replace").split("\r\n")]
+        return {name.strip(_BLANKS): value.strip(_BLANKS) for name, colon, value in lines if colon}
 
 
 class Link:
@@ -164,8 +182,17 @@ class Link:
         try:
             yield
         finally:
-            with anyio.move_on_after(1, shield=True), suppress(nats.errors.Error):
-                await subscription.unsubscribe()
+            await _unsubscribe(subscription)
+
+    @asynccontextmanager
+    async def listen(self, subject: str, take: Callable[[Msg], None]) -> AsyncIterator[None]:
+        """A cheaper subscription. `take` must be quick, never raise, and bound what it keeps."""
+        subscription = await self._listen(subject, take)
+        try:
+            yield
+        finally:
+            del self._client.listeners[subscription._id]
+            await _unsubscribe(subscription)
 
     async def flush(self) -> None:
         """Wait until the server has what was sent so far, subscriptions included."""
@@ -194,14 +221,22 @@ class Link:
         if not self.connected:
             raise SetupError(f"cannot connect to NATS at {self.access.public_url}: {_why(self.last_error)}")
         self._inbox = self._client.new_inbox()
-        await self._client.subscribe(f"{self._inbox}.*", cb=self._on_answer)
+        await self._listen(f"{self._inbox}.*", self._on_answer)
+
+    async def _listen(self, subject: str, take: Callable[[Msg], None]) -> Subscription:
+        async def handle(message: Msg) -> None:
+            take(message)
+
+        subscription = await self._client.subscribe(subject, cb=handle)
+        self._client.listeners[subscription._id] = take
+        return subscription
 
     async def _close(self) -> None:
         self.closed.set()
         with anyio.move_on_after(2, shield=True), suppress(nats.errors.Error, OSError):
             await self._client.close()
 
-    async def _on_answer(self, message: Msg) -> None:
+    def _on_answer(self, message: Msg) -> None:
         answer = self._waiting.get(message.subject)
         if answer is not None and not answer.done():
             answer.set_result(message)
@@ -240,6 +275,11 @@ async def connect(
         yield link
     finally:
         await link._close()
+
+
+async def _unsubscribe(subscription: Subscription) -> None:
+    with anyio.move_on_after(1, shield=True), suppress(nats.errors.Error):
+        await subscription.unsubscribe()
 
 
 def _fail(answer: asyncio.Future[Msg], why: str) -> None:

@@ -5,10 +5,8 @@ So a consumer here pushes one page to our inbox, stops because nothing is acknow
 listening: no pull, ack, info or delete is needed.
 """
 
-import asyncio
 import random
 import secrets
-from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 from typing import Any
@@ -17,6 +15,7 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from ...schemas.subjects import StreamKind
+from .bell import Mailbox
 from .link import ApiError, Link, Msg, Unavailable, status_of
 from .stream import Stored
 
@@ -55,34 +54,6 @@ def raise_if_hopeless(link: Link, subject: str) -> None:
             raise Denied(f"subscribe to the inbox prefix {link.access.inbox_prefix}")
 
 
-class _Mailbox:
-    """A subscription's messages. Waiting arms one timer a tick and not one a message, as this is the hot path."""
-
-    def __init__(self, limit: int) -> None:
-        self.messages: deque[Msg] = deque(maxlen=limit)
-        self._news: asyncio.Future[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-
-    async def put(self, message: Msg) -> None:
-        self.messages.append(message)
-        self._wake()
-
-    async def wait(self) -> None:
-        """For the next message, or at most a tick."""
-        loop = asyncio.get_running_loop()
-        self._timer = self._timer or loop.call_later(_TICK_S, self._tick)
-        self._news = loop.create_future()
-        await self._news
-
-    def _tick(self) -> None:
-        self._timer = None
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._news and not self._news.done():
-            self._news.set_result(None)
-
-
 class Replay:
     """What a stream holds on a subject, which may have wildcards: in order, once each, and through any outage."""
 
@@ -108,8 +79,8 @@ class Replay:
         link, size = self._link, self._page_size
         if link.closed.is_set():
             raise Closed
-        inbox, mailbox, reconnects, largest = link.new_inbox(), _Mailbox(2 * size), link.reconnects, 1
-        async with link.subscribe(inbox, mailbox.put):
+        inbox, mailbox, reconnects, largest = link.new_inbox(), Mailbox(2 * size), link.reconnects, 1
+        async with link.listen(inbox, mailbox.put):
             created = await self._create(inbox, size)
             if self.after is None:
                 self.after = created["delivered"]["stream_seq"]
@@ -122,7 +93,7 @@ class Replay:
         self._caught_up = backlog <= size
         self._page_size = min(8 * size, _PAGE_BYTES // largest or 1, _LARGEST_PAGE)
 
-    async def _delivery(self, mailbox: _Mailbox, position: int, reconnects: int, follow: bool) -> Msg:
+    async def _delivery(self, mailbox: Mailbox, position: int, reconnects: int, follow: bool) -> Msg:
         heard_at = anyio.current_time()
         while True:
             while mailbox.messages:
@@ -139,7 +110,7 @@ class Replay:
             if self._link.reconnects != reconnects or anyio.current_time() - heard_at > _SILENCE_S:
                 self._page_size = _FIRST_PAGE  # It may be our own page that was too much for the connection.
                 raise Unavailable("the consumer is gone")
-            await mailbox.wait()
+            await mailbox.wait(_TICK_S)
 
     async def _create(self, inbox: str, page_size: int) -> dict[str, Any]:
         name = secrets.token_hex(12)
@@ -187,7 +158,7 @@ class Feed:
         self._link = link
         self._live, self._stored = link.subjects.of(kind, tenant, id), link.subjects.of("log", kind, tenant, id)
         self._replay = Replay(link, kind, self._stored)
-        self._mailbox = _Mailbox(self._MAX_HEARD)
+        self._mailbox = Mailbox(self._MAX_HEARD)
         self._subscription = AsyncExitStack()
         self._behind = not empty
         self._reconnects = link.reconnects
@@ -195,7 +166,7 @@ class Feed:
     async def open(self) -> None:
         if self._link.closed.is_set():
             raise Closed
-        await self._subscription.enter_async_context(self._link.subscribe(self._live, self._mailbox.put))
+        await self._subscription.enter_async_context(self._link.listen(self._live, self._mailbox.put))
 
     async def close(self) -> None:
         await self._subscription.aclose()
@@ -225,4 +196,4 @@ class Feed:
             elif anyio.current_time() - quiet_since > quiet_s:
                 self._behind, quiet_s = True, min(2 * quiet_s, self._LONGEST_QUIET_S)
             else:
-                await self._mailbox.wait()
+                await self._mailbox.wait(_TICK_S)

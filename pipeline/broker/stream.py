@@ -4,8 +4,7 @@ import base64
 import json
 import logging
 import secrets
-from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -94,7 +93,7 @@ class Stream:
     async def next(self, subject: str, after: int = 0) -> Stored | None:
         return await self._get({"next_by_subj": subject, "seq": after + 1})
 
-    async def read(self, subject: str, after: int = 0) -> AsyncIterator[Stored]:
+    async def read(self, subject: str, after: int = 0) -> AsyncGenerator[Stored]:
         """All that is stored on a subject after a sequence. The leader has the last word, never a stale replica."""
         singles = 0
         while stored := await self.next(subject, after):
@@ -211,45 +210,3 @@ async def _passing_consumer(stream: Stream, subject: str, after: int) -> AsyncIt
     created = await stream.link.api(path, {"stream_name": stream.name, "config": config})
     yield name, created["num_pending"]
     await stream.link.api(f"CONSUMER.DELETE.{stream.name}.{name}")
-
-
-class Follower:
-    """One subject's messages in order and without a hole: heard live where possible, read back where not."""
-
-    _QUIET_S = 1.5
-    _MAX_HEARD = 256
-
-    def __init__(self, stream: Stream, subject: str, after: int = 0) -> None:
-        self._stream, self._subject = stream, subject
-        self._cursor = after
-        self._behind = True
-        self._heard: deque[Msg] = deque(maxlen=self._MAX_HEARD)
-        self._news = anyio.Event()
-
-    async def hear(self, message: Msg) -> None:
-        """The callback for the subject's republish."""
-        self._heard.append(message)
-        self._news.set()
-
-    async def more(self) -> list[Stored]:
-        """The next messages; none after a quiet spell, so that the caller can look around."""
-        if not self._behind and not self._heard:
-            self._news = anyio.Event()
-            with anyio.move_on_after(self._QUIET_S):
-                await self._news.wait()
-            self._behind = not self._heard  # The last message may have been missed.
-        batch = []
-        if self._behind:
-            self._behind = False
-            batch = [stored async for stored in self._stream.read(self._subject, self._cursor)]
-            self._cursor = batch[-1].seq if batch else self._cursor
-        while self._heard and not self._behind:
-            message = self._heard.popleft()
-            headers = message.headers or {}
-            seq = int(headers.get("Nats-Sequence", 0))
-            if seq > self._cursor:
-                self._behind = int(headers.get("Nats-Last-Sequence", -1)) != self._cursor
-                if not self._behind:
-                    self._cursor = seq
-                    batch.append(Stored(seq, self._subject, message.data))
-        return batch

@@ -10,9 +10,10 @@ from ...schemas.tokens import End, Open, Tokens, parse_record
 from ...schemas.work import WorkItem
 from ...stages.compile.verifier import Verifier
 from ...stages.detokenize import Detokenizer
+from ..broker.follower import Follower
 from ..broker.lanes import StageLanes
 from ..broker.queue import Delivery, Outcome, Queue
-from ..broker.stream import Follower, Stored
+from ..broker.stream import Stored
 from ..outlet import Outlet
 from ..trials import Trials
 from .base import Context, ItemWorker
@@ -89,7 +90,7 @@ class DetokenizeWorker(ItemWorker):
         self._following[ticket.run] = delivery.seq
         try:
             follower = Follower(self.streams.tokens, self.ledger.subject(ticket), item.log_after)
-            async with self.link.subscribe(self.subjects.live("tokens", ticket.tenant, ticket.id), follower.hear):
+            async with self.link.listen(self.subjects.live("tokens", ticket.tenant, ticket.id), follower.hear):
                 outlet = Outlet(self.streams, ticket)
                 await outlet.catch_up()
                 if not outlet.ended:
@@ -111,7 +112,7 @@ class DetokenizeWorker(ItemWorker):
             batch = await follower.more()
             events = await narration.read(batch)
         while True:
-            if (batch and narration.opening is None) or (not batch and await self.ledger.tail(ticket) is None):
+            if narration.opening is None or not (batch or _is_of_run(follower.last, ticket.run)):
                 await self.ledger.end_if_expired(ticket)
                 return
             await outlet.emit(events)
@@ -127,3 +128,7 @@ class DetokenizeWorker(ItemWorker):
             why = await self._verifier.verify(narration.job.turn, message, tenant=ticket.tenant)
         assert narration.opening is not None
         await outlet.end(self.ledger.result(ticket, narration.opening.metadata, reason, why, narration.usage, message))
+
+
+def _is_of_run(stored: Stored | None, run: str) -> bool:
+    return stored is not None and parse_record(stored.data).run == run

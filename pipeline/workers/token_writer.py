@@ -4,13 +4,12 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-import anyio
-
 from ...schemas.errors import Failure
 from ...schemas.events import ReasoningEnd
 from ...schemas.tokens import End, LogRecord, ReasoningEnded, TokenLogprobs, Tokens, parse_record
 from ...schemas.work import Ticket
 from ...stages.decode.engine import Update
+from ..broker.bell import Bell
 from ..broker.stream import Conflict, Stream
 from ..telemetry import BETWEEN_TOKENS, GENERATED_TOKENS
 
@@ -30,7 +29,7 @@ class TokenWriter:
         self._ids: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
         self._transitions: list[ReasoningEnd] = []
-        self._news = anyio.Event()
+        self._news = Bell()
         self._wants_any_token = False
         self._written_at = 0.0
         self._reason: Literal["stop", "length", "error"] | None = None
@@ -53,11 +52,11 @@ class TokenWriter:
         self._failure = update.failure
         self._reason = "error" if update.failure else update.finish
         if self._wants_any_token or self.finished:
-            self._news.set()
+            self._news.ring()
 
     def interrupt(self) -> None:
         self.interrupted = True
-        self._news.set()
+        self._news.ring()
 
     async def wait(self, patience_s: float) -> bool:
         """Until there is something to write and it is time to, or a reason to stop. False after a quiet spell."""
@@ -109,9 +108,8 @@ class TokenWriter:
 
     async def _sleep(self, seconds: float, *, any_token: bool) -> None:
         if seconds > 0 and not (self.finished or self.interrupted):
-            self._news, self._wants_any_token = anyio.Event(), any_token
-            with anyio.move_on_after(seconds):
-                await self._news.wait()
+            self._wants_any_token = any_token
+            await self._news.wait(seconds)
 
 
 def has_ended(conflict: Conflict) -> bool:

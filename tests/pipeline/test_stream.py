@@ -3,13 +3,19 @@
 import secrets
 from contextlib import asynccontextmanager
 
+import anyio
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from nats.aio.client import Client
 
 from headrace.pipeline.broker.access import Access
+from headrace.pipeline.broker.bell import Bell
+from headrace.pipeline.broker.follower import Follower
 from headrace.pipeline.broker.lanes import TenantLanes
 from headrace.pipeline.broker.layout import Storage, Streams
-from headrace.pipeline.broker.link import connect
-from headrace.pipeline.broker.stream import Conflict, Follower, Stream
+from headrace.pipeline.broker.link import _Client, connect
+from headrace.pipeline.broker.stream import Conflict, Stream
 from headrace.schemas.subjects import Subjects
 
 
@@ -46,17 +52,49 @@ async def test_a_follower_reads_back_what_it_did_not_hear(broker_url, missed):
     async with a_log(broker_url) as (log, subject):
         follower, got = Follower(log, subject), []
 
-        async def hear_some(message):
+        def hear_some(message):
             if int(message.data) not in missed:
-                await follower.hear(message)
+                follower.hear(message)
 
-        async with log.link.subscribe(subject.replace(".log.", "."), hear_some):
+        async with log.link.listen(subject.replace(".log.", "."), hear_some):
             assert await follower.more() == []
             for number in range(6):
                 await log.add(subject, b"%d" % number)
             while len(got) < 6:
                 got += await follower.more()
         assert [int(stored.data) for stored in got] == list(range(6))
+
+
+async def test_a_follower_searches_the_stream_for_holes_alone(broker_url, monkeypatch):
+    monkeypatch.setattr(Follower, "_QUIET_S", 0.01)
+    async with a_log(broker_url) as (log, subject):
+        follower, searches, search = Follower(log, subject), [], Stream.next
+        monkeypatch.setattr(Stream, "next", lambda *args: searches.append(args[2]) or search(*args))
+        await log.add(subject, b"missed")
+        async with log.link.listen(subject.replace(".log.", "."), follower.hear):
+            for _ in range(20):
+                await log.add(subject, b"heard")
+            assert [stored.seq for stored in await follower.more()] == list(range(1, 22))
+            assert await follower.more() == []
+        assert follower.last.seq == 21
+        assert searches == [0, 1]
+
+
+@given(st.lists(st.tuples(st.from_regex(r" ?[!-9;-~]+ ?", fullmatch=True), st.binary(max_size=12))))
+def test_headers_are_read_as_the_library_reads_them(headers):
+    raw = b"".join(name.encode() + b":" + value.replace(b"\r\n", b"") + b"\r\n" for name, value in headers)
+    assert _Client._parse_header_lines(raw) == Client._parse_header_lines(raw)
+
+
+async def test_a_bell_keeps_each_waits_own_limit():
+    bell = Bell()
+    for earlier_s, limit_s in [(3600, 0.02), (0.01, 0.05)]:
+        rung = bell.wait(earlier_s)
+        bell.ring()
+        assert rung.done()
+        started = anyio.current_time()
+        await bell.wait(limit_s)
+        assert anyio.current_time() - started > limit_s - 0.002
 
 
 async def test_a_message_that_is_too_large_with_its_headers_does_not_close_the_link(broker_url):
