@@ -50,7 +50,7 @@ class RunAhead:
     def launch(self, generations: Sequence[Generation], sampled: Tensor) -> None:
         """`sampled` has the next token of each generation. Does nothing where the scheduler has more to do."""
         scheduler, page_size = self._scheduler, self._model.page_size
-        could_admit = scheduler.waiting and len(scheduler.running) < self._max_num_seqs
+        could_admit = scheduler.has_candidate and len(scheduler.running) < self._max_num_seqs
         if could_admit or len(generations) < len(scheduler.running) or not _few_guesses(generations):
             return
         full = [each for each in generations if len(each.tokens) == len(each.pages) * page_size]

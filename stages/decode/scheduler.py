@@ -58,6 +58,11 @@ class Scheduler(Generic[S]):
         # Looking a prompt up costs its length, so one that did not fit is tried again only after a change.
         self._refused: S | None = None
 
+    @property
+    def has_candidate(self) -> bool:
+        """Whether a sequence waits that is not known to lack room."""
+        return bool(self.waiting) and next(iter(self.waiting)) is not self._refused
+
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
 

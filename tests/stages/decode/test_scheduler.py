@@ -174,6 +174,19 @@ def test_the_newest_is_preempted_and_guesses_preempt_nobody():
     assert list(bench.scheduler.waiting) == [newer]
 
 
+def test_a_sequence_that_lacked_room_is_no_candidate_until_room_is_made():
+    bench = Bench(page_count=4)
+    first = bench.add(range(6))
+    bench.add(range(10, 20))
+    assert bench.scheduler.has_candidate
+    bench.step()
+    bench.step()
+    assert bench.scheduler.waiting
+    assert not bench.scheduler.has_candidate
+    bench.scheduler.remove(first)
+    assert bench.scheduler.has_candidate
+
+
 def test_scheduling_needs_no_torch():
     code = "import sys, headrace.stages.decode.scheduler; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd="/", check=False).returncode == 0
