@@ -47,7 +47,7 @@ def _is_dense(layer: nn.Module, attention: Attention, width: int) -> bool:
 
 
 def _is_rms_norm(module: Any, size: int) -> bool:
-    return hasattr(module, "variance_epsilon") and module.weight.shape == (size,)
+    return hasattr(module, "variance_epsilon") and hasattr(module, "weight") and module.weight.shape == (size,)
 
 
 class FusedStep:

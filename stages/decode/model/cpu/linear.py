@@ -15,6 +15,7 @@ class PackedLinear(nn.Module):
     def __init__(self, kernels: CDLL, weight: Tensor, bias: Tensor | None, arena: Arena) -> None:
         super().__init__()
         self._kernels = kernels
+        self.weight = torch.empty(0)  # Some models read its type to cast their inputs.
         self._panel_width: int = kernels.panel_width()
         self.out_features, self.in_features = weight.shape
         self.depth = round_up(self.in_features, INPUT_GROUP)

@@ -25,6 +25,7 @@ class Float16Linear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
+        self.weight = torch.empty(0)  # Some models read its type to cast their inputs.
         bias = None if linear.bias is None else linear.bias.float()
         self._packed = torch.ops.quantized.linear_prepack_fp16(linear.weight.float(), bias)
 

@@ -37,6 +37,8 @@ CHECKPOINTS = {
     "gpt-oss": ("gpt_oss", {}),
     "granite": ("granite", {"logits_scaling": 4.0, "residual_multiplier": 0.5}),
     "phi3": ("phi3", {}),
+    "weightless-norms": ("nanochat", {}),
+    "router-reads-its-weight": ("hunyuan_v1_moe", {"num_experts": 4, "moe_topk": 2, "head_dim": 16}),
 }
 
 
