@@ -1,5 +1,6 @@
 """Sends a workload over HTTP or NATS, a fixed number of requests at a time, and scores what comes back."""
 
+import gc
 import json
 import operator
 import statistics
@@ -124,6 +125,7 @@ def measure(connection, workload):
         async with connection as ask:
             return await run(ask, workload)
 
+    gc.set_threshold(50_000)  # The driver shares its cores with the server.
     return anyio.run(connect_and_run)
 
 

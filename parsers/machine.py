@@ -65,6 +65,20 @@ class ReasoningMachine:
             return True
         return False
 
+    def skip_in_answer(self, token: int) -> bool:
+        """As `skip`, in an answer that no grammar holds. The token is not `released`."""
+        plain = self.rules.phase is Phase.ANSWER and not (self.held or self._trim)
+        if plain and token not in self.table.eventful_in_answer and self.generated + 1 < self._max_tokens:
+            self.generated += 1
+            return True
+        return False
+
+    def text_of_skipped(self, tokens: list[int]) -> Text:
+        """Ask before the next `feed`."""
+        alphabet = self.table.alphabet
+        symbols = alphabet.visible("".join(map(alphabet.of_token, tokens)))
+        return Text("answer" if self.rules.phase is Phase.ANSWER else "reasoning", symbols)
+
     def feed(self, token: int) -> list[Part]:
         parts: list[Part] = []
         self.generated += 1

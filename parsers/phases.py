@@ -84,6 +84,7 @@ class PhaseTable:
         }
         self.eventful = alphabet.tokens_with({END, *self.rules[Phase.REASONING].scanner.initials})
         """The tokens that can start a marker inside reasoning. Any other is only counted."""
+        self.eventful_in_answer = alphabet.tokens_with({END, *self.rules[Phase.ANSWER].scanner.initials})
         markers = {marker for edges in self._edges.values() for marker in edges}
         self.near_markers = alphabet.tokens_near(markers, BLANKS) if gated else []
         """All that a marker's mask has to look at. Found at start-up, so that no step waits for it."""

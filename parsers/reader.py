@@ -25,6 +25,7 @@ class TurnReader:
         names = [tool.name for tool in turn.tools]
         self._openers = Scanner(map(as_symbols, dialect.tools.openers(names) if dialect.tools and names else ()))
         self._stops = Scanner(map(as_symbols, job.sampling.stop))
+        self._text_decides_nothing = not (self.gated or job.sampling.stop)
         self._stop_tokens = frozenset(job.sampling.stop_token_ids)
         self._held_opener = self._held_stop = ""
         self._may_call = bool(names)
@@ -37,8 +38,10 @@ class TurnReader:
         return twin
 
     def skip(self, token: int) -> bool:
-        """Take a token if it is a plain piece of reasoning that changes nothing else. Otherwise `feed` it."""
-        return token not in self._stop_tokens and self.finish is None and self.machine.skip(token)
+        """Take a token if it is plain text that decides nothing. Otherwise `feed` it."""
+        if token in self._stop_tokens or self.finish:
+            return False
+        return self.machine.skip(token) or (self._text_decides_nothing and self.machine.skip_in_answer(token))
 
     def feed(self, token: int) -> list[Part]:
         if self.finish:

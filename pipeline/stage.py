@@ -35,6 +35,8 @@ _WORKERS = {
 }
 _HAND_OVER_S = 3.0
 _RECORD_CHECK_INTERVAL_S = 10.0
+# Above what a thousand streams have in flight. At Python's 700, those objects are walked again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 async def run_stage(stage: str, startup: Startup, make_worker: Callable[[Context], Worker] | None = None) -> None:
@@ -83,6 +85,7 @@ async def serve_stage(
         with suppress(Unavailable):
             await streams.link.flush()
         gc.freeze()  # What start-up made is here to stay, and walking it would stall every collection.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         ready.set()
         on_ready(detail)
         while not streams.link.closed.is_set():

@@ -10,6 +10,7 @@ _HOST_S_PER_GUESS = 50e-6  # Finding, planning and judging one: the least that a
 _LOWEST_BREAK_EVEN = 0.1
 _FIRST_BREAK_EVEN = 0.9
 _MARGIN = 1.5  # Guesses that only just paid by the fit were measured to slow a full batch down.
+_MOST_ROWS = 256  # A larger batch waits for the host, where even looking for guesses costs more than they save.
 _ACCEPTANCE_MEMORY = 0.98  # For each guess of the same kind.
 _PRIOR_WEIGHT = 3.0
 
@@ -24,7 +25,7 @@ class StepCost:
     def record(self, *, rows: int, tokens: int, draws: int, seconds: float) -> None:
         fit = self._fits[(rows - 1).bit_length()]
         fit.add(rows, tokens, draws, seconds)
-        self.break_even = fit.break_even
+        self.break_even = fit.break_even if rows <= _MOST_ROWS else 1.0
 
 
 class _Fit:

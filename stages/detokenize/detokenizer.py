@@ -69,7 +69,12 @@ class Detokenizer:
     def feed(self, tokens: Iterable[int], logprobs: Sequence[TokenLogprobs] | None = None) -> list[Event]:
         events: list[Event] = []
         pieces: list[_Piece] = []
+        skipped: list[int] = []
         for index, token in enumerate(tokens):
+            if not logprobs and self._reader.skip(token):
+                skipped.append(token)
+                continue
+            self._route_skipped(skipped, pieces)
             if self._reader.finish:
                 break
             parts = self._reader.feed(token)
@@ -81,6 +86,7 @@ class Detokenizer:
             if len(self._unsent) >= _LOGPROBS_PER_EVENT:
                 events += self._events(pieces)
                 pieces = []
+        self._route_skipped(skipped, pieces)
         return events + self._events(pieces)
 
     def flush(self) -> list[Event]:
@@ -105,6 +111,11 @@ class Detokenizer:
 
     def finish_reason(self, decode_reason: Literal["stop", "length", "cancelled"]) -> str:
         return "tool_calls" if decode_reason == "stop" and self._parser and self._parser.whole else decode_reason
+
+    def _route_skipped(self, skipped: list[int], pieces: list[_Piece]) -> None:
+        if skipped:
+            self._route([self._reader.machine.text_of_skipped(skipped)], pieces)
+            skipped.clear()
 
     def _route(self, parts: list[Part], pieces: list[_Piece]) -> None:
         for part in parts:

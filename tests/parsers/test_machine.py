@@ -8,7 +8,7 @@ import pytest
 
 from headrace.parsers import ReasoningFormat
 from headrace.parsers.dialect import Dialect
-from headrace.parsers.machine import Text, Transition
+from headrace.parsers.machine import Transition
 from headrace.parsers.reader import TurnReader
 from headrace.parsers.scanner import Scanner
 from headrace.parsers.vocabulary import Vocabulary
@@ -29,7 +29,7 @@ def run(dialect, job, tokens):
     reader, texts, ends = TurnReader(job, dialect), {"reasoning": "", "answer": ""}, []
     for position, token in enumerate([*tokens, None]):
         if token is not None and reader.skip(token):
-            parts = [Text("reasoning", dialect.alphabet.visible(dialect.alphabet.of_token(token)))]
+            parts = [reader.machine.text_of_skipped([token])]
         else:
             parts = reader.flush() if token is None else reader.feed(token)
         for part in parts:

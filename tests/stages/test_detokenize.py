@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from headrace.parsers.reader import TurnReader
 from headrace.schemas.tokens import TokenLogprobs
 from headrace.stages.detokenize import Detokenizer
 from support.families import FAMILIES, Deployment, deploy
@@ -65,6 +66,19 @@ def test_the_start_of_a_stop_string_is_held_back(model):
     cut = start(model, prompt="Q", stop="END OF LIST", max_tokens=3)
     assert cut.feed([16317, 6016, 450]) == []
     assert [event.text for event in cut.flush()] == ["END OF L"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_runs_of_plain_tokens_read_as_they_do_one_by_one(family, monkeypatch):
+    model, rng, turns = deploy(family), random.Random(family), []
+    chunks = [*model.dialect.reasoning.markers, "\n", " ", "é🧭", "some words", "<"]
+    for _ in range(40):
+        text = "".join(chunk[: rng.choice([99, 99, 3])] for chunk in rng.choices(chunks, k=12))
+        tokens = model.encode(text)
+        turns.append((model.admit(max_tokens=rng.randint(1, 2 * len(tokens))), tokens))
+    quick = [read(model, job, tokens, cuts=[len(tokens) // 2]) for job, tokens in turns]
+    monkeypatch.setattr(TurnReader, "skip", lambda *_: False)
+    assert quick == [read(model, job, tokens) for job, tokens in turns]
 
 
 def test_a_delta_may_be_empty_huge_or_an_iterator(model):

@@ -70,6 +70,11 @@ def test_guesses_are_cheap_for_a_lone_stream_and_dear_in_a_full_batch():
     assert fitted(16, lambda tokens: 0.015 + 1e-6 * tokens) <= 0.1
 
 
+def test_a_huge_batch_does_not_look_for_guesses():
+    assert fitted(256, lambda tokens: 1.0) < 1
+    assert fitted(257, lambda tokens: 1.0) == 1
+
+
 def test_a_request_starts_from_the_common_record_and_then_follows_its_own():
     common = Acceptance()
     for _ in range(50):
