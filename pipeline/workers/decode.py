@@ -233,4 +233,4 @@ class DecodeWorker(ItemWorker):
 
     def _write_interval_s(self) -> float:
         """Longer as the streams grow many, which keeps the number of writes a second within what Python can do."""
-        return min(max(0.025, len(self._writers) * 0.002), 0.2)
+        return 0.05 if len(self._writers) < 8 else 0.1 if len(self._writers) < 128 else 0.2

@@ -60,7 +60,9 @@ class TokenWriter:
 
     async def wait(self, patience_s: float) -> bool:
         """Until there is something to write and it is time to, or a reason to stop. False after a quiet spell."""
-        await self._sleep(self._written_at + self._interval_s() - time.monotonic(), any_token=False)
+        # All writers keep one beat, so that every process after us wakes once for all of them.
+        interval_s = self._interval_s()
+        await self._sleep((self._written_at // interval_s + 1) * interval_s - time.monotonic(), any_token=False)
         if not self._ids:
             await self._sleep(patience_s, any_token=True)
         return bool(self._ids) or self.finished or self.interrupted
