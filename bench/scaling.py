@@ -28,7 +28,7 @@ from support.tiny import build_checkpoint
 from support.wire import wire_to
 
 TARGET = 0.9
-FULL_WORKER_EVENTS_S = 500  # The most that a worker of up to 100 streams writes.
+FULL_WORKER_EVENTS_S = 640  # The default 64 streams, ten times a second each.
 
 
 @dataclass
