@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, field_validator
 import headrace
 from headrace import Client, Content, Done, SyncClient
 from headrace.pipeline.broker import replay
+from headrace.pipeline.broker.bell import Mailbox
 from headrace.pipeline.broker.layout import Streams
 from headrace.pipeline.client import calls
 from headrace.pipeline.client.operator import Operator
@@ -124,15 +125,18 @@ async def test_a_wrong_claim_of_freshness_costs_only_a_quiet_spell(client, monke
 
 
 async def test_a_gap_in_the_live_events_is_filled_from_the_record(client, cluster, monkeypatch, never_quiet):
-    put = replay._Mailbox.put
+    put, lost = Mailbox.put, []
 
-    async def lose_some(self, message):
-        if not (message.subject.startswith("llm.out.") and json.loads(message.data)["seq"] in (0, 2)):
-            await put(self, message)
+    def lose_some(self, message):
+        if message.subject.startswith("llm.out.") and (seq := json.loads(message.data)["seq"]) in (0, 2):
+            lost.append(seq)
+        else:
+            put(self, message)
 
-    monkeypatch.setattr(replay._Mailbox, "put", lose_some)
+    monkeypatch.setattr(Mailbox, "put", lose_some)
     handle = await client.submit(letters(60))
     events = await all_of(handle.events())
+    assert lost == [0, 2]
     assert [event.seq for event in events] == list(range(len(events)))
     assert text_of(events) == (await handle.result()).message.content
 
