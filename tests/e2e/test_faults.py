@@ -2,9 +2,11 @@
 
 import json
 import signal
+from urllib.parse import urlsplit
 
 import anyio
 import pytest
+from anyio.streams.buffered import BufferedByteReceiveStream
 
 from headrace.pipeline.broker.access import Access
 from headrace.pipeline.broker.lanes import StageLanes
@@ -15,6 +17,7 @@ from headrace.schemas.subjects import Subjects
 from support import faults
 from support.broker import Broker, broker_cluster, wait_until
 from support.cluster import Cluster
+from support.http import COMPLETIONS, plain, read_events, texts_of
 from support.proxy import relay_to
 from support.wire import eventually, wire_to
 
@@ -40,13 +43,13 @@ def deploy(tiny_model, tmp_path):
 def finish(tmp_path):
     """Lets the model run at full speed, and gives the texts of some stories."""
 
-    async def texts_of(wire, ids):
+    async def stories(wire, ids):
         (tmp_path / "hurry").touch()
         answers = [await wire.answer(id) for id in ids]
         assert {answer.ending.get("usage", {}).get("completion_tokens") for answer in answers} == {LENGTH}
         return [answer.text() for answer in answers]
 
-    return texts_of
+    return stories
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +103,36 @@ async def test_a_killed_stage_is_taken_over(cluster, wire, finish, unbroken, vic
     cluster.start(victim)
     assert await finish(wire, ids) == unbroken
     await drained(wire)
+
+
+async def test_both_choices_of_a_streamed_completion_outlive_their_worker(cluster, wire, tmp_path):
+    stages = cluster.start_all("admission", "decode", "detokenize", "gateway")
+    body = story(n=2, temperature=100, seed=5, ignore_eos=True, stream=True, stream_options={"include_usage": True})
+    heard, begun = "", set()
+    async with plain(stages["gateway"]) as http:
+        async with http.stream("POST", COMPLETIONS, json=body) as response:
+            async for line in response.aiter_lines():
+                heard += f"{line}\n"
+                if line.startswith("data: {") and len(begun) < 2:
+                    begun |= {choice["index"] for choice in json.loads(line[6:])["choices"] if choice["text"]}
+                if len(begun) == 2 and stages["decode"].alive:
+                    stages["decode"].kill()
+                    (tmp_path / "hurry").touch()
+                    cluster.start("decode")
+        broken, whole = read_events(heard), read_events((await http.post(COMPLETIONS, json=body)).text)
+    assert texts_of(broken) == texts_of(whole)
+    assert broken[-2].data["usage"]["completion_tokens"] == 2 * LENGTH
+
+
+async def test_a_subscriber_that_reads_nothing_holds_nobody_up(cluster, wire, finish, unbroken):
+    cluster.start_all("admission", "decode", "detokenize")
+    broker = urlsplit(cluster.url)
+    async with await anyio.connect_tcp(broker.hostname, broker.port) as stuck:
+        await stuck.send(f'CONNECT {{"verbose": false}}\r\nSUB {cluster.prefix}.> 1\r\nPING\r\n'.encode())
+        await BufferedByteReceiveStream(stuck).receive_until(b"PONG", 2**16)
+        for _ in range(32):  # More than the sockets between them hold.
+            await wire.client.publish(f"{cluster.prefix}.filler", bytes(2**19))
+        assert await finish(wire, await stories_under_way(wire)) == unbroken
 
 
 @pytest.mark.parametrize("victim", ["decode", "detokenize"])
