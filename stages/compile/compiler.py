@@ -132,6 +132,9 @@ class Compiler:
             case Lost.MEMORY:
                 megabytes = self._limits.memory_bytes >> 20
                 return _Refused("grammar_too_complex", f"compiling it takes over {megabytes} MiB of memory")
+            case Lost.STACK:
+                reason = "the grammar engine crashes on it. Shorten long chains of rules or of optional properties"
+                return _Refused("grammar_too_complex", reason)
             case Lost.BUSY:
                 return _Refused("overloaded", "it is slow to compile, and the compiler is busy. Try later")
             case Lost.CRASHED:

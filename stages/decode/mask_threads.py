@@ -13,6 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from ..compile.children.nursery import STACK_BYTES
+
 T = TypeVar("T")
 
 
@@ -108,11 +110,18 @@ class MaskThreads(Generic[T]):
         overdue = self._running_longer(lane, self._patience_s)
         if lane.queue:
             if lane.threads < min(self._limit, overdue + self._width):
-                # A daemon, because a stuck thread must not keep the process from ending.
-                threading.Thread(target=self._serve, args=(lane,), name="mask", daemon=True).start()
+                self._start_thread(lane)
                 lane.threads += 1
             lane.has_work.notify()
         return overdue
+
+    def _start_thread(self, lane: _Lane[T]) -> None:
+        usual = threading.stack_size(2 * STACK_BYTES)  # An overflow would end the process.
+        try:
+            # A daemon, because a stuck thread must not keep the process from ending.
+            threading.Thread(target=self._serve, args=(lane,), name="mask", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
 
     def _serve(self, lane: _Lane[T]) -> None:
         while task := self._take(lane):

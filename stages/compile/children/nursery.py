@@ -29,6 +29,8 @@ OUT_OF_MEMORY = 3
 TOO_LARGE = signal.SIGUSR1
 KERNEL_LIMITS_MEMORY = sys.platform == "linux"
 """macOS accepts the limit and ignores it, so there the nursery weighs its children."""
+STACK_BYTES = 32 * 2**20
+"""The grammar libraries recurse along chains of rules. Decode gives them more, so what passed here is safe there."""
 _RECURSION_LIMIT = 4000
 _ROUND_INTERVAL_S = 0.05
 
@@ -46,6 +48,8 @@ def serve(prepare: Callable[[Any], Handler]) -> NoReturn:
     control, memory_bytes = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
     sys.setrecursionlimit(_RECURSION_LIMIT)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError, OSError):  # The system allows only a smaller one.
+        resource.setrlimit(resource.RLIMIT_STACK, (STACK_BYTES, STACK_BYTES))
     # The parent decides when its work ends: it may be draining.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

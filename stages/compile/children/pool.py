@@ -32,16 +32,22 @@ _CHUNK_BYTES = 2**18
 
 
 class Lost(enum.Enum):
-    """Why a job has no answer. The first two are the job's own doing, and would happen again."""
+    """Why a job has no answer. The first three are the job's own doing, and would happen again."""
 
     CPU = enum.auto()
     MEMORY = enum.auto()
+    STACK = enum.auto()
     BUSY = enum.auto()
     CRASHED = enum.auto()
 
 
-# Rust aborts where an allocation fails.
-_CAUSES = {-signal.SIGPROF: Lost.CPU} | dict.fromkeys((-signal.SIGABRT, -TOO_LARGE, OUT_OF_MEMORY), Lost.MEMORY)
+_CAUSES = {
+    -signal.SIGPROF: Lost.CPU,
+    -signal.SIGSEGV: Lost.STACK,
+    -signal.SIGABRT: Lost.MEMORY,  # Rust aborts where an allocation fails.
+    -TOO_LARGE: Lost.MEMORY,
+    OUT_OF_MEMORY: Lost.MEMORY,
+}
 
 
 class Pool:

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import anyio
 import psutil
@@ -18,8 +18,9 @@ from headrace.stages.compile.children.lane import Lane
 from headrace.stages.compile.children.pool import Lost, Pool
 from headrace.stages.compile.compiler import CompileLimits, Compiler
 from headrace.stages.compile.verifier import Verifier
+from headrace.stages.decode.mask_threads import MaskThreads
 from support import ROOT
-from support.grammars import BYTES, constraint_of
+from support.grammars import BYTES, admits, constraint_of
 
 SMALL = constraint_of({"type": "boolean"})
 
@@ -92,6 +93,19 @@ async def test_the_limit_on_memory_holds_where_the_kernel_ignores_it():
         assert await pool.run({"mebibytes": 1, "hold_s": 0.2}, tenant="", size=0) == 2**20
     finally:
         await pool.stop()
+
+
+async def test_a_long_chain_of_rules_is_served_as_far_as_decode_has_the_stack_for_it():
+    def optional(count):
+        return constraint_of({"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(count)}})
+
+    async with Compiler(BYTES, CompileLimits(cpu_s=60)) as compiler:
+        refused, grammar = await compiler.compile(optional(4000)), await compiler.compile(optional(1500))
+    assert (refused.code, refused.retryable) == ("grammar_too_complex", False)
+    with closing(MaskThreads(limit=1, patience_s=60, stuck_s=60)) as threads:
+        task = threads.submit(lambda: admits(grammar, '{"p3": null, "p1499": null}'), slow=True)
+        threads.wait_for_any([task], 60)
+    assert task.outcome is True
 
 
 @pytest.mark.parametrize("victim", ["child", "nursery"])
