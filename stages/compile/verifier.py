@@ -9,6 +9,7 @@ from ...schemas.turn import Turn
 from .children.pool import Lost, Pool
 from .refusal import quoted
 
+_CRASHES = (Lost.CRASHED, Lost.STACK)
 _MEMORY_BYTES = 2**30
 
 
@@ -43,7 +44,7 @@ class Verifier:
         job = [[check.schema, check.text] for check in checks]
         size = sum(len(check.schema) + len(check.text) for check in checks)
         answer = await self._pool.run(job, tenant=tenant, size=size)
-        if answer is Lost.CRASHED:  # A whole answer is at stake, and a second try is cheap.
+        if answer in _CRASHES:  # A whole answer is at stake, and a second try is cheap.
             answer = await self._pool.run(job, tenant=tenant, size=size)
         if answer is None:
             return None
@@ -54,7 +55,7 @@ class Verifier:
 
     def _unchecked(self, cause: Lost, param: str) -> Failure:
         start = f"The answer could not be checked against `{param}`"
-        if cause is Lost.CRASHED:
+        if cause in _CRASHES:
             return failure("internal", "detokenize", f"{start}: the validator stopped unexpectedly.")
         if cause is Lost.BUSY:
             return failure("overloaded", "detokenize", f"{start}: the validator is busy. Try later.")

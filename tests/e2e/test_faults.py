@@ -2,7 +2,6 @@
 
 import json
 import signal
-from urllib.parse import urlsplit
 
 import anyio
 import pytest
@@ -124,15 +123,19 @@ async def test_both_choices_of_a_streamed_completion_outlive_their_worker(cluste
     assert broken[-2].data["usage"]["completion_tokens"] == 2 * LENGTH
 
 
-async def test_a_subscriber_that_reads_nothing_holds_nobody_up(cluster, wire, finish, unbroken):
-    cluster.start_all("admission", "decode", "detokenize")
-    broker = urlsplit(cluster.url)
-    async with await anyio.connect_tcp(broker.hostname, broker.port) as stuck:
-        await stuck.send(f'CONNECT {{"verbose": false}}\r\nSUB {cluster.prefix}.> 1\r\nPING\r\n'.encode())
-        await BufferedByteReceiveStream(stuck).receive_until(b"PONG", 2**16)
-        for _ in range(32):  # More than the sockets between them hold.
-            await wire.client.publish(f"{cluster.prefix}.filler", bytes(2**19))
-        assert await finish(wire, await stories_under_way(wire)) == unbroken
+async def test_a_subscriber_that_reads_nothing_holds_nobody_up(tmp_path, deploy, finish, unbroken):
+    # This broker never drops a slow client, so a stage that waited for it would wait for good.
+    with Broker(tmp_path, {"write_deadline": "1h"}) as broker, deploy(broker.url) as cluster:
+        cluster.start_all("admission", "decode", "detokenize")
+        async with wire_to(cluster) as wire, await anyio.connect_tcp("127.0.0.1", broker.port) as stuck:
+            await stuck.send(f'CONNECT {{"verbose": false}}\r\nSUB {cluster.prefix}.> 1\r\nPING\r\n'.encode())
+            unread = BufferedByteReceiveStream(stuck)
+            await unread.receive_until(b"PONG", 2**16)
+            for _ in range(32):  # More than the sockets between them hold.
+                await wire.client.publish(f"{cluster.prefix}.filler", bytes(2**19))
+            ids = await stories_under_way(wire)
+            assert await finish(wire, ids) == unbroken
+            await unread.receive_until(f"{cluster.prefix}.results.default.{ids[0]}".encode(), 2**25)
 
 
 @pytest.mark.parametrize("victim", ["decode", "detokenize"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from headrace.schemas.grammar import Grammar
 from headrace.schemas.results import FunctionCall, Message, ToolCall
 from headrace.schemas.turn import Tool, Turn
 from headrace.stages.compile.children.lane import Lane
+from headrace.stages.compile.children.nursery import STACK_BYTES
 from headrace.stages.compile.children.pool import Lost, Pool
 from headrace.stages.compile.compiler import CompileLimits, Compiler
 from headrace.stages.compile.verifier import Verifier
@@ -95,6 +97,10 @@ async def test_the_limit_on_memory_holds_where_the_kernel_ignores_it():
         await pool.stop()
 
 
+@pytest.mark.skipif(
+    sys.platform != "linux" or 0 <= resource.getrlimit(resource.RLIMIT_STACK)[1] < STACK_BYTES,
+    reason="the system does not grant a compile child its whole stack",
+)
 async def test_a_long_chain_of_rules_is_served_as_far_as_decode_has_the_stack_for_it():
     def optional(count):
         return constraint_of({"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(count)}})
@@ -102,6 +108,7 @@ async def test_a_long_chain_of_rules_is_served_as_far_as_decode_has_the_stack_fo
     async with Compiler(BYTES, CompileLimits(cpu_s=60)) as compiler:
         refused, grammar = await compiler.compile(optional(4000)), await compiler.compile(optional(1500))
     assert (refused.code, refused.retryable) == ("grammar_too_complex", False)
+    assert isinstance(grammar, Grammar)
     with closing(MaskThreads(limit=1, patience_s=60, stuck_s=60)) as threads:
         task = threads.submit(lambda: admits(grammar, '{"p3": null, "p1499": null}'), slow=True)
         threads.wait_for_any([task], 60)
