@@ -33,6 +33,11 @@ def kills_workers(stage: Stage) -> Failure:
     return failure("internal", stage, "Workers died repeatedly while running this request alone, so it was ended.")
 
 
+def own_record(ticket: Ticket, stored: Stored | None) -> LogRecord | None:
+    """None also for a record of another run under the same id."""
+    return record if stored and (record := parse_record(stored.data)).run == ticket.run else None
+
+
 class Ledger:
     def __init__(self, streams: Streams, *, model: str, events_retention_s: float, log_retention_s: float) -> None:
         self._streams, self._model = streams, model
@@ -57,8 +62,7 @@ class Ledger:
 
     async def tail(self, ticket: Ticket) -> LogRecord | None:
         """This run's last record, unless its log is gone."""
-        stored = await self._streams.tokens.last(self.subject(ticket))
-        return record if stored and (record := parse_record(stored.data)).run == ticket.run else None
+        return own_record(ticket, await self._streams.tokens.last(self.subject(ticket)))
 
     async def is_open(self, ticket: Ticket) -> bool:
         return not isinstance(await self.tail(ticket), End | None)

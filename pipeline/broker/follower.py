@@ -3,7 +3,7 @@
 from contextlib import aclosing
 
 from .bell import Mailbox
-from .stream import Stored, Stream
+from .stream import Stored, Stream, place_of
 
 
 class Follower:
@@ -41,9 +41,8 @@ class Follower:
     async def _take_heard(self, batch: list[Stored]) -> None:
         heard = self._mailbox.messages
         for message in [heard.popleft() for _ in range(len(heard))]:
-            headers = message.headers or {}
-            seq = int(headers.get("Nats-Sequence", 0))
-            if seq > self._cursor and int(headers.get("Nats-Last-Sequence", -1)) == self._cursor:
+            seq, previous = place_of(message)
+            if seq > self._cursor and previous == self._cursor:
                 self._cursor = seq
                 batch.append(Stored(seq, self._subject, message.data))
             else:

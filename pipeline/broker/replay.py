@@ -17,7 +17,7 @@ import anyio
 from ...schemas.subjects import StreamKind
 from .bell import Mailbox
 from .link import ApiError, Link, Msg, Unavailable, status_of
-from .stream import Stored
+from .stream import Stored, place_of
 
 _NANOSECONDS = 10**9
 _FIRST_PAGE = 32
@@ -185,9 +185,9 @@ class Feed:
                 quiet_since = anyio.current_time()
             elif heard:
                 message = heard.popleft()
-                headers, cursor = message.headers or {}, replay.after or 0
-                if (seq := int(headers.get("Nats-Sequence", 0))) > cursor:
-                    self._behind = int(headers.get("Nats-Last-Sequence", -1)) != cursor
+                (seq, previous), cursor = place_of(message), replay.after or 0
+                if seq > cursor:
+                    self._behind = previous != cursor
                     if not self._behind:
                         replay.after, quiet_since = seq, anyio.current_time()
                         yield message.data

@@ -50,6 +50,12 @@ class Conflict(Exception):
         self.tail = tail
 
 
+def place_of(republished: Msg) -> tuple[int, int]:
+    """Its sequence in the stream, and that of the message before it on its subject."""
+    headers = republished.headers or {}
+    return int(headers.get("Nats-Sequence", 0)), int(headers.get("Nats-Last-Sequence", -1))
+
+
 class Stream:
     def __init__(self, link: Link, kind: StreamKind) -> None:
         self.link, self.kind = link, kind

@@ -14,6 +14,7 @@ from ..broker.follower import Follower
 from ..broker.lanes import StageLanes
 from ..broker.queue import Delivery, Outcome, Queue
 from ..broker.stream import Stored
+from ..ledger import own_record
 from ..outlet import Outlet
 from ..trials import Trials
 from .base import Context, ItemWorker
@@ -112,7 +113,7 @@ class DetokenizeWorker(ItemWorker):
             batch = await follower.more()
             events = await narration.read(batch)
         while True:
-            if narration.opening is None or not (batch or _is_of_run(follower.last, ticket.run)):
+            if narration.opening is None or not (batch or own_record(ticket, follower.last)):
                 await self.ledger.end_if_expired(ticket)
                 return
             await outlet.emit(events)
@@ -128,7 +129,3 @@ class DetokenizeWorker(ItemWorker):
             why = await self._verifier.verify(narration.job.turn, message, tenant=ticket.tenant)
         assert narration.opening is not None
         await outlet.end(self.ledger.result(ticket, narration.opening.metadata, reason, why, narration.usage, message))
-
-
-def _is_of_run(stored: Stored | None, run: str) -> bool:
-    return stored is not None and parse_record(stored.data).run == run

@@ -119,14 +119,12 @@ class Scheduler(Generic[S]):
             self._seats = min(self._most_seats, self._seats * 5 // 4 + 1)
 
     def _admit(self) -> None:
-        if not self.waiting or len(self.running) >= self._seats:
+        if not self.has_candidate or len(self.running) >= self._seats:
             return
         # Pages are taken as they are filled, so count those that running prompts will need, and one each to grow.
         promised = sum(self._pages_short(sequence, len(sequence.tokens)) + 1 for sequence in self.running)
-        while self.waiting and len(self.running) < self._seats:
+        while self.has_candidate and len(self.running) < self._seats:
             sequence = next(iter(self.waiting))
-            if sequence is self._refused:
-                return
             self._share(sequence)
             promised += self._pages_short(sequence, len(sequence.tokens))
             if promised > self.pool.free:
