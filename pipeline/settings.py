@@ -54,10 +54,13 @@ class BrokerSettings(BaseModel):
 
 
 class Settings(BrokerSettings):
-    model: str = _flag(DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
+    model: str = _flag(DEFAULT_MODEL, "A name on the Hugging Face hub, a folder, FILE.gguf, or REPO:Q4_K_M.")
+    tokenizer: str | None = _flag(None, "A hub name or a folder to take the tokenizer from. Default: --model.")
     served_model_name: str | None = _flag(None, "What requests and results call the model. Default: --model.")
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = _flag("auto", "auto, cpu, cuda or cuda:N.")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _flag("auto", "The type of the weights.")
+    quantization: Literal["int8", "int4"] | None = _flag(None, "Quantize a 16-bit checkpoint on loading.")
+    compute_dtype: Literal["auto", "float32"] = _flag("auto", "auto: the fastest arithmetic. float32: the most exact.")
     chat_template: Path | None = _flag(None, "A Jinja file to use in place of the model's template.")
     max_model_len: Annotated[int, Field(ge=2)] | None = _flag(None, "Prompt plus answer. Default: the model's limit.")
     max_num_seqs: Positive = _flag(64, "How many requests one decode worker runs at once.")

@@ -42,6 +42,8 @@ def load_real_model(startup: Startup) -> Model:
     options = ModelOptions(
         device=settings.device,
         dtype=settings.dtype,
+        quantization=settings.quantization,
+        compute_dtype=settings.compute_dtype,
         max_model_len=startup.max_model_len,
         kv_cache_bytes=settings.kv_cache_size,
         memory_share=settings.gpu_memory_utilization,

@@ -10,6 +10,10 @@ class ModelOptions:
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     dtype: str = "auto"
     """`auto`, `float32`, `float16` or `bfloat16`."""
+    quantization: str | None = None
+    """`int8` or `int4`: what a 16-bit checkpoint is quantized to on loading."""
+    compute_dtype: str = "auto"
+    """`auto`, the fastest arithmetic within the stated accuracy, or `float32`."""
     kv_cache_bytes: int | None = None
     """By default, a share of the device's free memory."""
     memory_share: float | None = None
