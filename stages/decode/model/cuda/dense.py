@@ -12,7 +12,7 @@ from ..attention import Attend, AttentionLayer
 from . import layer_kernels as kernels
 
 # By name, since in 16 bits a trial cannot tell a look-alike's small difference from rounding.
-_FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+_FAMILIES = {"granite", "llama", "mistral", "qwen2", "qwen3", "smollm3"}
 _HEAD_BLOCK = 8
 _GATE_BLOCK = 1024
 
@@ -41,25 +41,28 @@ class DenseDecoder:
     def run(self, shapes: Sequence[AttentionLayer], tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         decoder = self._decoder
         update = decoder.embed_tokens(tokens)
+        # Granite scales what it adds to the residual stream: the embedding by one number, and the rest by another.
+        scale = getattr(decoder, "embedding_multiplier", 1.0)
         hidden = torch.zeros_like(update)
         cosines, sines = (each[0].contiguous() for each in decoder.rotary_emb(update, positions[None]))
         for index, (layer, shape) in enumerate(zip(decoder.layers, shapes, strict=True)):
             query_key_value, gate_and_up = self._joined[index]
-            hidden, normalized = add_and_normalize(hidden, update, layer.input_layernorm)
+            hidden, normalized = add_and_normalize(hidden, update, layer.input_layernorm, scale)
+            scale = getattr(layer, "residual_multiplier", 1.0)
             states = rotate(linear(normalized, *query_key_value), cosines, sines, layer.self_attn, shape)
             # Through the modules, which sum over tensor ranks where there are several.
             update = layer.self_attn.o_proj(attend(index, *states).flatten(1))
-            hidden, normalized = add_and_normalize(hidden, update, layer.post_attention_layernorm)
+            hidden, normalized = add_and_normalize(hidden, update, layer.post_attention_layernorm, scale)
             update = layer.mlp.down_proj(gate(linear(normalized, *gate_and_up)))
-        return add_and_normalize(hidden, update, decoder.norm)[1]
+        return add_and_normalize(hidden, update, decoder.norm, scale)[1]
 
 
-def add_and_normalize(hidden: Tensor, update: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
+def add_and_normalize(hidden: Tensor, update: Tensor, norm: Any, scale: float = 1.0) -> tuple[Tensor, Tensor]:
     summed, normalized = torch.empty_like(hidden), torch.empty_like(hidden)
     count, width = hidden.shape
     block = next_power_of_2(width)
     kernels.add_and_normalize[(count,)](
-        *(hidden, update, norm.weight, summed, normalized, float(norm.variance_epsilon)),
+        *(hidden, update, norm.weight, summed, normalized, float(scale), float(norm.variance_epsilon)),
         WIDTH=width,
         BLOCK=block,
         num_warps=min(max(block // 512, 1), 16),
@@ -72,6 +75,9 @@ def rotate(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, from their joint projection."""
     count, turned = len(projected), shape.heads + shape.kv_heads
+    heads = projected.view(count, -1, shape.key_size)
+    if not getattr(attention, "use_rope", True):  # Every fourth layer of SmolLM3.
+        return heads[:, : shape.heads], heads[:, shape.heads : turned], heads[:, turned:]
     rotated = projected.new_empty(count, turned, shape.key_size)
     weights, epsilon = (None, None), 0.0
     if hasattr(attention, "q_norm"):
@@ -84,7 +90,7 @@ def rotate(
         HEAD_BLOCK=_HEAD_BLOCK,
         HALF_BLOCK=next_power_of_2(shape.key_size // 2),
     )
-    return rotated[:, : shape.heads], rotated[:, shape.heads :], projected.view(count, -1, shape.key_size)[:, turned:]
+    return rotated[:, : shape.heads], rotated[:, shape.heads :], heads[:, turned:]
 
 
 def gate(gate_and_up: Tensor) -> Tensor:

@@ -7,11 +7,14 @@ import triton.language as tl
 
 
 @triton.jit
-def add_and_normalize(hidden, update, weight, summed, normalized, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def add_and_normalize(
+    hidden, update, weight, summed, normalized, scale, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
     """One program for each token: the residual sum, and its RMS norm."""
     lanes = tl.arange(0, BLOCK)
     places, inside = tl.program_id(0).to(tl.int64) * WIDTH + lanes, lanes < WIDTH
-    state = tl.load(hidden + places, inside, 0.0).to(tl.float32) + tl.load(update + places, inside, 0.0).to(tl.float32)
+    state = tl.load(hidden + places, inside, 0.0).to(tl.float32)
+    state += scale * tl.load(update + places, inside, 0.0).to(tl.float32)
     rounded = state.to(summed.dtype.element_ty)
     tl.store(summed + places, rounded, inside)
     state = rounded.to(tl.float32)

@@ -84,6 +84,22 @@ def test_graph_steps_give_the_same_tokens(tmp_path, family, config):
     assert any(len(call.args) == 2 for call in model.forward.call_args_list), "no pass ran ahead"
 
 
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("smollm3", {"no_rope_layers": [1, 0]}),
+        ("granite", {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1}),
+    ],
+    ids=["smollm3", "granite"],
+)
+@runs_kernels
+def test_fused_triton_layers_serve_unrotated_layers_and_multipliers(tmp_path, family, config):
+    checkpoint = build_checkpoint(tmp_path, family, **SMALL | {"num_hidden_layers": 2} | config)
+    model = load(checkpoint)
+    assert model.step.eager.decoder.func == model.backend._dense.run
+    assert_gives_the_cpus_tokens(checkpoint, model)
+
+
 @runs_kernels
 def test_a_graph_replay_leaves_earlier_results_and_recovers_from_a_lack_of_memory(tmp_path):
     from headrace.stages.decode.model.cuda import cache
