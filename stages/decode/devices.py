@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from ...schemas.errors import SetupError
+from .driver import warn_of_unused_gpu
 
 CPU_MEMORY_SHARE = 0.25
 """How much of the free memory a machine's KV pools take together, by default."""
@@ -33,8 +34,11 @@ def count_gpus() -> int:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0
-    question = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
+    question = "import torch; print(torch.version.cuda, torch.cuda.device_count() if torch.cuda.is_available() else 0)"
     answer = subprocess.run([sys.executable, "-P", "-c", question], capture_output=True, text=True, check=False)
     if answer.returncode:
         raise SetupError("torch failed while counting this machine's GPUs; check its installation, or set --device cpu")
-    return int(answer.stdout.split()[-1])
+    *_, torch_cuda, count = answer.stdout.split()
+    if count == "0":
+        warn_of_unused_gpu(None if torch_cuda == "None" else torch_cuda)
+    return int(count)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from .....schemas.errors import SetupError
+from ...driver import gpu_obstacle, warn_of_unused_gpu
 from ..attention import AttentionLayer, PagedCache, run_decoder
 from ..backend import Backend, Step
 from ..options import ModelOptions
@@ -19,6 +20,7 @@ from ..probe import PROBE_PAGES
 from .capture import GraphRecorder
 from .self_check import CHECK_LENGTH, CHECK_PAGES, attention_agrees, steps_agree
 from .steps import EagerStep, GraphStep, Record
+from .warm_up import warm_sampler
 
 if TYPE_CHECKING:
     from .cache import TritonCache
@@ -44,7 +46,17 @@ def create_cuda_backend(index: int, dtype: torch.dtype | None, options: ModelOpt
     return CudaBackend(torch.device("cuda", index), dtype, options, properties.multi_processor_count)
 
 
+def has_usable_gpu() -> bool:
+    """Warns where there is a GPU that torch cannot use."""
+    if not (usable := torch.cuda.is_available()):
+        warn_of_unused_gpu(torch.version.cuda)
+    return usable
+
+
 def require_gpus(first: int, count: int) -> None:
+    # Torch counts GPUs by another way than it starts them, so it also counts those that it cannot start.
+    if not torch.cuda.is_available() and (obstacle := gpu_obstacle(torch.version.cuda)):
+        raise SetupError(f"the device cuda:{first} cannot be used: {obstacle}")
     if first + count > (present := torch.cuda.device_count()):
         flags = "--device" if count == 1 else "--device or --tensor-parallel-size"
         raise SetupError(f"there is no device cuda:{first + count - 1}: torch sees {present} GPUs; change {flags}")
@@ -83,6 +95,7 @@ class CudaBackend(Backend):
                 decoder = model.get_decoder()
                 self._dense = DenseDecoder(decoder, self.device) if is_dense(decoder) else None
         super().prepare(model)
+        self._warm_sampler(model.get_output_embeddings())
 
     def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
         def trial() -> bool:
@@ -114,6 +127,12 @@ class CudaBackend(Backend):
 
     def wait(self) -> None:
         torch.cuda.synchronize(self.device)
+
+    def _warm_sampler(self, head: Any) -> None:
+        def logits(hidden: torch.Tensor, tokens: torch.Tensor | None = None) -> torch.Tensor:
+            return self.project(head, hidden, tokens).float()
+
+        warm_sampler(logits, head.weight.new_ones(1, head.weight.shape[1]), self._options.max_num_seqs)
 
     def _triton_cache(self, layers: Sequence[AttentionLayer], page_count: int, length: int) -> TritonCache:
         from .cache import TritonCache
