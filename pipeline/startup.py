@@ -22,10 +22,16 @@ class Startup:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint.open(self.settings.model, chat_template=self.settings.chat_template)
+        return self._open(weights=False)
 
     def checkpoint_with_weights(self) -> Checkpoint:
-        return Checkpoint.open(self.settings.model, weights=True, chat_template=self.settings.chat_template)
+        return self._open(weights=True)
+
+    def _open(self, *, weights: bool) -> Checkpoint:
+        given = self.settings
+        return Checkpoint.open(
+            given.model, weights=weights, chat_template=given.chat_template, tokenizer=given.tokenizer
+        )
 
     @cached_property
     def dialect(self) -> Dialect:

@@ -12,7 +12,7 @@ from ..parsers.vocabulary import Vocabulary
 from ..schemas.errors import SetupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_SPACE = "▁"
+SPACE = "▁"
 
 
 def build_vocabulary(tokenizer: Tokenizer, *, size: int, end_tokens: Iterable[int]) -> Vocabulary:
@@ -26,7 +26,7 @@ def build_vocabulary(tokenizer: Tokenizer, *, size: int, end_tokens: Iterable[in
     added = [each for each in spec["added_tokens"] if each["id"] < size]
     for each in added:
         # Gemma lists its runs of spaces among the added tokens, written as any other piece.
-        is_piece = to_bytes is _sentencepiece_bytes and not each["special"]
+        is_piece = to_bytes is sentencepiece_bytes and not each["special"]
         pieces[each["id"]] = to_bytes(each["content"]) if is_piece else each["content"].encode()
     adds_prefix_space = _remove_prefix_space(spec)
     plain = Tokenizer.from_str(json.dumps(spec)) if adds_prefix_space else tokenizer
@@ -43,18 +43,22 @@ def build_vocabulary(tokenizer: Tokenizer, *, size: int, end_tokens: Iterable[in
 def _piece_reader(spec: dict[str, Any]) -> Callable[[str], bytes]:
     kinds = {step["type"] for step in _steps(spec["decoder"])}
     if "ByteLevel" in kinds:
-        alphabet = _byte_level_alphabet()
-        return lambda text: b"".join(alphabet.get(char) or char.encode() for char in text)
+        return byte_level_bytes
     if kinds & {"Metaspace", "ByteFallback", "Replace"}:
-        return _sentencepiece_bytes
+        return sentencepiece_bytes
     named = ", ".join(sorted(kinds)) or "missing"
     raise SetupError(f"the tokenizer's decoder is {named}; only byte-level and SentencePiece tokenizers are served")
 
 
-def _sentencepiece_bytes(text: str) -> bytes:
+def byte_level_bytes(text: str) -> bytes:
+    alphabet = _byte_level_alphabet()
+    return b"".join([alphabet.get(char) or char.encode() for char in text])
+
+
+def sentencepiece_bytes(text: str) -> bytes:
     if byte := _BYTE_TOKEN.fullmatch(text):
         return bytes.fromhex(byte[1])
-    return text.replace(_SPACE, " ").encode()
+    return text.replace(SPACE, " ").encode()
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
@@ -26,11 +27,16 @@ def read_config(checkpoint: Checkpoint, max_model_len: int) -> Any:
         raise SetupError(f"the model {checkpoint.name} is quantized; use a checkpoint with 16-bit or 32-bit weights")
     if checkpoint.config.get("model_type") not in CONFIG_MAPPING:
         raise refusal(checkpoint, "transformers does not define it, and a checkpoint's own code is never run")
+    # A copy, because transformers writes its defaults into the rope parameters.
+    described = deepcopy(checkpoint.gguf.config_with_tables()) if checkpoint.gguf else None
     try:
-        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if described:
+            config = AutoConfig.for_model(**described)
+        else:
+            config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     except Exception as error:
         log.debug("the configuration failed to load", exc_info=True)
-        raise refusal(checkpoint, "transformers rejects its config.json") from error
+        raise refusal(checkpoint, f"transformers rejects its {'sizes' if described else 'config.json'}") from error
     if reason := _obstacle(config, max_model_len):
         raise refusal(checkpoint, reason)
     return config

@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from .....schemas.errors import SetupError
@@ -37,7 +36,7 @@ def _end_with_the_leader() -> None:
 
 
 def _follow(orders: dict[str, Any], line: Connection) -> None:
-    checkpoint, options = Checkpoint(orders["name"], Path(orders["folder"])), ModelOptions(**orders["options"])
+    checkpoint, options = Checkpoint.from_json(orders["checkpoint"]), ModelOptions(**orders["options"])
     backend = choose_backend(checkpoint, options)
     group = Group(orders["rank"], options.tensor_parallel_size, backend.device)
     group.join(orders["meeting_file"])

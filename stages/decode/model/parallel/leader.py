@@ -35,7 +35,7 @@ class _Follower:
     def __init__(self, rank: int, checkpoint: Checkpoint, options: ModelOptions, meeting_file: str) -> None:
         self.rank, self.steps_done = rank, 0
         ours, theirs = socket.socketpair()
-        orders = {"name": checkpoint.name, "folder": str(checkpoint.folder), "options": asdict(options)}
+        orders = {"checkpoint": checkpoint.as_json(), "options": asdict(options)}
         orders |= {"rank": rank, "meeting_file": meeting_file, "line": theirs.fileno()}  # type: ignore[dict-item]
         with theirs:
             # Its standard input stays open for just as long as we live.

@@ -1,0 +1,93 @@
+"""One model in one or several GGUF files. Opening it reads and checks the headers, and no weights."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .architectures import ARCHITECTURES, identify
+from .config import LONGROPE_TABLES, ROPE_FACTORS, build_config
+from .faults import blaming, damaged, quoted
+from .header import Entry
+from .layout import assign_slots
+from .parts import Part, check_split
+from .tensors import GgufTensor
+from .text import GgufText
+
+_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+
+
+class GgufModel:
+    def __init__(self, files: Sequence[Path], sizes: Sequence[int] = ()) -> None:
+        """`files` are the parts in order. With `sizes`, each holds only the header of a part that long."""
+        self.files = list(files)
+        parts = [Part.open(file, sizes[number] if sizes else None) for number, file in enumerate(files)]
+        check_split(parts)
+        self._metadata = metadata = parts[0].metadata
+        with blaming(files[0]):
+            self.architecture = identify(metadata)
+            family, entries = ARCHITECTURES[self.architecture], _by_name(parts)
+            self.config = build_config(family, metadata.under(self.architecture), entries)
+            slots = assign_slots(family, self.config, entries)
+            self.stored = {
+                entry.name: GgufTensor(part, entry, slots[entry.name])
+                for part in parts
+                for entry in part.header.entries
+            }
+            """Every tensor, by its name in the file."""
+            self.text = GgufText(files[0], metadata, family, self.config["vocab_size"])
+            self.config |= self.text.token_ids
+            self.generation_config = self._sampling_defaults()
+        self.tensors: Mapping[str, GgufTensor] = {
+            slot.parameter: self.stored[name] for name, slot in slots.items() if slot.parameter
+        }
+        """By their names in transformers' model, in the order of the layers."""
+
+    @cached_property
+    def rope_factors(self) -> NDArray[np.float32] | None:
+        """What the rotary frequencies are to be divided by, as in Llama 3.1. The config does not hold this."""
+        return self._table(ROPE_FACTORS) if ROPE_FACTORS in self.stored else None
+
+    def config_with_tables(self) -> dict[str, Any]:
+        """`config`, with the LongRoPE factors that the file keeps among the weights."""
+        tables = {field: self._table(name).tolist() for field, name in LONGROPE_TABLES.items() if name in self.stored}
+        return self.config | {"rope_parameters": self.config["rope_parameters"] | tables}
+
+    @property
+    def types(self) -> list[str]:
+        """Those of the matrices, the one with the most weights first."""
+        counts: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            if len(tensor.shape) == 2:
+                counts[tensor.type.name] += tensor.shape[0] * tensor.shape[1]
+        return [name for name, _ in counts.most_common()]
+
+    def hyperparameters(self) -> str:
+        """The architecture's keys as they are stored, which no change in our reading of them alters."""
+        return repr(self._metadata.under(self.architecture).literal())
+
+    def _table(self, name: str) -> NDArray[np.float32]:
+        tensor = self.stored[name]
+        values = tensor.values()
+        with blaming(tensor.part.path):
+            if not (np.isfinite(values) & (values > 0)).all():
+                raise damaged(f"{name} holds a factor that is not a positive number")
+        return values
+
+    def _sampling_defaults(self) -> dict[str, Any]:
+        keys = self._metadata.under("general.sampling")
+        defaults: dict[str, Any] = {name: keys.real(key) for name, key in _SAMPLING.items() if key in keys}
+        return defaults | ({"top_k": keys.whole("top_k", least=-1)} if "top_k" in keys else {})
+
+
+def _by_name(parts: Sequence[Part]) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for part in parts:
+        for entry in part.header.entries:
+            if entries.setdefault(entry.name, entry) is not entry:
+                raise damaged(f"it has the tensor {quoted(entry.name)} twice")
+    return entries

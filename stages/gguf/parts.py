@@ -1,0 +1,57 @@
+"""The files of one model: opens each, and checks that together they are whole."""
+
+import os
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .faults import blaming, cut_short, damaged, unsupported
+from .header import Header, parse_header
+from .metadata import Metadata
+
+
+@dataclass(frozen=True)
+class Part:
+    path: Path
+    header: Header
+
+    @classmethod
+    def open(cls, path: Path, size: int | None = None) -> "Part":
+        """With `size`, the file is only the header of a file that long."""
+        with blaming(path):
+            if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
+                raise unsupported("it is not a regular file")
+            with path.open("rb", buffering=0) as file:
+                return cls(path, parse_header(file.read, size or os.fstat(file.fileno()).st_size))
+
+    @property
+    def metadata(self) -> Metadata:
+        return Metadata(self.header.fields, self.read)
+
+    def read(self, start: int, stop: int) -> bytes:
+        buffer = bytearray(stop - start)
+        self.read_into(memoryview(buffer), start)
+        return bytes(buffer)
+
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        with blaming(self.path), self.path.open("rb") as file:
+            file.seek(start)
+            if file.readinto(buffer) != len(buffer):
+                raise cut_short("it shrank while it was read")
+
+
+def check_split(parts: Sequence[Part]) -> None:
+    """The parts were found by their names. Their own keys must agree."""
+    tensor_count = sum(len(part.header.entries) for part in parts)
+    for number, part in enumerate(parts):
+        with blaming(part.path):
+            split = part.metadata.under("split")
+            place, count = split.whole("no", 0, least=0), split.whole("count", 1, least=0) or 1
+            if (place, count) != (number, len(parts)):
+                raise unsupported(
+                    f"it is part {place + 1} of {count}, but is named as part {number + 1} of {len(parts)}; "
+                    "parts must keep their names, as in NAME-00001-of-00002.gguf"
+                )
+            if (claimed := split.whole("tensors.count", tensor_count, least=0)) != tensor_count:
+                raise damaged(f"its model has {claimed} tensors, but the parts hold {tensor_count}")

@@ -1,0 +1,54 @@
+"""How byte-level tokenizers cut text before they merge. A file holds only a name for it, in `tokenizer.ggml.pre`."""
+
+from dataclasses import dataclass
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ONE_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+
+
+def _words(number: str) -> str:
+    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(number: str, ending: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    pattern: str | None = None
+    """None for GPT-2's."""
+    lone_digits: bool = False
+    """Each digit is cut off before the pattern is applied."""
+    nfc: bool = False
+    ignore_merges: bool = False
+    """A word that is in the vocabulary is taken whole."""
+    adds_bos: bool = False
+    """For files that do not say."""
+
+
+_LLAMA3 = PreTokenizer(_words(_THREE_DIGITS), ignore_merges=True, adds_bos=True)
+_QWEN2 = PreTokenizer(_words(_ONE_DIGIT), nfc=True)
+_TEKKEN = PreTokenizer(_cased_words(_ONE_DIGIT), ignore_merges=True, adds_bos=True)
+_STARCODER = PreTokenizer(lone_digits=True)
+
+PRE_TOKENIZERS = {
+    "gpt-2": PreTokenizer(),
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
+    "llama-v3": _LLAMA3,
+    "smaug-bpe": PreTokenizer(_words(_THREE_DIGITS), ignore_merges=True),
+    "dbrx": PreTokenizer(_words(_THREE_DIGITS)),
+    "gpt-4o": PreTokenizer(_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?")),
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "tekken": _TEKKEN,
+    "pixtral": _TEKKEN,
+    "smollm": _STARCODER,
+    "starcoder": _STARCODER,
+    "refact": _STARCODER,
+}

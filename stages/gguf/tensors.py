@@ -1,0 +1,92 @@
+"""A tensor in a GGUF file, read on demand and given in transformers' arrangement."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+from numpy.typing import NDArray
+
+from .faults import unsupported
+from .header import Entry
+from .layout import Slot
+from .parts import Part
+
+_EXPANDED_AT_ONCE = 2**20  # In values. Expanding makes several temporary arrays of its result's size.
+
+
+@dataclass(frozen=True, eq=False)
+class GgufTensor:
+    part: Part
+    entry: Entry
+    slot: Slot
+
+    def __post_init__(self) -> None:
+        if not _can_expand(self.type) or (self.slot.paired_heads and len(self.shape) == 1 and _is_packed(self.type)):
+            raise unsupported(
+                f"the tensor {self.entry.name} has the type {self.type.name}; choose another quantization"
+            )
+
+    @property
+    def type(self) -> GGMLQuantizationType:
+        return self.entry.type
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entry.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.entry.nbytes
+
+    @property
+    def offset(self) -> int:
+        """Of its first byte in its part."""
+        return self.part.header.data_start + self.entry.offset
+
+    def blocks(self, rows: slice = slice(None)) -> NDArray[np.uint8]:
+        """As [rows, bytes of a row], freshly read. A vector is one row. `rows` takes a run of them."""
+        count = self._row_count
+        start, stop, step = rows.indices(count)
+        if step != 1:
+            raise ValueError("the rows must be consecutive")
+        if not (heads := self.slot.paired_heads):
+            return self._read_rows(start, max(start, stop))
+        pairs = self._read_rows(0, count).reshape(heads, self.shape[0] // heads // 2, 2, -1)
+        return np.ascontiguousarray(pairs.swapaxes(1, 2)).reshape(count, -1)[start:stop]
+
+    def values(self, rows: slice = slice(None)) -> NDArray[np.float32]:
+        """As transformers' model would hold them. `rows` takes a run of a matrix's rows."""
+        blocks, width = self.blocks(rows), self.shape[-1]
+        values = np.empty((len(blocks), width), np.float32)
+        step = max(1, _EXPANDED_AT_ONCE // width)
+        with np.errstate(all="ignore"):  # A damaged scale gives a NaN, and needs no warning besides.
+            for start in range(0, len(blocks), step):
+                values[start : start + step] = dequantize(blocks[start : start + step], self.type)
+            if self.slot.shift:
+                values -= self.slot.shift
+        return values if len(self.shape) > 1 else values.reshape(-1)
+
+    @property
+    def _row_count(self) -> int:
+        return self.shape[0] if len(self.shape) > 1 else 1
+
+    def _read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        row_bytes = self.nbytes // self._row_count
+        data = np.empty((stop - start) * row_bytes, np.uint8)
+        self.part.read_into(data.data, self.offset + start * row_bytes)
+        return data.reshape(-1, row_bytes)
+
+
+def _is_packed(type: GGMLQuantizationType) -> bool:
+    return GGML_QUANT_SIZES[type][0] > 1
+
+
+@cache
+def _can_expand(type: GGMLQuantizationType) -> bool:
+    """The package has no public list of them, so it is given one block to try."""
+    try:
+        dequantize(np.zeros((1, GGML_QUANT_SIZES[type][1]), np.uint8), type)
+    except NotImplementedError:
+        return False
+    return True

@@ -1,0 +1,149 @@
+"""Rebuilds the tokenizer that a file was converted from."""
+
+import math
+from dataclasses import dataclass
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from ..tokenizer_table import SPACE
+from .architectures import Architecture
+from .faults import Fault, damaged, quoted, unsupported
+from .metadata import Metadata
+from .pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from .tokens import Tokens
+
+# Finding a piece's merges takes time that grows with the square of its length. Real pieces are far shorter.
+_MAX_PIECE_CHARS = 256
+_PREPEND_SCHEMES = ("always", "first", "never")
+
+
+def needs_original(reason: str) -> Fault:
+    return unsupported(f"{reason}; pass --tokenizer with the original model's folder or hub name")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All of a tokenizer but its tokens and merges."""
+
+    pre: PreTokenizer | None
+    """None for SentencePiece."""
+    prefix_scheme: str | None
+    """When a space goes before the text: as the Metaspace step has it, or `legacy` for after every added token."""
+    bos: int | None
+    eos: int | None
+    """Those that are added to a raw prompt."""
+    strips_after_markers: bool = False
+
+
+def read_recipe(keys: Metadata, architecture: Architecture, size: int) -> Recipe:
+    """`keys` are those under `tokenizer.ggml`."""
+    kind, pre, scheme = keys.text("model", "none"), None, None
+    if kind == "gpt2":
+        pre = _pre_tokenizer(keys)
+    elif kind == "llama":
+        scheme = _prefix_scheme(keys)
+    else:
+        raise needs_original(f"its tokenizer is of the kind {quoted(kind)}")
+
+    def added(name: str, default: bool) -> int | None:
+        key = f"{name}_token_id"
+        return (
+            keys.whole(key, least=0, most=size - 1)
+            if keys.switch(f"add_{name}_token", default and key in keys)
+            else None
+        )
+
+    strips = pre is None and architecture.model_type == "phi3"
+    return Recipe(pre, scheme, added("bos", pre is None or pre.adds_bos), added("eos", False), strips)
+
+
+def _pre_tokenizer(keys: Metadata) -> PreTokenizer:
+    if (name := keys.text("pre", "default")) not in PRE_TOKENIZERS:
+        raise needs_original(f"its pre-tokenizer {quoted(name)} is unknown")
+    if keys.switch("normalizer.lowercase", False) or keys.switch("add_space_prefix", False):
+        raise needs_original("its tokenizer rewrites the text")
+    return PRE_TOKENIZERS[name]
+
+
+def _prefix_scheme(keys: Metadata) -> str | None:
+    if not keys.switch("add_space_prefix", True):
+        return None
+    scheme = keys.text("metaspace.prepend_scheme", "legacy")
+    if scheme not in (*_PREPEND_SCHEMES, "legacy"):
+        raise needs_original(f"it has the prepend scheme {quoted(scheme)}")
+    return None if scheme == "never" else scheme
+
+
+def build_tokenizer(keys: Metadata, tokens: Tokens, recipe: Recipe) -> Tokenizer:
+    if recipe.pre:
+        tokenizer = _byte_level(keys, tokens, recipe.pre)
+    else:
+        tokenizer = _sentencepiece(keys, tokens, recipe.prefix_scheme)
+    tokenizer.add_tokens([_added_token(text, token, tokens, recipe) for text, token in tokens.added().items()])
+    ends = {name: token for name, token in (("bos", recipe.bos), ("eos", recipe.eos)) if token is not None}
+    if ends:
+        template = [part for part in ("bos", "$A", "eos") if part in ends or part == "$A"]
+        tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=list(ends.items()))
+    return tokenizer
+
+
+def _added_token(text: str, token: int, tokens: Tokens, recipe: Recipe) -> AddedToken:
+    control = tokens.is_control(token)
+    # Gemma's runs of spaces match only once the spaces have been replaced. A legacy prefix would spoil that.
+    is_spaces = SPACE in text and not control and tokens.sentencepiece and recipe.prefix_scheme is None
+    strips = recipe.strips_after_markers and text not in ("<unk>", "<s>", "<|endoftext|>")
+    return AddedToken(text, special=control, normalized=is_spaces, rstrip=strips)
+
+
+def _byte_level(keys: Metadata, tokens: Tokens, pre: PreTokenizer) -> Tokenizer:
+    ids, merges = tokens.ids(), []
+    texts = tokens.texts
+    for merge in keys.texts("merges"):
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise damaged(f"its merge {quoted(merge)} is not of two tokens into a third")
+        merges.append((texts[ids[left]], texts[ids[right]]))  # The strings that exist already cost no more memory.
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre.ignore_merges))
+    if keys.switch("normalizer.nfc", pre.nfc):
+        tokenizer.normalizer = normalizers.NFC()
+    steps = [pre_tokenizers.Digits(individual_digits=True)] if pre.lone_digits else []
+    if pre.pattern:
+        steps.append(pre_tokenizers.Split(Regex(pre.pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pre.pattern))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(keys: Metadata, tokens: Tokens, scheme: str | None) -> Tokenizer:
+    unknown = tokens.texts[tokens.kinds.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in tokens.kinds else None
+    merges = _merges_by_score(tokens, keys.numbers("scores", len(tokens.texts), whole=False))
+    tokenizer = Tokenizer(models.BPE(tokens.ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    if scheme in _PREPEND_SCHEMES:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    else:
+        prefix = [normalizers.Prepend(SPACE)] if scheme else []
+        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)] if scheme else steps)
+    return tokenizer
+
+
+def _merges_by_score(tokens: Tokens, scores: tuple[float, ...]) -> list[tuple[str, str]]:
+    """SentencePiece keeps no merges: it joins the two neighbours that make the piece with the best score."""
+    if any(map(math.isnan, scores)):
+        raise damaged("a token's score is not a number")
+    mergeable = (TokenType.NORMAL, TokenType.USER_DEFINED)
+    pieces = {text: token for token, text in enumerate(tokens.texts) if tokens.kinds[token] in mergeable}
+    # A file made from tokenizer.json has one score for all, and its ids are in the order of the merges.
+    scored = len({scores[token] for token, kind in enumerate(tokens.kinds) if kind == TokenType.NORMAL}) > 1
+    ranked = [
+        (-scores[token] if scored else token, -cut, -len(text), text)
+        for text, token in pieces.items()
+        if len(text) <= _MAX_PIECE_CHARS
+        for cut in range(1, len(text))
+        if text[:cut] in pieces and text[cut:] in pieces
+    ]
+    # Among equals the longest left side goes first, so that a run of spaces grows from its left end.
+    return [(text[:-cut], text[-cut:]) for _, cut, _, text in sorted(ranked)]
