@@ -11,16 +11,18 @@ from unittest import mock
 import torch
 
 from headrace.stages.decode.model.cuda.backend import CudaBackend, create_cuda_backend
+from headrace.stages.decode.model.cuda.tiling import Processors
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
+SMALL_GPU = Processors(1, 99 * 2**10)  # The least shared memory since Ampere.
 
 
 class UncapturedBackend(CudaBackend):
     """Everything but CUDA itself: a replay runs the recorded work again, on the same buffers."""
 
     def __init__(self, dtype, options):
-        super().__init__(torch.device("cpu"), dtype, options, processors=1)
+        super().__init__(torch.device("cpu"), dtype, options, SMALL_GPU)
         quicken_interpreter()
 
     def _triton_cache(self, *arguments, **options):

@@ -20,6 +20,7 @@ from ..probe import PROBE_PAGES
 from .capture import GraphRecorder
 from .self_check import CHECK_LENGTH, CHECK_PAGES, attention_agrees, steps_agree
 from .steps import EagerStep, GraphStep, Record
+from .tiling import Processors
 from .warm_up import warm_sampler
 
 if TYPE_CHECKING:
@@ -43,7 +44,8 @@ def create_cuda_backend(index: int, dtype: torch.dtype | None, options: ModelOpt
     torch.cuda.set_device(index)
     properties = torch.cuda.get_device_properties(index)
     dtype = dtype or (torch.bfloat16 if properties.major >= 8 else torch.float16)
-    return CudaBackend(torch.device("cuda", index), dtype, options, properties.multi_processor_count)
+    processors = Processors(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return CudaBackend(torch.device("cuda", index), dtype, options, processors)
 
 
 def has_usable_gpu() -> bool:
@@ -65,7 +67,7 @@ def require_gpus(first: int, count: int) -> None:
 class CudaBackend(Backend):
     cache_share = 1.0
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, options: ModelOptions, processors: int) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, options: ModelOptions, processors: Processors) -> None:
         self.device = device
         self.dtype = self.weight_dtype = dtype
         self._options = options
@@ -137,8 +139,8 @@ class CudaBackend(Backend):
     def _triton_cache(self, layers: Sequence[AttentionLayer], page_count: int, length: int) -> TritonCache:
         from .cache import TritonCache
 
-        limits = {"most_rows": self._options.max_num_seqs, "length": length, "processors": self._processors}
-        return TritonCache(layers, page_count, self.device, self.dtype, **limits)
+        limits = {"most_rows": self._options.max_num_seqs, "length": length}
+        return TritonCache(layers, page_count, self.device, self.dtype, **limits, processors=self._processors)
 
     def _attempt(self, path: str, trial: Callable[[], T]) -> T | None:
         """What the trial gives, unless that is false or it raises, here or on another tensor rank."""

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from ...batch import Row
 from ...transfer import upload
@@ -14,10 +13,8 @@ from ..attention import Attend, AttentionLayer
 from ..packing import PAGE_SIZE, PackedBatch, TableTracker, pages_for
 from . import attention_kernels as kernels
 from .layout import Layout, Shape, TileTokens, lay_out
+from .tiling import ARITHMETIC, LEAST_BLOCK, Processors, block_of, choose_tiling, wide_rows
 
-_LEAST_BLOCK = 16  # Of a matrix product in Triton.
-_WIDE_ROWS = 64
-_KEY_BLOCK_BYTES = 16 * 2**10  # Keeps a program within the shared memory of any GPU since Ampere.
 _MOST_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 8
 _NO_WINDOW = 2**30
@@ -33,18 +30,20 @@ class TritonCache:
         *,
         most_rows: int,
         length: int,
-        processors: int,
+        processors: Processors,
     ) -> None:
         self.device = device
         self._layers = layers
-        self._programs = processors * _PROGRAMS_PER_PROCESSOR
+        self._programs = processors.number * _PROGRAMS_PER_PROCESSOR
+        self._shared_bytes = processors.shared_bytes
         allocate = partial(torch.empty, page_count * PAGE_SIZE, device=device, dtype=dtype)
         self._keys = [allocate(layer.kv_heads, layer.key_size) for layer in layers]
         self._values = [allocate(layer.kv_heads, layer.value_size) for layer in layers]
         self._tracker = TableTracker(most_rows)
         self._tables = torch.zeros(self._tracker.seats, pages_for(length), dtype=torch.int32, device=device)
         group = max(layer.heads // layer.kv_heads for layer in layers)
-        self._tile_tokens = TileTokens(max(1, _LEAST_BLOCK // group), max(1, _WIDE_ROWS // group))
+        rows = wide_rows(max(map(_head_block, layers)), dtype.itemsize, self._shared_bytes)
+        self._tile_tokens = TileTokens(max(1, LEAST_BLOCK // group), max(1, rows // group))
 
     def begin(self, batch: PackedBatch) -> Attend:
         return partial(self.attend, self.place(batch))
@@ -74,8 +73,9 @@ class TritonCache:
             KV_HEADS=layer.kv_heads,
             KEY_SIZE=layer.key_size,
             VALUE_SIZE=layer.value_size,
-            BLOCK=_block(max(layer.key_size, layer.value_size)),
+            BLOCK=_head_block(layer),
             num_warps=1,
+            **ARITHMETIC,
         )
         output = query.new_empty(len(query), layer.heads, layer.value_size)
         if count := layout.shape.narrow_tiles:
@@ -89,27 +89,30 @@ class TritonCache:
     def _attend_tiles(self, index: int, query: Tensor, output: Tensor, tiles: Tensor, tokens: int, splits: int) -> None:
         layer = self._layers[index]
         group = layer.heads // layer.kv_heads
-        rows, key_block, value_block = _block(tokens * group), _block(layer.key_size), _block(layer.value_size)
+        rows, key_block, value_block = block_of(tokens * group), block_of(layer.key_size), block_of(layer.value_size)
         sizes = {"KV_HEADS": layer.kv_heads, "GROUP": group, "VALUE_SIZE": layer.value_size}
         sizes |= {"VALUE_BLOCK": value_block, "ROWS": rows}
         parts, log_sums = output, None
         if splits > 1:
             log_sums = query.new_empty(len(tiles) * layer.kv_heads * rows * splits, dtype=torch.float32)
             parts = log_sums.new_empty(len(log_sums), value_block)
-        columns = _KEY_BLOCK_BYTES // (max(key_block, value_block) * query.element_size())
+        tiling = choose_tiling(rows, _head_block(layer), query.element_size(), self._shared_bytes)
         kernels.attend[layer.kv_heads, len(tiles), splits](
             *(query, self._keys[index], self._values[index], layer.sinks, self._tables, tiles, parts, log_sums),
             *(*query.stride()[:2], self._tables.stride(0), layer.window or _NO_WINDOW, float(layer.scale)),
             **sizes,
             KEY_SIZE=layer.key_size,
             KEY_BLOCK=key_block,
-            COLUMNS=min(max(columns, _LEAST_BLOCK), 64),
+            COLUMNS=tiling.columns,
             PAGE_SIZE=PAGE_SIZE,
             SOFT_CAP=float(layer.soft_cap or 0),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            **ARITHMETIC,
         )
         if splits > 1:
             grid = layer.kv_heads, len(tiles), tokens * group
-            kernels.merge[grid](parts, log_sums, tiles, output, splits, **sizes, MOST_SPLITS=_MOST_SPLITS)
+            kernels.merge[grid](parts, log_sums, tiles, output, splits, **sizes, MOST_SPLITS=_MOST_SPLITS, **ARITHMETIC)
 
     def _seat(self, rows: Sequence[Row]) -> list[int]:
         seats, width = self._tables.shape
@@ -128,5 +131,5 @@ class TritonCache:
         return [growth.seat for growth in growths]
 
 
-def _block(size: int) -> int:
-    return max(int(next_power_of_2(size)), _LEAST_BLOCK)
+def _head_block(layer: AttentionLayer) -> int:
+    return block_of(max(layer.key_size, layer.value_size))

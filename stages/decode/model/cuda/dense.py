@@ -10,6 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from ..attention import Attend, AttentionLayer
 from . import layer_kernels as kernels
+from .tiling import ARITHMETIC
 
 # By name, since in 16 bits a trial cannot tell a look-alike's small difference from rounding.
 _FAMILIES = {"granite", "llama", "mistral", "qwen2", "qwen3", "smollm3"}
@@ -66,6 +67,7 @@ def add_and_normalize(hidden: Tensor, update: Tensor, norm: Any, scale: float = 
         WIDTH=width,
         BLOCK=block,
         num_warps=min(max(block // 512, 1), 16),
+        **ARITHMETIC,
     )
     return summed, normalized
 
@@ -89,6 +91,7 @@ def rotate(
         HALF=shape.key_size // 2,
         HEAD_BLOCK=_HEAD_BLOCK,
         HALF_BLOCK=next_power_of_2(shape.key_size // 2),
+        **ARITHMETIC,
     )
     return rotated[:, : shape.heads], rotated[:, shape.heads :], heads[:, turned:]
 
@@ -96,7 +99,7 @@ def rotate(
 def gate(gate_and_up: Tensor) -> Tensor:
     count, width = len(gate_and_up), gate_and_up.shape[1] // 2
     gated = gate_and_up.new_empty(count, width)
-    kernels.gate[count, cdiv(width, _GATE_BLOCK)](gate_and_up, gated, WIDTH=width, BLOCK=_GATE_BLOCK)
+    kernels.gate[count, cdiv(width, _GATE_BLOCK)](gate_and_up, gated, WIDTH=width, BLOCK=_GATE_BLOCK, **ARITHMETIC)
     return gated
 
 

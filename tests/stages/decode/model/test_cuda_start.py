@@ -15,7 +15,7 @@ from headrace.stages.decode.model.cuda.reference import float32_logits
 from headrace.stages.decode.model.probe import agree, plain_logits, probe_tokens
 from headrace.stages.decode.penalties import History
 from headrace.stages.decode.sampler import Draw, Sampler
-from support.gpu import DEVICE
+from support.gpu import DEVICE, SMALL_GPU
 from support.tiny import VOCABULARY_SIZE, build_checkpoint
 
 TOKENS = probe_tokens(VOCABULARY_SIZE)
@@ -78,7 +78,7 @@ class Operators(TorchDispatchMode):
 def test_no_request_is_the_first_to_use_one_of_the_samplers_operators(tmp_path):
     checkpoint = build_checkpoint(tmp_path)
     model = plain_model(checkpoint)
-    backend = CudaBackend(DEVICE, torch.bfloat16, ModelOptions(max_model_len=128, kernels=False), 1)
+    backend = CudaBackend(DEVICE, torch.bfloat16, ModelOptions(max_model_len=128, kernels=False), SMALL_GPU)
     with Operators() as at_start:
         backend.prepare(model)
     sampler = Sampler(

@@ -24,7 +24,7 @@ from headrace.stages.decode.model.cuda.steps import EagerStep, GraphStep
 from headrace.stages.decode.model.load import load_share
 from headrace.stages.decode.penalties import History
 from headrace.stages.decode.sampler import Draw, Sampler
-from support.gpu import HAS_GPU, UncapturedBackend, cuda_backend, runs_kernels
+from support.gpu import HAS_GPU, SMALL_GPU, UncapturedBackend, cuda_backend, runs_kernels
 from support.scripted import drain
 from support.tiny import VOCABULARY_SIZE, build_checkpoint
 
@@ -196,7 +196,7 @@ def test_no_kernels_means_no_triton_and_no_graphs(tmp_path, caplog):
 def test_the_pool_gets_what_is_free_within_the_share_of_the_gpu(monkeypatch, share, free, expected):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 20 * GIB)
-    backend = cuda.CudaBackend(torch.device("cuda:0"), torch.bfloat16, replace(OPTIONS, memory_share=share), 132)
+    backend = cuda.CudaBackend(torch.device("cuda:0"), torch.bfloat16, replace(OPTIONS, memory_share=share), SMALL_GPU)
     assert backend.free_bytes() == expected * GIB
 
 

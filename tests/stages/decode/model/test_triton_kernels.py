@@ -1,6 +1,7 @@
 """Each Triton kernel against torch, and compiled for real GPUs without one."""
 
 import random
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,10 +11,12 @@ from torch.nn.functional import rms_norm, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from headrace.stages.decode.batch import Row
+from headrace.stages.decode.model import ModelOptions
 from headrace.stages.decode.model.attention import AttentionLayer
+from headrace.stages.decode.model.cuda.tiling import Processors
 from headrace.stages.decode.model.packing import pack
 from headrace.stages.decode.model.plain_cache import PlainCache
-from support.gpu import DEVICE, HAS_GPU, runs_kernels, with_triton
+from support.gpu import DEVICE, HAS_GPU, SMALL_GPU, cuda_backend, runs_kernels, with_triton
 
 triton = pytest.importorskip("triton", reason="Triton is not installed on this platform")
 
@@ -21,6 +24,7 @@ from headrace.stages.decode.model.cuda import attention_kernels, dense, layer_ke
 from headrace.stages.decode.model.cuda.cache import TritonCache  # noqa: E402
 
 PAGES = 48
+CPU = torch.device("cpu")
 # The interpreter has no bfloat16 arithmetic.
 HALF = torch.bfloat16 if HAS_GPU else torch.float16
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
@@ -51,7 +55,7 @@ def assert_close(found, expected):
 class Pair:
     """The same steps through the kernels and through float32 torch."""
 
-    def __init__(self, layer, dtype=torch.float32, processors=1):
+    def __init__(self, layer, dtype=torch.float32, processors=SMALL_GPU):
         torch.manual_seed(0)
         self.layer, self.dtype = layer, dtype
         self.fast = TritonCache([layer], PAGES, DEVICE, dtype, most_rows=4, length=400, processors=processors)
@@ -88,7 +92,7 @@ def test_triton_attention_equals_torch_on_ragged_batches_and_page_edges(kind, dt
 @pytest.mark.parametrize("kind", ["grouped", "window", "sinks-and-window"])
 @runs_kernels
 def test_triton_attention_splits_a_long_context_when_the_batch_is_small(kind):
-    pair, pages = Pair(layer_of(**LAYERS[kind]), processors=2), list(range(PAGES))[::-1]
+    pair, pages = Pair(layer_of(**LAYERS[kind]), processors=SMALL_GPU._replace(number=2)), list(range(PAGES))[::-1]
     for pool, reference in zip(pair.pools, [*pair.plain._keys, *pair.plain._values], strict=True):
         pool.copy_(reference.normal_())
     merge = attention_kernels.merge
@@ -160,36 +164,48 @@ def test_triton_rotation_equals_transformers(dtype, has_norms):
         assert_close(one, other)
 
 
-@with_triton(interpreted=False)
-def test_every_triton_kernel_compiles_ahead_of_time_for_sm_90(tmp_path):
-    """The product's own launches, in bfloat16, with a driver that names the target and starts nothing."""
+@contextmanager
+def compiling_for(capability, folder):
+    """Gives what the product's own launches compile, with a driver that names the target and starts nothing."""
     from triton.backends.compiler import GPUTarget
 
     driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        get_current_device=lambda: "absent",
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: f"absent sm_{capability}",
         get_current_stream=lambda _: 0,
     )
-    run, compiled, cpu = triton.JITFunction.run, {}, torch.device("cpu")
+    run, compiled = triton.JITFunction.run, []
 
     def compile_only(kernel, *arguments, **options):
-        binary = run(kernel, *arguments, **options | {"warmup": True})
-        compiled[binary.hash] = binary
+        assert "enable_fp_fusion" in options, "Triton's default depends on its version"
+        compiled.append(run(kernel, *arguments, **options | {"warmup": True}))
 
-    def empty(*shape):
-        return torch.empty(*shape, dtype=torch.bfloat16)
-
-    qwen3 = layer_of(heads=32, kv_heads=8, key_size=128, value_size=128)
-    unusual = layer_of([0.0] * 8, cpu, heads=8, kv_heads=4, key_size=256, value_size=256, window=128, soft_cap=50.0)
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.dict("os.environ", TRITON_CACHE_DIR=str(tmp_path)),
+        mock.patch.dict("os.environ", TRITON_CACHE_DIR=str(folder)),
     ):
-        for layer, lengths in ((qwen3, [1, 100]), (unusual, [1])):
-            cache = TritonCache([layer], PAGES, cpu, torch.bfloat16, most_rows=2, length=400, processors=132)
-            attend = cache.begin(pack([Row([0] * count, 0, range(8), 0) for count in lengths], PAGES))
-            attend(0, *(empty(sum(lengths), each, layer.key_size) for each in (layer.heads, *[layer.kv_heads] * 2)))
+        yield compiled
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(*shape, dtype=dtype)
+
+
+def launch_attention(layer, lengths, shared_bytes, dtype=torch.bfloat16):
+    cache = TritonCache([layer], PAGES, CPU, dtype, most_rows=2, length=400, processors=Processors(132, shared_bytes))
+    attend = cache.begin(pack([Row([0] * count, 0, range(8), 0) for count in lengths], PAGES))
+    heads = layer.heads, layer.kv_heads, layer.kv_heads
+    attend(0, *(empty(sum(lengths), each, layer.key_size, dtype=dtype) for each in heads))
+
+
+@with_triton(interpreted=False)
+def test_every_triton_kernel_compiles_ahead_of_time_for_sm_90(tmp_path):
+    qwen3 = layer_of(heads=32, kv_heads=8, key_size=128, value_size=128)
+    unusual = layer_of([0.0] * 8, CPU, heads=8, kv_heads=4, key_size=256, value_size=256, window=128, soft_cap=50.0)
+    with compiling_for(90, tmp_path) as compiled:
+        launch_attention(qwen3, [1, 100], SMALL_GPU.shared_bytes)
+        launch_attention(unusual, [1], SMALL_GPU.shared_bytes)
         norm = SimpleNamespace(weight=empty(4096), variance_epsilon=1e-6)
         dense.add_and_normalize(empty(1, 4096), empty(1, 4096), norm)
         for attention in (SimpleNamespace(), SimpleNamespace(q_norm=norm, k_norm=norm)):
@@ -197,8 +213,36 @@ def test_every_triton_kernel_compiles_ahead_of_time_for_sm_90(tmp_path):
         dense.gate(empty(1, 2 * 12288))
     written = vars(attention_kernels) | vars(layer_kernels)
     kernels = {name for name, each in written.items() if isinstance(each, triton.JITFunction) and name[0] != "_"}
-    assert {binary.name for binary in compiled.values()} == kernels
-    for binary in compiled.values():
+    assert {binary.name for binary in compiled} == kernels
+    for binary in compiled:
         assert ".target sm_90" in binary.asm["ptx"]
         assert binary.asm["cubin"]
         assert binary.metadata.shared <= 99 * 2**10, "too much shared memory for the smallest GPUs since Ampere"
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "size", "dtype"),
+    [
+        (86, 99, 128, torch.bfloat16),
+        (86, 99, 512, torch.bfloat16),
+        (86, 99, 256, torch.float32),
+        (90, 227, 256, torch.bfloat16),
+    ],
+    ids=str,
+)
+@with_triton(interpreted=False)
+def test_triton_attention_fits_in_the_shared_memory_of_the_gpu(tmp_path, capability, shared_kib, size, dtype):
+    with compiling_for(capability, tmp_path) as compiled:
+        launch_attention(layer_of(heads=8, key_size=size, value_size=size), [1, 100], shared_kib * 2**10, dtype)
+    assert max(binary.metadata.shared for binary in compiled) <= shared_kib * 2**10
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="it needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [64, 96, 128, 256, 512])
+@runs_kernels
+def test_triton_attention_equals_torch_at_real_head_sizes_in_the_gpus_own_tiling(size, dtype):
+    layer, pages = layer_of(heads=14, key_size=size, value_size=size, scale=size**-0.5), list(range(PAGES))
+    pair = Pair(layer, dtype, cuda_backend(dtype, ModelOptions(max_model_len=400))._processors)
+    pair.step((0, 301, pages[:25]), (0, 30, pages[25:]))
+    pair.step((301, 1, pages[:25]), (30, 200, pages[25:]))
