@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from ..schemas.events import ReasoningEndCause
@@ -88,10 +89,17 @@ class PhaseTable:
         markers = {marker for edges in self._edges.values() for marker in edges}
         self.near_markers = alphabet.tokens_near(markers, BLANKS) if gated else []
         """All that a marker's mask has to look at. Found at start-up, so that no step waits for it."""
-        encode = alphabet.vocabulary.encode
-        self.closing = tuple(encode(format.forced_closing)) if format else ()
         self.opener = as_symbols(tools.opener) if tools else ""
-        self.opener_tokens = tuple(encode(tools.opener)) if tools else ()
+        self._opener_text = tools.opener if tools else ""
+
+    # These two are found on first use, so that a process that reads no turns needs no tokenizer.
+    @cached_property
+    def closing(self) -> tuple[int, ...]:
+        return tuple(self.alphabet.vocabulary.encode(self.format.forced_closing)) if self.format else ()
+
+    @cached_property
+    def opener_tokens(self) -> tuple[int, ...]:
+        return tuple(self.alphabet.vocabulary.encode(self._opener_text)) if self._opener_text else ()
 
     def _add_reasoning(self, format: ReasoningFormat) -> None:
         opens, reasoning = self._bind(format.opens), Edge(Phase.REASONING)

@@ -32,8 +32,9 @@ def flags_of(kind: type[BrokerSettings]) -> Callable[[F], F]:
                 options = {"multiple": True, "metavar": "VALUE"}
             elif field.default is not None:
                 help += f" Default: {field.default}."
-            if get_origin(field.annotation) is Literal:
-                options["metavar"] = "|".join(get_args(field.annotation))
+            for choices in (field.annotation, *get_args(field.annotation)):  # It may be optional.
+                if get_origin(choices) is Literal:
+                    options["metavar"] = "|".join(get_args(choices))
             command = click.option(declared, name, help=help, **options)(command)
         return command
 

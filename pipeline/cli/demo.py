@@ -15,7 +15,7 @@ from .display import Transcript, explain, write
 from .serving import begin, run_or_exit_on_signal
 
 # The other variables describe the user's own deployment, which the demo must neither join nor collide with.
-_HEEDED = ("model", "device", "dtype", "threads", "kernels", "log_level")
+_HEEDED = ("model", "tokenizer", "device", "dtype", "quantization", "compute_dtype", "threads", "kernels", "log_level")
 _PRIVATE = {"nats_port": 0, "storage_size": "256MiB", "reasoning_parser": "deepseek_r1"}
 _THINKING_BUDGET = 32
 _PERSON = {

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ...schemas.errors import SetupError
 from ..download import not_fetched
 from .faults import blaming
 from .header import parse_header
+from .model import GgufModel
 from .names import choose, matching, part_names
 
 log = logging.getLogger(__name__)
@@ -46,10 +47,14 @@ def fetch(repository: str, wanted: str, *, weights: bool) -> Fetched:
             if not commit.isalnum():
                 raise ValueError("the hub named no commit")
             headers = [cache / _HEADERS / commit / name for name in names]
+            (cache / "snapshots").mkdir(
+                parents=True, exist_ok=True
+            )  # `hf cache` calls a repository without it corrupt.
             for name, header in zip(names, headers, strict=True):
                 if not header.is_file():
                     _fetch_header(repository, name, commit, sizes[name], header)
             if weights:
+                GgufModel(headers, [sizes[name] for name in names])  # What it refuses is not worth downloading.
                 return Fetched(_download(repository, names, commit), [])
         return Fetched(headers, [_whole_size(header) for header in headers])
     except SetupError:
@@ -91,10 +96,10 @@ def _fetch_header(repository: str, name: str, commit: str, size: int, target: Pa
     """Reads the file from its start, and hangs up where the header ends."""
     url, received = hub.hf_hub_url(repository, name, revision=commit), bytearray()
     timeout_s = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with get_session().stream(
+    with hub.get_session().stream(
         "GET", url, headers=build_hf_headers(), follow_redirects=True, timeout=timeout_s
     ) as reply:
-        hf_raise_for_status(reply)
+        hub.hf_raise_for_status(reply)
         chunks = reply.iter_bytes()
 
         def read(_: int) -> bytes:

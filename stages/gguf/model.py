@@ -1,6 +1,5 @@
 """One model in one or several GGUF files. Opening it reads and checks the headers, and no weights."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -56,15 +55,6 @@ class GgufModel:
         """`config`, with the LongRoPE factors that the file keeps among the weights."""
         tables = {field: self._table(name).tolist() for field, name in LONGROPE_TABLES.items() if name in self.stored}
         return self.config | {"rope_parameters": self.config["rope_parameters"] | tables}
-
-    @property
-    def types(self) -> list[str]:
-        """Those of the matrices, the one with the most weights first."""
-        counts: Counter[str] = Counter()
-        for tensor in self.tensors.values():
-            if len(tensor.shape) == 2:
-                counts[tensor.type.name] += tensor.shape[0] * tensor.shape[1]
-        return [name for name, _ in counts.most_common()]
 
     def hyperparameters(self) -> str:
         """The architecture's keys as they are stored, which no change in our reading of them alters."""

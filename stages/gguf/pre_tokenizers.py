@@ -52,3 +52,7 @@ PRE_TOKENIZERS = {
     "starcoder": _STARCODER,
     "refact": _STARCODER,
 }
+
+# The converter picks a name by how one sample text is cut, so unlike tokenizers can share it. By name and vocabulary
+# size: Granite 3.3 is named as StarCoder's kin are, but leaves digits to GPT-2's pattern.
+MISNAMED = {("refact", 49_159): PreTokenizer()}

@@ -1,6 +1,6 @@
 """What a file says about text: its tokenizer, special tokens and chat templates.
 
-Nothing here is kept until it is asked for, and a stage that only reads tokens never builds the tokenizer.
+Nothing here is kept until it is asked for, and a process that encodes no text never builds the tokenizer.
 """
 
 from dataclasses import replace
@@ -14,7 +14,7 @@ from ...parsers.vocabulary import Vocabulary
 from .architectures import Architecture
 from .faults import blaming, damaged
 from .metadata import Metadata
-from .tokenizer import Recipe, build_tokenizer, needs_original, read_recipe
+from .tokenizer import Recipe, build_tokenizer, listed_merges, needs_original, read_recipe
 from .tokens import Tokens
 
 _SPECIAL = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown", "sep": "seperator", "mask": "mask"}
@@ -74,6 +74,13 @@ class GgufText:
     def tokenizer(self) -> Tokenizer:
         with blaming(self._file):
             return self._build(self._recipe)
+
+    def check_merges(self) -> None:
+        """Finds what building the tokenizer would, at a fraction of the cost."""
+        with blaming(self._file):
+            if self._recipe.pre:
+                for _ in listed_merges(self._keys, Tokens.read(self._keys)):
+                    pass
 
     def difference(self, tokenizer: Tokenizer) -> str | None:
         """How another tokenizer departs from the file's tokens, if it does."""

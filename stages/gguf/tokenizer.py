@@ -1,6 +1,7 @@
 """Rebuilds the tokenizer that a file was converted from."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gguf import TokenType
@@ -10,7 +11,7 @@ from ..tokenizer_table import SPACE
 from .architectures import Architecture
 from .faults import Fault, damaged, quoted, unsupported
 from .metadata import Metadata
-from .pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from .pre_tokenizers import MISNAMED, PRE_TOKENIZERS, PreTokenizer
 from .tokens import Tokens
 
 # Finding a piece's merges takes time that grows with the square of its length. Real pieces are far shorter.
@@ -40,7 +41,7 @@ def read_recipe(keys: Metadata, architecture: Architecture, size: int) -> Recipe
     """`keys` are those under `tokenizer.ggml`."""
     kind, pre, scheme = keys.text("model", "none"), None, None
     if kind == "gpt2":
-        pre = _pre_tokenizer(keys)
+        pre = _pre_tokenizer(keys, size)
     elif kind == "llama":
         scheme = _prefix_scheme(keys)
     else:
@@ -58,12 +59,12 @@ def read_recipe(keys: Metadata, architecture: Architecture, size: int) -> Recipe
     return Recipe(pre, scheme, added("bos", pre is None or pre.adds_bos), added("eos", False), strips)
 
 
-def _pre_tokenizer(keys: Metadata) -> PreTokenizer:
+def _pre_tokenizer(keys: Metadata, size: int) -> PreTokenizer:
     if (name := keys.text("pre", "default")) not in PRE_TOKENIZERS:
         raise needs_original(f"its pre-tokenizer {quoted(name)} is unknown")
     if keys.switch("normalizer.lowercase", False) or keys.switch("add_space_prefix", False):
         raise needs_original("its tokenizer rewrites the text")
-    return PRE_TOKENIZERS[name]
+    return MISNAMED.get((name, size), PRE_TOKENIZERS[name])
 
 
 def _prefix_scheme(keys: Metadata) -> str | None:
@@ -84,7 +85,9 @@ def build_tokenizer(keys: Metadata, tokens: Tokens, recipe: Recipe) -> Tokenizer
     ends = {name: token for name, token in (("bos", recipe.bos), ("eos", recipe.eos)) if token is not None}
     if ends:
         template = [part for part in ("bos", "$A", "eos") if part in ends or part == "$A"]
-        tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=list(ends.items()))
+        # Under names of our own, as the template's syntax would misread a text with a space or a colon.
+        named = [{"id": name, "ids": [token], "tokens": [tokens.texts[token]]} for name, token in ends.items()]
+        tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=named)
     return tokenizer
 
 
@@ -96,18 +99,23 @@ def _added_token(text: str, token: int, tokens: Tokens, recipe: Recipe) -> Added
     return AddedToken(text, special=control, normalized=is_spaces, rstrip=strips)
 
 
-def _byte_level(keys: Metadata, tokens: Tokens, pre: PreTokenizer) -> Tokenizer:
-    ids, merges = tokens.ids(), []
-    texts = tokens.texts
+def listed_merges(keys: Metadata, tokens: Tokens) -> Iterator[tuple[str, str]]:
+    """Checked here, because the library's own error would quote the file's text raw."""
+    known = {text: text for text in tokens.ids()}
     for merge in keys.texts("merges"):
         left, _, right = merge.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids:
+        if left not in known or right not in known or left + right not in known:
             raise damaged(f"its merge {quoted(merge)} is not of two tokens into a third")
-        merges.append((texts[ids[left]], texts[ids[right]]))  # The strings that exist already cost no more memory.
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre.ignore_merges))
+        yield known[left], known[right]  # The strings that exist already cost no more memory.
+
+
+def _byte_level(keys: Metadata, tokens: Tokens, pre: PreTokenizer) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(tokens.ids(), list(listed_merges(keys, tokens)), ignore_merges=pre.ignore_merges))
     if keys.switch("normalizer.nfc", pre.nfc):
         tokenizer.normalizer = normalizers.NFC()
-    steps = [pre_tokenizers.Digits(individual_digits=True)] if pre.lone_digits else []
+    steps: list[pre_tokenizers.PreTokenizer] = (
+        [pre_tokenizers.Digits(individual_digits=True)] if pre.lone_digits else []
+    )
     if pre.pattern:
         steps.append(pre_tokenizers.Split(Regex(pre.pattern), "isolated"))
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pre.pattern))

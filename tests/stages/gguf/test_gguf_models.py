@@ -105,7 +105,7 @@ def test_blocks_are_those_of_the_originals_rows(wide, tmp_path, kind):
 
 def test_a_file_may_mix_types(wide, tmp_path):
     model = build_gguf(wide, tmp_path / "m.gguf", lambda name: "Q6_K" if "ffn_down" in name else "Q4_K").gguf
-    assert model.types == ["Q4_K", "Q6_K"]
+    assert {tensor.type.name for tensor in model.tensors.values()} == {"F32", "Q4_K", "Q6_K"}
     assert model.tensors["model.layers.0.mlp.down_proj.weight"].blocks().shape == (256, 210)
     assert all(0.01 < tensor.values().std() < 0.5 for tensor in model.tensors.values())
 
