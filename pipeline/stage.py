@@ -14,7 +14,7 @@ from ..schemas.errors import SetupError
 from .broker.layout import Streams
 from .broker.link import Link, Unavailable, connect
 from .broker.timers import Timers
-from .deployment import check_record, join
+from .deployment import hold_to_record, join
 from .health import serve_health_and_metrics
 from .ledger import Ledger
 from .startup import Startup
@@ -66,6 +66,8 @@ async def serve_stage(
 ) -> None:
     settings, name = startup.settings, f"{stage}-{secrets.token_hex(4)}"
     _ = startup.deployment, startup.max_model_len  # A faulty model is reported before any socket opens.
+    if stage != "gateway":
+        startup.checkpoint.vocabulary.encode("")  # Builds a GGUF file's tokenizer, so that no request waits for it.
     if make_worker is None:
         module, kind = _WORKERS[stage]
         make_worker = getattr(importlib.import_module(module, __package__), kind)
@@ -90,7 +92,7 @@ async def serve_stage(
         on_ready(detail)
         while not streams.link.closed.is_set():
             with anyio.move_on_after(_RECORD_CHECK_INTERVAL_S):
-                await check_record(streams, startup)
+                await hold_to_record(streams, startup, started.weights)
                 await streams.link.closed.wait()
         raise SetupError("the broker closed the connection for good; check its log and our credentials")
 

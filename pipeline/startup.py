@@ -6,8 +6,9 @@ from functools import cached_property
 
 from ..parsers.dialect import Dialect, check_parser_names, resolve_dialect
 from ..schemas.errors import SetupError
-from ..schemas.status import Deployment
+from ..schemas.status import Deployment, Weights
 from ..stages.checkpoint import Checkpoint
+from ..stages.revision import identify_weights
 from .plugins import load_plugins
 from .settings import Settings
 from .topology import Topology
@@ -61,6 +62,20 @@ class Startup:
             format=self.dialect.fingerprint,
             data_parallel_size=self.topology.data_parallel_size,
             tensor_parallel_size=self.topology.tensor_parallel_size,
+        )
+
+    def describe_weights(self) -> Weights:
+        """Downloads none: the revision and the format are left open unless the weights are on this machine."""
+        settings = self.settings
+        if settings.quantization and self.checkpoint.gguf:
+            raise SetupError("--quantization is for safetensors checkpoints; a GGUF file is served in its own types")
+        # They may have arrived since the checkpoint was opened.
+        identity = identify_weights(self.checkpoint if self.checkpoint.weight_files else self._open(weights=False))
+        return Weights(
+            **(identity._asdict() if identity else {}),
+            quantization=settings.quantization or "none",
+            dtype=settings.dtype,
+            compute_dtype=settings.compute_dtype,
         )
 
     @cached_property

@@ -13,11 +13,12 @@ from anyio.abc import TaskStatus
 from pydantic import SecretStr
 
 from ..schemas.errors import SetupError
+from ..schemas.status import Weights
 from ..stages.decode.devices import share_machine
 from .broker.layout import Streams
 from .broker.link import connect
 from .broker.private import private_broker
-from .deployment import join
+from .deployment import check_record, join
 from .processes import Child, free_port
 from .settings import Settings
 from .startup import Startup
@@ -60,9 +61,10 @@ async def cluster(startup: Startup, *, gateway: bool) -> AsyncIterator[Settings]
     if gateway:
         settings = settings.model_copy(update={"port": free_port(settings.host, settings.port, "--port")})
     async with supervised_broker(settings) as settings:
-        await anyio.to_thread.run_sync(_read_model, startup, abandon_on_cancel=True)
+        weights = await anyio.to_thread.run_sync(_read_model, startup, abandon_on_cancel=True)
         async with connect(settings.access, settings.subjects, name="up", wait_s=settings.nats_wait) as link:
-            await join(Streams(link), startup)
+            await join(streams := Streams(link), startup)
+            await check_record(streams, startup, weights)
 
         async with anyio.create_task_group() as stages:
             async with anyio.create_task_group() as starting:
@@ -73,10 +75,13 @@ async def cluster(startup: Startup, *, gateway: bool) -> AsyncIterator[Settings]
             stages.cancel_scope.cancel()
 
 
-def _read_model(startup: Startup) -> None:
+def _read_model(startup: Startup) -> Weights:
     """Once, here, so that the stages do not race to download it, and a fault in it is reported once."""
-    startup.checkpoint_with_weights()
+    checkpoint = startup.checkpoint_with_weights()
     _ = startup.deployment, startup.max_model_len
+    if checkpoint.gguf and not checkpoint.tokenizer_folder:
+        checkpoint.gguf.text.check_merges()
+    return startup.describe_weights()
 
 
 def _processes(startup: Startup, gateway: bool) -> list[tuple[str, dict[str, Any]]]:

@@ -4,8 +4,21 @@ from .base import Record, Value
 from .errors import Failure
 
 
+class Weights(Value):
+    """What decides a decode worker's logits. A field is absent until someone who knows it has recorded it."""
+
+    revision: str | None = None
+    """A hash that is the same for the same weights anywhere."""
+    format: str | None = None
+    """How they are stored, as in `GGUF Q4_K+Q6_K` or `safetensors BF16`."""
+    quantization: str | None = None
+    """`none`, `int8` or `int4`."""
+    dtype: str | None = None
+    compute_dtype: str | None = None
+
+
 class Deployment(Record):
-    """What every stage must agree on. Only `headrace init` replaces it."""
+    """What every stage must agree on. Decode fills in the weights, and only `headrace init` replaces anything."""
 
     model: str
     tokenizer: str
@@ -14,6 +27,7 @@ class Deployment(Record):
     format: str
     data_parallel_size: int
     tensor_parallel_size: int
+    weights: Weights | None = None
 
 
 class DecodeLoad(Value):
@@ -61,6 +75,8 @@ class Status(Record):
     queues: dict[str, int]
     """By stage: the requests that wait for it or are in its hands."""
     storage: dict[str, StreamUse]
+    weights: Weights | None = None
+    """As the deployment's record has them."""
 
 
 class CheckAnswer(Value):

@@ -41,6 +41,8 @@ class Claim(Record):
     item: int
     """The queue entry that it came from. A second entry for one request yields to the first."""
     alone: bool = False
+    weights: str | None = None
+    """A hash of the worker's weights and arithmetic. Only a worker with the same goes on from its tokens."""
 
 
 class Release(Record):

@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ...schemas.status import Status, WorkerStatus
+from ...schemas.status import Status, Weights, WorkerStatus
 from .common import printable
 
 _PIPE_WIDTH = 160
@@ -34,6 +34,7 @@ def _view(status: Status) -> Group:
     rate = sum(worker.load.tokens_per_s for worker in status.workers if worker.load)
     summary = (
         f"{status.model}: {rate:,.0f} tokens/s\n"
+        f"{_weights_line(status.weights)}"
         f"context {status.max_model_len:,}, reasoning parser {status.reasoning_parser}, "
         f"tool-call parser {status.tool_call_parser}\n"
         f"world size {topology.world_size} (data {topology.data_parallel_size}, tensor {topology.tensor_parallel_size})"
@@ -54,6 +55,12 @@ def _view(status: Status) -> Group:
         _table(workers, [_worker_row(worker) for worker in status.workers]),
         _table(("stream", "stored", "limit"), storage),
     )
+
+
+def _weights_line(weights: Weights | None) -> str:
+    known = weights.model_dump(exclude_none=True) if weights else {}
+    listed = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in known.items())
+    return f"weights: {listed}\n" if known else ""
 
 
 def _worker_row(worker: WorkerStatus) -> tuple[str, ...]:

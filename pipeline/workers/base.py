@@ -13,7 +13,7 @@ from ...schemas.errors import RequestError, Stage
 from ...schemas.events import Accepted
 from ...schemas.grammar import Grammar
 from ...schemas.job import Job
-from ...schemas.status import DecodeLoad
+from ...schemas.status import DecodeLoad, Weights
 from ...schemas.work import Ticket, WorkItem
 from ..broker.layout import Streams
 from ..broker.queue import Delivery, Outcome
@@ -42,6 +42,9 @@ class Context:
 
 class Worker(ABC):
     """A process's one job. The gateway is one too, though it takes nothing from a queue."""
+
+    weights: Weights | None = None
+    """Those that it has loaded, and that the deployment's record must agree with."""
 
     def __init__(self, context: Context) -> None:
         self.context = context

@@ -16,6 +16,7 @@ from prometheus_client import generate_latest
 from ...schemas.errors import failure
 from ...schemas.status import Status, TopologyStatus, WorkerStatus
 from ..broker.link import Msg
+from ..deployment import recorded_weights
 from .base import Worker
 
 _ROLL_CALL_S = 0.75
@@ -92,6 +93,7 @@ class Control:
             workers=tuple(sorted(self._known.values(), key=lambda each: (each.stage, each.rank or 0, each.worker))),
             queues=queues,
             storage={str(kind): use for kind, use in (await streams.use()).items()},
+            weights=await recorded_weights(streams),
         )
 
     def _describe(self, leaving: bool | None = None) -> WorkerStatus:

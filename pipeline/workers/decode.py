@@ -1,5 +1,6 @@
 """Decode's loop: claim a request, rebuild it from its log, run it, and store its tokens."""
 
+import hashlib
 import itertools
 import logging
 import time
@@ -11,7 +12,7 @@ from anyio.abc import TaskStatus
 
 from ...schemas.errors import RequestError
 from ...schemas.job import Job
-from ...schemas.status import DecodeLoad
+from ...schemas.status import DecodeLoad, Weights
 from ...schemas.tokens import Claim, Cleared, Release
 from ...schemas.work import Ticket, WorkItem
 from ...stages.compile.matchers import Matchers
@@ -20,6 +21,7 @@ from ...stages.decode.engine import Engine, EngineOptions, MaskThreadsWedged, Up
 from ..broker.lanes import StageLanes
 from ..broker.queue import Delivery, Outcome, Queue
 from ..broker.stream import Conflict
+from ..deployment import check_record, hold_to_record
 from ..history import History, read_history
 from ..ledger import kills_workers, timed_out
 from ..pressure import Pressure
@@ -66,6 +68,7 @@ class DecodeWorker(ItemWorker):
         self._writers: dict[str, TokenWriter] = {}
         self._claim_numbers = itertools.count()
         self._tokens_by_second: deque[list[int]] = deque(maxlen=_RATE_WINDOW_S + 1)
+        self._weights_hash: str | None = None
         self._leaving = False
         self._suspects = 0
         self._probation = anyio.Lock()
@@ -92,11 +95,20 @@ class DecodeWorker(ItemWorker):
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
         async with anyio.create_task_group() as tasks:
+            # Checked before the slow loading, and recorded after it: a worker that fails to load binds nobody.
+            weights = await self._describe_weights()
+            await check_record(self.streams, self.startup, weights)
             await tasks.start(self._run_engine)
+            self.weights = weights if weights.revision else await self._describe_weights()
+            self._weights_hash = hashlib.sha256(self.weights.encode()).hexdigest()[:16]
+            await hold_to_record(self.streams, self.startup, self.weights)
             await self._pressure.refresh()
             tasks.start_soon(self._pressure.refresh_for_ever)
             await tasks.start(self._queue.serve)
             task_status.started("")
+
+    async def _describe_weights(self) -> Weights:
+        return await anyio.to_thread.run_sync(self.startup.describe_weights, abandon_on_cancel=True)
 
     async def hand_over(self) -> None:
         self._leaving = True
@@ -117,6 +129,9 @@ class DecodeWorker(ItemWorker):
         if len(job.prompt) + job.sampling.max_tokens > self.startup.max_model_len:
             message = f"The decode worker holds {self.startup.max_model_len} tokens, fewer than admission allows."
             raise RequestError("context_length", self.stage, message, "max_tokens")
+        if history.tokens and history.last_claim and history.last_claim.weights not in (None, self._weights_hash):
+            message = "The deployment's weights changed while the request ran. Send it again."
+            raise RequestError("internal", self.stage, message)
         if not history.last_claim:
             # Before the claim, so that whoever sees a claim can leave the ending to detokenize.
             await self.enqueue("detokenize", item)
@@ -159,7 +174,7 @@ class DecodeWorker(ItemWorker):
         writer = self._writers[owner] = TokenWriter(self.streams.tokens, ticket, owner, last, self._write_interval_s)
         claimed, starting = False, not history.tokens
         try:
-            await writer.append(Claim(run=run, owner=owner, item=delivery.seq, alone=alone))
+            await writer.append(Claim(run=run, owner=owner, item=delivery.seq, alone=alone, weights=self._weights_hash))
             claimed = True
             writer.announced = history.transitions
             if history.last_claim:

@@ -72,7 +72,7 @@ def test_only_start_up_reads_the_shape_from_the_settings():
     assert [file.name for file in (ROOT / "pipeline").rglob("*.py") if reads.search(file.read_text())] == ["startup.py"]
 
 
-@pytest.mark.parametrize("name", sorted(set(Deployment.model_fields) - {"v"}))
+@pytest.mark.parametrize("name", sorted(set(Deployment.model_fields) - {"v", "weights"}))
 def test_a_contradiction_gives_both_values_and_the_way_out(name):
     recorded = getattr(RECORD, name)
     said = contradiction(RECORD.encode(), RECORD.model_copy(update={name: recorded * 2}))
