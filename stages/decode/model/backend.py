@@ -21,11 +21,15 @@ class Backend(ABC):
     weight_dtype: torch.dtype
     """What the weights are loaded as."""
     dtype: torch.dtype
-    """Of activations and the cache."""
+    """Of activations."""
     cache_share: float
     """How much of the free memory the cache takes by default."""
     group: Group | None = None
     """The tensor ranks that share the model."""
+    quantizes = False
+    """Whether `prepare` carries out `--quantization`."""
+    reads_gguf = False
+    """Whether `prepare` reads a GGUF file's matrices itself, to keep them packed."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -38,6 +42,9 @@ class Backend(ABC):
         """Make a freshly loaded model ready to run on the device."""
         model.to(self.device)
 
+    def cache_dtype(self, layers: Sequence[AttentionLayer]) -> torch.dtype:
+        return self.dtype
+
     def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
         return PlainCache(layers, page_count, self.device, self.dtype)
 
@@ -49,6 +56,10 @@ class Backend(ABC):
             return run_decoder(decoder, tokens, positions, cache.begin(batch), len(layers))[batch.outputs]
 
         return step
+
+    def finish_checks(self, cache: PagedCache) -> bool:
+        """The start-up comparisons are done. Returns whether the arithmetic is less exact from now on."""
+        return False
 
     def wait(self) -> None:  # noqa: B027 - The CPU is never behind.
         """Return once the device has done what it was given."""

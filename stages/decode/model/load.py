@@ -19,7 +19,9 @@ from .attention import IMPLEMENTATION, AttentionLayer, survey, values_per_token
 from .backend import Backend
 from .cpu.backend import create_cpu_backend
 from .cpu.host import usable_cores
+from .cpu.recipes import QUANTIZATIONS
 from .cuda.backend import create_cuda_backend, require_gpus
+from .gguf_weights import commonest_type, read_gguf
 from .options import ModelOptions
 from .packing import PAGE_SIZE, TableTracker, pages_for
 from .paged_model import PagedModel
@@ -27,11 +29,12 @@ from .parallel.group import Group
 from .parallel.leader import Followers, SharedStep
 from .parallel.sharding import check_plan, shard
 from .probe import PROBE_PAGES, agree, paged_logits, plain_logits, probe_tokens
-from .weights import read_weights, stored_dtype, undo_rounding
+from .weights import STORED_TYPES, read_weights, stored_dtype, undo_rounding
 
 log = logging.getLogger(__name__)
 
 _DTYPES = {"auto": None, "float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_COMPUTE_DTYPES = ("auto", "float32")
 _MAX_DEFAULT_SEQUENCES = 256  # A default pool holds no more full-length sequences than this.
 _MAX_MEMORY_SHARE = 0.9
 _MIB = 2**20
@@ -46,11 +49,10 @@ def load_model(checkpoint: Checkpoint, options: ModelOptions) -> Model:
 
 def load_share(checkpoint: Checkpoint, backend: Backend, options: ModelOptions, group: Group | None) -> PagedModel:
     """The whole model, or one rank's share while the rest of the group loads theirs."""
-    source = read_weights(checkpoint, read_config(checkpoint, options.max_model_len), backend.weight_dtype)
+    config = read_config(checkpoint, options.max_model_len)
     try:
         with memory_errors():
-            if options.dtype == "auto" and backend.device.type == "cpu":
-                undo_rounding(checkpoint, source)
+            source = _read_source(checkpoint, config, backend, options)
             if group:
                 shard(source.get_decoder(), group)
             model = assemble(checkpoint, source, backend, options, group)
@@ -69,14 +71,39 @@ def load_share(checkpoint: Checkpoint, backend: Backend, options: ModelOptions, 
     return model
 
 
+def _read_source(checkpoint: Checkpoint, config: Any, backend: Backend, options: ModelOptions) -> Any:
+    if checkpoint.gguf:
+        source = read_gguf(
+            checkpoint.name, checkpoint.gguf, config, backend.weight_dtype, matrices=not backend.reads_gguf
+        )
+        if backend.dtype != torch.float32:
+            for parameter in source.parameters():
+                parameter.data = parameter.data.to(backend.dtype)
+        return source
+    source = read_weights(checkpoint, config, backend.weight_dtype)
+    if options.dtype == "auto" and backend.device.type == "cpu":
+        undo_rounding(checkpoint, source)
+    return source
+
+
 def choose_backend(checkpoint: Checkpoint, options: ModelOptions) -> Backend:
     if options.dtype not in _DTYPES:
         raise SetupError(f"--dtype must be one of {', '.join(_DTYPES)}, not {options.dtype!r}")
-    dtype = _DTYPES[options.dtype]
+    if options.compute_dtype not in _COMPUTE_DTYPES:
+        raise SetupError(f"--compute-dtype must be one of {', '.join(_COMPUTE_DTYPES)}, not {options.compute_dtype!r}")
+    if options.quantization not in (None, *QUANTIZATIONS):
+        raise SetupError(f"--quantization must be one of {', '.join(QUANTIZATIONS)}, not {options.quantization!r}")
+    dtype, gguf_type = _DTYPES[options.dtype], checkpoint.gguf and commonest_type(checkpoint.gguf)
+    if options.quantization and gguf_type and gguf_type not in STORED_TYPES:
+        raise SetupError(f"the model {checkpoint.name} is quantized already, as {gguf_type}; leave out --quantization")
     if (gpu := _first_gpu(options.device)) is not None:
-        return create_cuda_backend(gpu, dtype, options)
-    backend = create_cpu_backend(dtype or stored_dtype(checkpoint), options.threads, kernels=options.kernels)
-    backend.cache_share = (options.memory_share or CPU_MEMORY_SHARE) / options.tensor_parallel_size
+        backend = create_cuda_backend(gpu, dtype, options)
+    else:
+        dtype = dtype or (STORED_TYPES.get(gguf_type, torch.float16) if gguf_type else stored_dtype(checkpoint))
+        backend = create_cpu_backend(checkpoint, dtype, options)
+        backend.cache_share = (options.memory_share or CPU_MEMORY_SHARE) / options.tensor_parallel_size
+    if options.quantization and not backend.quantizes:
+        raise SetupError("--quantization needs the CPU kernels: --device cpu, a C compiler, and no --no-kernels")
     return backend
 
 
@@ -146,12 +173,14 @@ def assemble(
     )
     if not agree(paged_logits(model, tokens), expected, backend.dtype):
         raise refusal(checkpoint, "with paged attention its logits differ from transformers' own")
+    if backend.finish_checks(cache) and not agree(paged_logits(model, tokens), expected, torch.float16):
+        log.warning("the fast arithmetic moves this model's logits by over a tenth; --compute-dtype float32 is exact")
     return model
 
 
 def _size_pool(backend: Backend, layers: Sequence[AttentionLayer], options: ModelOptions) -> int:
     """In pages."""
-    page_bytes = values_per_token(layers) * backend.dtype.itemsize * PAGE_SIZE
+    page_bytes = values_per_token(layers) * backend.cache_dtype(layers).itemsize * PAGE_SIZE
     needed = max(pages_for(options.max_model_len), PROBE_PAGES) * page_bytes
     granted = options.kv_cache_bytes
     if granted is None:

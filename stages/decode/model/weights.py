@@ -16,7 +16,7 @@ from ...checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 def read_weights(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
@@ -52,7 +52,7 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     except (OSError, SafetensorError):
         raise SetupError(f"the weights of the model {checkpoint.name} are damaged; download them again") from None
     commonest = max(counts, key=counts.__getitem__, default="F32")
-    return _STORED_TYPES.get(commonest, torch.float32)
+    return STORED_TYPES.get(commonest, torch.float32)
 
 
 def undo_rounding(checkpoint: Checkpoint, model: Any) -> None:
@@ -60,7 +60,7 @@ def undo_rounding(checkpoint: Checkpoint, model: Any) -> None:
     loaded = model.state_dict(keep_vars=True)
     for name, tensor in _stored_tensors(checkpoint):
         weight = loaded.get(name)
-        if weight is None or weight.dtype in (torch.float32, _STORED_TYPES.get(tensor.get_dtype(), weight.dtype)):
+        if weight is None or weight.dtype in (torch.float32, STORED_TYPES.get(tensor.get_dtype(), weight.dtype)):
             continue
         stored = tensor[...]
         if torch.equal(stored.to(weight.dtype), weight):  # Not so where transformers rearranged it.

@@ -2,75 +2,125 @@
 
 import logging
 from collections.abc import Sequence
-from ctypes import CDLL
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ....checkpoint import Checkpoint
 from ...batch import Row
 from ..attention import AttentionLayer, PagedCache
 from ..backend import Backend, Step
+from ..options import ModelOptions
 from ..packing import pack, pages_for
 from ..probe import PROBE_PAGES, agree, probe_tokens
-from .bindings import declare
-from .build import KernelsUnavailableError, instruction_flags, load_library
+from .bindings import Kernels
+from .build import KernelsUnavailableError, load_library
 from .cache import KernelCache
 from .dense import FusedStep, has_dense_shape
-from .host import Arena, usable_cores
+from .host import usable_cores
+from .instructions import usable_sets
 from .linear import PackedLinear
+from .packer import Packer
 from .plain import PlainCpuBackend
 from .self_check import kernels_match_torch
 
 log = logging.getLogger(__name__)
 
+_INTEGER_GAIN = 3  # About so many times as many products a second as in float32.
 
-def create_cpu_backend(weight_dtype: torch.dtype, threads: int | None, *, kernels: bool) -> Backend:
-    threads = threads or usable_cores()
-    if kernels:
+
+def create_cpu_backend(checkpoint: Checkpoint, weight_dtype: torch.dtype, options: ModelOptions) -> Backend:
+    threads = options.threads or usable_cores()
+    if options.kernels:
         try:
-            return KernelCpuBackend(weight_dtype, threads, declare(load_library(instruction_flags())))
+            return KernelCpuBackend(checkpoint, weight_dtype, options, load_kernels(threads), threads)
         except KernelsUnavailableError as reason:
             log.warning("decoding several times slower, without the CPU kernels: %s", reason)
     return PlainCpuBackend(weight_dtype, threads)
 
 
-class KernelCpuBackend(PlainCpuBackend):
-    def __init__(self, weight_dtype: torch.dtype, threads: int, kernels: CDLL) -> None:
-        super().__init__(weight_dtype, threads)
-        self._kernels = kernels
-        self._arena = Arena()
-        kernels.set_threads(threads)
-        if not kernels_match_torch(kernels):
-            raise KernelsUnavailableError("as built here they disagree with torch")
+def load_kernels(threads: int) -> Kernels:
+    """Of the fastest instruction set that this CPU has, the compiler knows, and the check passes."""
+    candidates = usable_sets(torch.cpu.get_capabilities())
+    for instructions in candidates:
+        try:
+            kernels = Kernels(load_library(instructions))
+            kernels.library.set_threads(threads)
+            if not kernels_match_torch(kernels):
+                raise KernelsUnavailableError("as built here they disagree with torch")
+        except KernelsUnavailableError as reason:
+            if instructions is candidates[-1]:
+                raise
+            log.warning("decoding more slowly, without the %s kernels: %s", instructions.name, reason)
+        else:
+            log.info("the CPU kernels use %s, on %d threads", instructions.name, threads)
+            return kernels
+    raise KernelsUnavailableError("this CPU has neither AVX2 nor NEON")
 
-    def pack(self, linear: nn.Linear) -> nn.Module:
-        return PackedLinear(self._kernels, linear.weight, linear.bias, self._arena)
+
+class KernelCpuBackend(PlainCpuBackend):
+    """It computes in float32 until `finish_checks`, so that the start-up comparisons can be tight."""
+
+    quantizes = True
+
+    def __init__(
+        self, checkpoint: Checkpoint, weight_dtype: torch.dtype, options: ModelOptions, kernels: Kernels, threads: int
+    ) -> None:
+        super().__init__(weight_dtype, threads)
+        self.reads_gguf = options.tensor_parallel_size == 1  # Shards are cut from floats.
+        self._kernels = kernels
+        self._packer = Packer(kernels, checkpoint, options.quantization, self.reads_gguf and bool(checkpoint.gguf))
+        self._fast = options.compute_dtype == "auto"
+        self._in_integers = False
+
+    def prepare(self, model: Any) -> None:
+        torch.set_num_threads(self.threads)
+        matrices = self._packer.pack(model, (self.group.rank, self.group.size) if self.group else (0, 1))
+        self._in_integers = self._fast and 2 * sum(each.format.dtype is None for each in matrices) > len(matrices)
+        model.float()
+        # OpenMP's threads spin after each operator and would take the cores from ours. Experts still need them.
+        if all(parameter.ndim < 3 for parameter in model.parameters()):
+            torch.set_num_threads(1)
+
+    def step_tokens(self, weight_count: int) -> int:
+        return super().step_tokens(weight_count // _INTEGER_GAIN if self._in_integers else weight_count)
+
+    def cache_dtype(self, layers: Sequence[AttentionLayer]) -> torch.dtype:
+        narrow = self._fast and self.weight_dtype != torch.float32 and self._covers(layers)
+        return torch.float16 if narrow else torch.float32
 
     def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
-        if all(KernelCache.suits(self._kernels, layer) for layer in layers):
-            return KernelCache(self._kernels, layers, page_count)
+        if self._covers(layers):
+            cache = KernelCache(self._kernels, layers, page_count, self.cache_dtype(layers))
+            cache.set_probing(True)
+            return cache
         log.info("attention runs in torch: the CPU kernels do not cover this head size")
+        torch.set_num_threads(self.threads)
         return super().create_cache(layers, page_count)
 
     def create_step(self, decoder: Any, layers: Sequence[AttentionLayer], cache: PagedCache, length: int) -> Step:
         modular = super().create_step(decoder, layers, cache, length)
-        if not isinstance(cache, KernelCache):
-            return modular
-        # OpenMP's threads spin after each operator and would take the cores from ours. Experts still need them.
-        if all(parameter.ndim < 3 for parameter in decoder.parameters()):
-            torch.set_num_threads(1)
-        if has_dense_shape(decoder, cache):
+        if isinstance(cache, KernelCache) and has_dense_shape(decoder, cache):
             fused = FusedStep(self._kernels, decoder, cache)
             if _steps_agree(fused, modular, probe_tokens(decoder.config.vocab_size), length):
                 log.info("the decoder's layers run fused in the CPU kernels")
                 return fused
         return modular
 
+    def finish_checks(self, cache: PagedCache) -> bool:
+        self._kernels.fast = self._fast
+        if isinstance(cache, KernelCache):
+            cache.set_probing(False)
+        return self._fast
+
     def project(self, head: nn.Module, hidden: Tensor, tokens: Tensor | None) -> Tensor:
         if tokens is not None and isinstance(head, PackedLinear):
             return head.columns(hidden, tokens)
         return super().project(head, hidden, tokens)
+
+    def _covers(self, layers: Sequence[AttentionLayer]) -> bool:
+        return all(KernelCache.suits(self._kernels, layer) for layer in layers)
 
 
 def _steps_agree(fused: Step, modular: Step, tokens: list[int], length: int) -> bool:

@@ -2,12 +2,11 @@
 
 from ctypes import CDLL, POINTER, Structure, c_float, c_int64, c_void_p
 
-import torch
 from torch import Tensor
 
 BLOCK_PAGES = 4
-INPUT_GROUP = 16
-FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+SCRATCH_BYTES = 8
+SILU, GELU_TANH = 1, 2
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -25,51 +24,71 @@ class Norm(Structure):
 class Attention(Structure):
     _fields_ = (
         *_fields(c_void_p, "cache sinks"),
-        *_fields(c_int64, "heads kv_heads head_size window"),
+        *_fields(c_int64, "format heads kv_heads head_size window"),
         *_fields(c_float, "scale soft_cap"),
     )
 
 
+class Rotary(Structure):
+    _fields_ = (("frequencies", c_void_p), ("scale", c_float))
+
+
 class DenseLayer(Structure):
     _fields_ = (
-        *_fields(Norm, "attention_norm query_norm key_norm mlp_norm"),
+        *_fields(Norm, "attention_norm query_norm key_norm attention_output_norm mlp_norm mlp_output_norm"),
         ("query_key_value", Matrix * 3),
         ("output", Matrix),
         ("gate_up", Matrix * 2),
         ("down", Matrix),
-        ("attention", Attention),
+        ("attention", POINTER(Attention)),
+        *_fields(c_int64, "rotary gate"),
+        ("residual_scale", c_float),
     )
 
 
 class DenseDecoder(Structure):
     _fields_ = (
         ("layers", POINTER(DenseLayer)),
-        ("layer_count", c_int64),
-        ("frequencies", c_void_p),
-        ("rotary_scale", c_float),
+        ("rotaries", POINTER(Rotary)),
+        *_fields(c_int64, "layer_count rotary_count"),
         ("final_norm", Norm),
     )
 
 
 class DenseStep(Structure):
     _fields_ = (
-        *_fields(c_int64, "count output_count"),
+        *_fields(c_int64, "count output_count fast"),
         *_fields(c_void_p, "tokens outputs hidden rotations projected attended scratch"),
     )
 
 
-def declare(library: CDLL) -> CDLL:
-    for name, result, arguments in [
-        ("set_threads", None, [c_int64]),
-        ("vector_lanes", c_int64, []),
-        ("panel_width", c_int64, []),
-        ("linear", None, [POINTER(Matrix), c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_void_p]),
-        ("paged_attention", None, [POINTER(Attention), c_void_p, c_int64, c_void_p, c_void_p]),
-        ("dense_step", None, [POINTER(DenseDecoder), POINTER(DenseStep)]),
-    ]:
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
-    return library
+_FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
+    "set_threads": (None, [c_int64]),
+    "vector_lanes": (c_int64, []),
+    "panel_width": (c_int64, []),
+    "multiplies_bfloat16": (c_int64, []),
+    "pack": (None, [POINTER(Matrix), c_void_p]),
+    "quantize": (None, [POINTER(Matrix), c_void_p, c_int64, c_void_p]),
+    "expand_rows": (None, [POINTER(Matrix), c_void_p, c_int64, c_void_p]),
+    "linear": (None, [POINTER(Matrix), c_int64, c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_void_p]),
+    "paged_attention": (None, [POINTER(Attention), c_void_p, c_int64, c_void_p, c_void_p]),
+    "dense_step": (None, [POINTER(DenseDecoder), POINTER(DenseStep)]),
+}
+
+
+class Kernels:
+    """The library as one model uses it."""
+
+    def __init__(self, library: CDLL) -> None:
+        for name, (result, arguments) in _FUNCTIONS.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+        self.library = library
+        self.lanes: int = library.vector_lanes()
+        self.panel_width: int = library.panel_width()
+        self.multiplies_bfloat16 = bool(library.multiplies_bfloat16())
+        self.fast = False
+        """Whether products round their inputs to 8 bits or to bfloat16, where the weights and the CPU allow it."""
 
 
 def address(tensor: Tensor | None) -> int | None:

@@ -9,17 +9,17 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import torch
+from .host import usable_cores
+from .instructions import InstructionSet
 
 log = logging.getLogger(__name__)
 
-INSTRUCTION_FLAGS = {"AVX512": ("-mavx512f", "-mfma", "-mf16c"), "AVX2": ("-mavx2", "-mfma", "-mf16c")}
-
 _SOURCES = Path(__file__).with_name("csrc")
-_FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-shared", "-pthread")
+_FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-pthread")
 _COMPILE_TIMEOUT_S = 120
 
 
@@ -27,23 +27,19 @@ class KernelsUnavailableError(Exception):
     """The message says why, in words for the operator."""
 
 
-def instruction_flags() -> Sequence[str]:
-    """Named sets, not `-march=native`: a cache in an image or a shared home folder may meet another CPU."""
-    if platform.machine() in ("arm64", "aarch64"):
-        return ()
-    if flags := INSTRUCTION_FLAGS.get(torch.backends.cpu.get_cpu_capability()):
-        return flags
-    raise KernelsUnavailableError("this CPU has neither AVX2 nor NEON")
+def cache_folder() -> Path:
+    """Raises RuntimeError if the user has no home folder."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headrace")
 
 
-def load_library(instructions: Sequence[str]) -> ctypes.CDLL:
-    flags = [*_FLAGS, *instructions]
+def load_library(instructions: InstructionSet) -> ctypes.CDLL:
+    flags = [*_FLAGS, *instructions.flags, *(f"-D{macro}" for macro in instructions.macros)]
     digest = hashlib.sha256(repr([platform.system(), platform.machine(), platform.libc_ver(), flags]).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
     stem = f"kernels-{digest.hexdigest()[:20]}"
     with suppress(OSError, RuntimeError):  # No home folder, a read-only one, or one that allows no programs.
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headrace")
+        cache = cache_folder()
         for cached in cache.glob(f"{stem}-*.so"):
             with suppress(OSError):
                 if cached.name == _name(stem, cached):
@@ -70,10 +66,18 @@ def _compile(flags: Sequence[str], library: Path) -> Path:
         compiler = shlex.split(os.environ.get("CC") or "cc")
     except ValueError as error:
         raise KernelsUnavailableError("CC is not a valid command") from error
-    command = [*compiler, *flags, *map(str, sorted(_SOURCES.glob("*.c"))), "-lm", "-o", str(library)]
+
+    def run(output: Path, *arguments: object) -> Path:
+        command = [*compiler, *flags, *map(str, arguments), "-o", str(output)]
+        subprocess.run(command, check=True, capture_output=True, timeout=_COMPILE_TIMEOUT_S)
+        return output
+
     log.info("compiling the CPU kernels")
     try:
-        subprocess.run(command, check=True, capture_output=True, timeout=_COMPILE_TIMEOUT_S)
+        with ThreadPoolExecutor(usable_cores()) as compilers:
+            sources = sorted(_SOURCES.glob("*.c"))
+            objects = list(compilers.map(lambda each: run(library.with_name(f"{each.stem}.o"), "-c", each), sources))
+        run(library, "-shared", *objects, "-lm")
     except OSError as error:
         raise KernelsUnavailableError("there is no C compiler; install gcc or clang, or set CC") from error
     except subprocess.SubprocessError as error:

@@ -1,7 +1,6 @@
 """The paged cache in the layout that the C kernels read."""
 
 from collections.abc import Sequence
-from ctypes import CDLL
 
 import numpy as np
 import torch
@@ -9,7 +8,9 @@ from torch import Tensor
 
 from ..attention import Attend, AttentionLayer, values_per_token
 from ..packing import PAGE_SIZE, PackedBatch, pages_for
-from .bindings import BLOCK_PAGES, Attention, address
+from ..probe import PROBE_PAGES
+from .bindings import BLOCK_PAGES, Attention, Kernels, address
+from .formats import FLOAT_FORMATS
 from .host import reserve
 
 
@@ -34,15 +35,18 @@ class TokenTable:
 
 
 class KernelCache:
-    def __init__(self, kernels: CDLL, layers: Sequence[AttentionLayer], page_count: int) -> None:
+    def __init__(self, kernels: Kernels, layers: Sequence[AttentionLayer], page_count: int, dtype: torch.dtype) -> None:
         self._kernels = kernels
         self._layers = layers  # They own the sinks.
-        sizes = [values_per_token([layer]) * PAGE_SIZE * page_count for layer in layers]
-        self._pools = reserve(sum(sizes), torch.float32).split(sizes)
+        self._dtype = dtype
+        bytes_per_value = max(page_count * dtype.itemsize, PROBE_PAGES * torch.float32.itemsize) * PAGE_SIZE
+        sizes = [values_per_token([layer]) * bytes_per_value for layer in layers]
+        self._pools = reserve(sum(sizes), torch.uint8).split(sizes)
         self.attentions = [
             Attention(
                 cache=address(pool),
                 sinks=address(layer.sinks),
+                format=FLOAT_FORMATS[dtype],
                 heads=layer.heads,
                 kv_heads=layer.kv_heads,
                 head_size=layer.key_size,
@@ -53,9 +57,14 @@ class KernelCache:
             for layer, pool in zip(layers, self._pools, strict=True)
         ]
 
+    def set_probing(self, probing: bool) -> None:
+        """While probing, the cache has `PROBE_PAGES` pages of float32. Either change loses what it holds."""
+        for attention in self.attentions:
+            attention.format = FLOAT_FORMATS[torch.float32 if probing else self._dtype]
+
     @staticmethod
-    def suits(kernels: CDLL, layer: AttentionLayer) -> bool:
-        whole_vectors: bool = layer.key_size % kernels.vector_lanes() == 0
+    def suits(kernels: Kernels, layer: AttentionLayer) -> bool:
+        whole_vectors = layer.key_size % kernels.lanes == 0
         return whole_vectors and layer.key_size == layer.value_size and layer.heads % layer.kv_heads == 0
 
     def begin(self, batch: PackedBatch) -> Attend:
@@ -64,7 +73,7 @@ class KernelCache:
         def attend(index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             projected = torch.cat([query, key, value], dim=1).contiguous()
             output = projected.new_empty(query.shape)
-            self._kernels.paged_attention(
+            self._kernels.library.paged_attention(
                 self.attentions[index], table.address, len(query), address(projected), address(output)
             )
             return output

@@ -53,9 +53,10 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        size = tensor.nbytes + -tensor.nbytes % _CACHE_LINE_BYTES
-        if size > len(self._free):
-            self._free = reserve(max(size, _ARENA_BYTES), torch.uint8)
-        taken, self._free = self._free[: tensor.nbytes], self._free[size:]
-        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    def take(self, size: int) -> Tensor:
+        """Bytes that begin on a cache line."""
+        padded = size + -size % _CACHE_LINE_BYTES
+        if padded > len(self._free):
+            self._free = reserve(max(padded, _ARENA_BYTES), torch.uint8)
+        taken, self._free = self._free[:size], self._free[padded:]
+        return taken

@@ -35,8 +35,6 @@ class PlainCpuBackend(Backend):
             model.set_input_embeddings(WideningEmbedding(model.get_input_embeddings()))
         # By name, so that each original is freed as soon as it is replaced.
         for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
-            model.set_submodule(name, self.pack(model.get_submodule(name)))
+            if Float16Linear.can_replace(linear := model.get_submodule(name)):
+                model.set_submodule(name, Float16Linear(linear))
         model.float()
-
-    def pack(self, linear: nn.Linear) -> nn.Module:
-        return Float16Linear(linear) if Float16Linear.can_replace(linear) else linear

@@ -16,9 +16,10 @@ from headrace.stages.decode.batch import Row
 from headrace.stages.decode.model import ModelOptions, load_model
 from headrace.stages.decode.model.cpu import backend, build, plain
 from headrace.stages.decode.model.cpu.dense import FusedStep
+from headrace.stages.decode.model.cpu.instructions import usable_sets
 from support.tiny import build_checkpoint
 
-OPTIONS = ModelOptions(device="cpu", max_model_len=256, threads=1)
+OPTIONS = ModelOptions(device="cpu", max_model_len=256, threads=1, compute_dtype="float32")
 PAGE_BYTES = 2 * 2 * 2 * 16 * 4 * 16  # Layers, keys and values, kv heads, head size, float32, tokens.
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -157,7 +158,7 @@ def test_built_kernels_need_no_compiler(llama, monkeypatch):
 
 
 def test_a_truncated_library_is_built_again(tmp_path, monkeypatch):
-    flags = build.instruction_flags()
+    flags = usable_sets(torch.cpu.get_capabilities())[0]
     whole = build.load_library(flags)._name
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(build, "_compile", lambda flags, library: shutil.copy(whole, library))

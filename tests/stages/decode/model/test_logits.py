@@ -12,7 +12,7 @@ from headrace.stages.decode.model import ModelOptions, load_model
 from headrace.stages.decode.model.cpu.dense import FusedStep
 from support.tiny import VOCABULARY_SIZE, build_checkpoint
 
-OPTIONS = ModelOptions(device="cpu", max_model_len=256, threads=1)
+OPTIONS = ModelOptions(device="cpu", max_model_len=256, threads=1, compute_dtype="float32")
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LLAMA3_ROPE = {
     "rope_type": "llama3",

@@ -27,52 +27,75 @@ typedef struct {
     int64_t first, end;  // The positions that it sees.
 } Query;
 
-// sums[row][v] += factors[row][k] * columns[v][k * stride], for k below depth.
+// sums[row][v] += factors[row][k] * column v's kth vector, for k below depth. A column's vectors lie `stride` bytes
+// apart, in stretches of `stretch` that may each be on another page.
 typedef struct {
     float *sums[TILE_QUERIES];
-    const float *factors[TILE_QUERIES], *columns[ATTENTION_VECTORS];
-    int64_t depth, stride;
-    int64_t ahead;  // How far beyond the columns to prefetch.
+    const float *factors[TILE_QUERIES];
+    const char *columns[BLOCK_PAGES][ATTENTION_VECTORS];
+    int64_t ahead[BLOCK_PAGES];  // How far beyond each stretch to prefetch.
+    int64_t depth, stretch, stride;
 } Tile;
 
-INLINE float *keys_on(const Attention *layer, int64_t page, int64_t kv_head) {
-    return layer->cache + (page * layer->kv_heads + kv_head) * 2 * PAGE_TOKENS * layer->head_size;
+INLINE int64_t value_bytes(int64_t format) { return format == FLOAT32 ? 4 : 2; }
+
+INLINE char *keys_on(const Attention *layer, int64_t page, int64_t kv_head) {
+    int64_t head_bytes = 2 * PAGE_TOKENS * layer->head_size * value_bytes(layer->format);
+    return (char *)layer->cache + (page * layer->kv_heads + kv_head) * head_bytes;
+}
+
+INLINE void store_head(int format, char *keys, int64_t size, int64_t slot, const float *key, const float *value) {
+    const int64_t bytes = value_bytes(format);
+    for (int64_t at = 0; at < size; at += LANES) {
+        char narrowed[sizeof(Vector)], *values = keys + ((PAGE_TOKENS + slot) * size + at) * bytes;
+        if (format == FLOAT16) store_float16(narrowed, load(key + at)), store_float16(values, load(value + at));
+        else memcpy(narrowed, key + at, sizeof(Vector)), memcpy(values, value + at, sizeof(Vector));
+        for (int k = 0; k < LANES; k++)
+            memcpy(keys + ((at + k) * PAGE_TOKENS + slot) * bytes, narrowed + k * bytes, bytes);
+    }
 }
 
 void store_token(const Attention *layer, Token token, const float *projected) {
     int64_t size = layer->head_size, slot = token.position % PAGE_TOKENS;
     for (int64_t head = 0; head < layer->kv_heads; head++) {
         const float *key = projected + (layer->heads + head) * size, *value = key + layer->kv_heads * size;
-        float *keys = keys_on(layer, token.pages[token.position / PAGE_TOKENS], head);
-        for (int64_t at = 0; at < size; at++) keys[at * PAGE_TOKENS + slot] = key[at];
-        memcpy(keys + (PAGE_TOKENS + slot) * size, value, size * sizeof(float));
+        char *keys = keys_on(layer, token.pages[token.position / PAGE_TOKENS], head);
+        if (layer->format == FLOAT16) store_head(FLOAT16, keys, size, slot, key, value);
+        else store_head(FLOAT32, keys, size, slot, key, value);
     }
 }
 
-INLINE void add_products(int rows, int vectors, const Tile *tile) {
+INLINE void add_products(int rows, int vectors, int format, const Tile *tile) {
     Vector sums[TILE_QUERIES][ATTENTION_VECTORS];
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = load(tile->sums[row] + v * LANES);
-    for (int64_t k = 0, offset = 0; k < tile->depth; k++, offset += tile->stride) {
-        Vector columns[ATTENTION_VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++) {
-            columns[v] = load(tile->columns[v] + offset);
-            __builtin_prefetch(tile->columns[v] + offset + tile->ahead, 0, 2);
-        }
-        UNROLLED for (int row = 0; row < rows; row++) {
-            Vector factor = splat(tile->factors[row][k]);
-            UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = multiply_add(factor, columns[v], sums[row][v]);
+    for (int64_t part = 0, k = 0; k < tile->depth; part++) {
+        const int64_t end = smaller(tile->depth, k + tile->stretch), ahead = tile->ahead[part];
+        _Pragma("GCC unroll 2") for (int64_t offset = 0; k < end; k++, offset += tile->stride) {
+            Vector columns[ATTENTION_VECTORS];
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                const char *column = tile->columns[part][v] + offset;
+                columns[v] = format == FLOAT16 ? load_float16(column) : load(column);
+                if (v * LANES % PAGE_TOKENS == 0) __builtin_prefetch(column + ahead, 0, 2);
+            }
+            UNROLLED for (int row = 0; row < rows; row++) {
+                Vector factor = splat(tile->factors[row][k]);
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    sums[row][v] = multiply_add(factor, columns[v], sums[row][v]);
+            }
         }
     }
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++) store(tile->sums[row] + v * LANES, sums[row][v]);
 }
 
-static void add_any_products(int rows, bool wide, const Tile *tile) {
-#define TILE(ROWS)                                              \
-    case ROWS:                                                  \
-        if (wide) add_products(ROWS, ATTENTION_VECTORS, tile);  \
-        else add_products(ROWS, 1, tile);                       \
+static void add_any_products(int rows, bool wide, int64_t format, const Tile *tile) {
+#define TILE(ROWS)                                                                          \
+    case ROWS:                                                                              \
+        if (wide && format == FLOAT16) add_products(ROWS, ATTENTION_VECTORS, FLOAT16, tile); \
+        else if (wide) add_products(ROWS, ATTENTION_VECTORS, FLOAT32, tile);                \
+        else if (format == FLOAT16) add_products(ROWS, 1, FLOAT16, tile);                   \
+        else add_products(ROWS, 1, FLOAT32, tile);                                          \
         break;
     switch (rows) { TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) }
 }
@@ -105,42 +128,45 @@ static void weigh(const Attention *layer, Query *query, int64_t block_start, flo
 
 static void attend_block(const Attention *layer, int64_t kv_head, Query *queries, int rows, int64_t block_start) {
     const int64_t *pages = queries->pages + block_start / PAGE_TOKENS;
-    int64_t size = layer->head_size, values_offset = PAGE_TOKENS * size, filled = 0;
+    const int64_t size = layer->head_size, bytes = value_bytes(layer->format), values_offset = PAGE_TOKENS * size * bytes;
+    int64_t filled = 0;
     _Alignas(Vector) float scores[TILE_QUERIES][BLOCK_TOKENS];
     for (int row = 0; row < rows; row++) {
         filled = larger(filled, smaller(BLOCK_TOKENS, queries[row].end - block_start));
         for (int v = 0; v < BLOCK_VECTORS; v++) store(scores[row] + v * LANES, splat(0));
     }
+    const char *keys[BLOCK_PAGES];
+    for (int page = 0; page < BLOCK_PAGES; page++) keys[page] = keys_on(layer, pages[page], kv_head);
 
-    Tile tile = {.depth = size, .stride = PAGE_TOKENS, .ahead = values_offset};
+    Tile tile;
+    tile.depth = tile.stretch = size, tile.stride = PAGE_TOKENS * bytes, tile.ahead[0] = values_offset;
     for (int64_t token = 0; token < filled; token += ATTENTION_VECTORS * LANES) {
         for (int v = 0, at = token; v < ATTENTION_VECTORS; v++, at += LANES)
-            tile.columns[v] = keys_on(layer, pages[at / PAGE_TOKENS], kv_head) + at % PAGE_TOKENS;
+            tile.columns[0][v] = keys[at / PAGE_TOKENS] + at % PAGE_TOKENS * bytes;
         for (int row = 0; row < rows; row++) {
             tile.sums[row] = scores[row] + token;
             tile.factors[row] = queries[row].vector;
         }
-        add_any_products(rows, true, &tile);
+        add_any_products(rows, true, layer->format, &tile);
     }
     for (int row = 0; row < rows; row++) weigh(layer, &queries[row], block_start, scores[row]);
 
     // Slots beyond `filled` hold another sequence's leftovers, which even a weight of zero must not touch.
-    tile.stride = size;
+    tile.depth = filled, tile.stretch = PAGE_TOKENS, tile.stride = size * bytes;
     bool continues = queries->end > block_start + BLOCK_TOKENS;
-    for (int64_t token = 0; token < filled; token += PAGE_TOKENS, pages++) {
-        const float *values = keys_on(layer, *pages, kv_head) + values_offset;
-        tile.depth = smaller(PAGE_TOKENS, filled - token);
-        tile.ahead = continues ? keys_on(layer, pages[BLOCK_PAGES], kv_head) - values : 0;
-        for (int64_t at = 0; at < size;) {
-            int vectors = at + ATTENTION_VECTORS * LANES <= size ? ATTENTION_VECTORS : 1;
-            for (int v = 0; v < vectors; v++) tile.columns[v] = values + at + v * LANES;
-            for (int row = 0; row < rows; row++) {
-                tile.sums[row] = queries[row].output + at;
-                tile.factors[row] = scores[row] + token;
-            }
-            add_any_products(rows, vectors > 1, &tile);
-            at += vectors * LANES;
+    for (int page = 0; page < BLOCK_PAGES; page++)
+        tile.ahead[page] = continues ? keys_on(layer, pages[BLOCK_PAGES + page], kv_head) - keys[page] - values_offset : 0;
+    for (int64_t at = 0; at < size;) {
+        int vectors = at + ATTENTION_VECTORS * LANES <= size ? ATTENTION_VECTORS : 1;
+        for (int page = 0; page < BLOCK_PAGES; page++)
+            for (int v = 0; v < ATTENTION_VECTORS; v++)
+                tile.columns[page][v] = keys[page] + values_offset + (at + v * LANES) * bytes;
+        for (int row = 0; row < rows; row++) {
+            tile.sums[row] = queries[row].output + at;
+            tile.factors[row] = scores[row];
         }
+        add_any_products(rows, vectors > 1, layer->format, &tile);
+        at += vectors * LANES;
     }
 }
 

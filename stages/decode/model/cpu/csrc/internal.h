@@ -3,8 +3,7 @@
 
 #include <stdbool.h>
 
-#include "kernels.h"
-#include "vector.h"
+#include "blocks.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -17,17 +16,66 @@ int64_t thread_count(void);
 typedef struct {
     const Matrix *matrices;
     int64_t matrix_count;
-    bool gated;  // Two matrices give one result: silu(first) * second.
-    bool added;  // To what the output holds.
+    int64_t gate;       // With one, two matrices give one result: gate(first) * second.
+    float added_scale;  // Unless it is 0, so much of the result is added to what the output holds.
+    bool fast;
     const int64_t *chosen_panels;
     int64_t chosen_count;
     Norm norm;
     const float *input;
     int64_t rows;
-    float *scratch, *output;
+    void *scratch;
+    float *output;
 } Product;
 void multiply(Product product);
 float norm_factor(Norm norm, const float *values, int64_t count);
+
+// A product's rows are cut into blocks, which a panel serves while it is in the cache, and those into tiles, whose
+// sums fit the registers. `inputs` holds the block's rows in the form and order that its kernel reads.
+typedef struct {
+    void *inputs;
+    int64_t rows, depth;
+} RowBlock;
+typedef Vector RowSums[PANEL_VECTORS];
+
+// Some rows of a block. Tiles are as even as they can be.
+typedef struct {
+    int64_t first, rows;
+} Span;
+INLINE Span even_part(int64_t total, int64_t parts, int64_t index) {
+    uint32_t first = (uint32_t)(index * total) / (uint32_t)parts;
+    return (Span){first, (uint32_t)((index + 1) * total) / (uint32_t)parts - first};
+}
+INLINE Span tile_of_row(int64_t rows, int64_t tile_rows, int64_t row) {
+    int64_t tiles = divide_up(rows, tile_rows);
+    return even_part(rows, tiles, ((row + 1) * tiles - 1) / rows);
+}
+
+// A row of inputs, with the norm that is still to be applied to it.
+typedef struct {
+    const float *values, *weights;
+    float factor;
+    int64_t width;
+} InputRow;
+INLINE Vector input_vector(InputRow row, int64_t at) {
+    if (at + LANES <= row.width)
+        return row.weights ? load(row.values + at) * row.factor * load(row.weights + at) : load(row.values + at);
+    Vector tail = splat(0);
+    for (int64_t k = at; k < row.width; k++)
+        tail[k - at] = row.values[k] * row.factor * (row.weights ? row.weights[k] : 1);
+    return tail;
+}
+
+// linear_float.c and linear_integer.c: `arrange` puts a row into its block, and `multiply` adds a panel's products.
+void arrange_float32(RowBlock block, int64_t row, InputRow input);
+void arrange_bfloat16(RowBlock block, int64_t row, InputRow input);
+void arrange_int8(RowBlock block, int64_t row, InputRow input);
+void multiply_float32(RowBlock block, const Matrix *matrix, int64_t panel, RowSums *sums);
+void multiply_bfloat16(RowBlock block, const Matrix *matrix, int64_t panel, RowSums *sums);
+void multiply_int8(RowBlock block, const Matrix *matrix, int64_t panel, RowSums *sums);
+
+// pack.c: the float weights of one block of a panel, input by input.
+void expand_block(int64_t format, const char *block, RowSums *weights);
 
 // attention.c
 INLINE int64_t projected_width(const Attention *layer) {

@@ -1,18 +1,23 @@
 // What the kernels offer. bindings.py mirrors these structures field for field.
 //
-// All arithmetic is float32, and each sum is taken in an order that depends on its own token alone. So a token's
+// Integer sums are exact, and each float sum is taken in an order that depends on its own token alone. So a token's
 // results are the same to the bit whatever shares its batch, and however many threads run. Nothing here allocates.
 #pragma once
 
 #include <stdint.h>
 
 enum { PAGE_TOKENS = 16, BLOCK_PAGES = 4, INPUT_GROUP = 16 };
-enum { FLOAT32, FLOAT16, BFLOAT16 };
 
-// Weights in panels of `panel_width()` outputs: [panel][input][output within the panel], padded with zeros to whole
-// panels and to a multiple of INPUT_GROUP inputs. In bfloat16, each two vectors of outputs are interleaved.
+// The numbers are GGUF's.
+enum { FLOAT32 = 0, FLOAT16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q5_K = 13, Q6_K = 14, BFLOAT16 = 30 };
+
+// Scratch memory for a product, for each row and padded input: room for its float32, bfloat16 and int8 forms.
+enum { SCRATCH_BYTES = 8 };
+
+// Weights in panels of `panel_width()` outputs, as blocks.h describes. They are padded with zeros to whole panels and
+// to a multiple of INPUT_GROUP inputs.
 typedef struct {
-    const void *panels;
+    void *panels;
     const float *bias;  // Padded likewise, or null.
     int64_t inputs, outputs, format;
 } Matrix;
@@ -25,8 +30,9 @@ typedef struct {
 
 // One layer's cache is [page][kv head], each of keys [head_size][PAGE_TOKENS] and then values [PAGE_TOKENS][head_size].
 typedef struct {
-    float *cache;
+    void *cache;
     const float *sinks;  // One a head, or null.
+    int64_t format;      // Of the cache: FLOAT32 or FLOAT16.
     int64_t heads, kv_heads, head_size;
     int64_t window;  // 0 for none.
     float scale;
@@ -39,38 +45,60 @@ typedef struct {
 } Token;
 
 typedef struct {
-    Norm attention_norm, query_norm, key_norm, mlp_norm;
+    const float *frequencies;  // One for each pair of a head's values.
+    float scale;
+} Rotary;
+
+enum { NO_GATE, SILU, GELU_TANH };
+
+typedef struct {
+    Norm attention_norm, query_norm, key_norm, attention_output_norm, mlp_norm, mlp_output_norm;
     Matrix query_key_value[3], output, gate_up[2], down;
-    Attention attention;
+    const Attention *attention;
+    int64_t rotary;  // An index into the decoder's, or -1 for none.
+    int64_t gate;
+    float residual_scale;  // Of what attention and the MLP add to the hidden state.
 } DenseLayer;
 
 typedef struct {
     const DenseLayer *layers;
-    int64_t layer_count;
-    const float *frequencies;  // Of the rotary embedding: one for each pair of a head's values.
-    float rotary_scale;
+    const Rotary *rotaries;
+    int64_t layer_count, rotary_count;
     Norm final_norm;
 } DenseDecoder;
 
 // A step's tokens and the room to work on them. Each array has a row a token.
 typedef struct {
     int64_t count, output_count;
+    int64_t fast;  // As for `linear`.
     Token *tokens;
     const int64_t *outputs;  // Ascending indexes of the tokens whose hidden states are wanted.
     float *hidden;     // In: the embeddings. Out: the outputs' final states, in the first rows.
-    float *rotations;  // As wide as a head: cosines, then sines.
+    float *rotations;  // For each rotary embedding, as wide as a head: cosines, then sines.
     float *projected;  // As wide as the widest result of a layer's products.
-    float *attended;   // As wide as the queries.
-    float *scratch;    // As wide as the widest padded input of a layer's products.
+    float *attended;   // As wide as the queries or the hidden state, whichever is wider.
+    void *scratch;     // For the widest input of a layer's products.
 } DenseStep;
 
 void set_threads(int64_t count);
 int64_t vector_lanes(void);
 int64_t panel_width(void);
+int64_t multiplies_bfloat16(void);
 
-// With `panels`, computes those panels alone and lays them side by side. `scratch` holds the padded inputs.
-void linear(const Matrix *matrix, const float *input, int64_t rows, const int64_t *panels, int64_t panel_count,
-            float *scratch, float *output);
+// Fills the matrix's panels from rows in its format, as a file holds them, padded to a multiple of INPUT_GROUP inputs.
+void pack(const Matrix *matrix, const void *rows);
+
+// Fills the panels of a matrix in Q8_0, Q5_0, Q4_K or Q6_K from rows in a float format. `importance` holds a weight
+// for the error in each input, or is null.
+void quantize(const Matrix *matrix, const void *rows, int64_t row_format, const float *importance);
+
+// Reads rows of the matrix back as float32, which makes it an embedding table too.
+void expand_rows(const Matrix *matrix, const int64_t *rows, int64_t count, float *output);
+
+// With `fast`, inputs are rounded to 8 bits for quantized weights, and to bfloat16 for bfloat16 weights where the CPU
+// multiplies those. Otherwise all is float32. With `panels`, computes those panels alone and lays them side by side.
+void linear(const Matrix *matrix, int64_t fast, const float *input, int64_t rows, const int64_t *panels,
+            int64_t panel_count, void *scratch, float *output);
 
 // A row of `projected` holds a token's queries, keys and values.
 void paged_attention(const Attention *layer, const Token *tokens, int64_t count, const float *projected, float *output);

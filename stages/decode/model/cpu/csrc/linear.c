@@ -1,105 +1,76 @@
-// Matrix products over packed weights. One tile serves a lone row, where memory sets the pace, and a prefill, where
-// arithmetic does: weights are widened in registers, and those needed next are fetched meanwhile.
+// Matrix products over packed weights: prepares the inputs, shares the panels among the threads, and writes results.
 #include <math.h>
 
 #include "internal.h"
 
-enum { PANEL_WIDTH = PANEL_VECTORS * LANES };
-enum { BLOCK_BYTES = 384 << 10, MIN_BLOCK_TILES = 4 };  // A block of input rows stays in L2 while the panels pass.
-enum { STREAM_AHEAD_BYTES = 8192 };
+enum { MAX_BLOCK_ROWS = 144, MIN_BLOCK_ROWS = 4 * TILE_ROWS, ARRANGED_PER_TASK = 4 };
 
-typedef Vector Sums[TILE_ROWS][PANEL_VECTORS];
+// How inputs meet weights. Each kind has its own part of the scratch memory, as one product may need several.
+typedef struct {
+    void (*arrange)(RowBlock block, int64_t row, InputRow input);
+    void (*multiply)(RowBlock block, const Matrix *matrix, int64_t panel, RowSums *sums);
+    int64_t scratch_start, input_bytes;  // For each input.
+    int64_t block_bytes;                 // So much of the inputs stays in the CPU's caches while the panels pass.
+} Arithmetic;
+
+enum { IN_INT8, IN_BFLOAT16, IN_FLOAT32, ARITHMETIC_COUNT };
+static const Arithmetic ARITHMETICS[] = {
+    [IN_INT8] = {arrange_int8, multiply_int8, 0, 2, 2 << 20},
+    [IN_BFLOAT16] = {arrange_bfloat16, multiply_bfloat16, 2, 2, 384 << 10},
+    [IN_FLOAT32] = {arrange_float32, multiply_float32, 4, 4, 384 << 10},
+};
 
 typedef struct {
     Product product;
+    bool uses[ARITHMETIC_COUNT];
     int64_t depth;  // The padded number of inputs.
-    int64_t tiles, blocks, panels, output_width;
+    int64_t block_rows, blocks, panels, output_width;
 } Job;
-
-// A tile's operands. `ahead` is prefetched, `ahead_step` bytes further for each input.
-typedef struct {
-    const float *input;
-    const char *weights, *ahead;
-    int64_t depth, ahead_step;
-} Operands;
 
 int64_t vector_lanes(void) { return LANES; }
 int64_t panel_width(void) { return PANEL_WIDTH; }
+int64_t multiplies_bfloat16(void) { return HAS_BFLOAT16_DOT; }
 
-INLINE int64_t line_bytes(int64_t format) { return PANEL_WIDTH * (format == FLOAT32 ? 4 : 2); }
-INLINE int64_t panels_of(const Matrix *matrix) { return divide_up(matrix->outputs, PANEL_WIDTH); }
-INLINE int64_t first_row(const Job *job, int64_t tile) { return tile * job->product.rows / job->tiles; }
-
-INLINE Vector load_weights(const char *line, int vector, int format) {
-    if (format == FLOAT32) return load(line + vector * sizeof(Vector));
-    if (format == FLOAT16) return load_float16(line + vector * sizeof(Vector) / 2);
-    Bits pair = (Bits)load(line + vector / 2 * sizeof(Vector));
-    return (Vector)(vector % 2 ? pair & 0xffff0000u : pair << 16);
+// It depends on the matrix and never on the batch, so that a row's results do not either.
+INLINE int arithmetic_of(const Product *product, const Matrix *matrix) {
+    if (product->fast && is_quantized(matrix->format)) return IN_INT8;
+    return product->fast && HAS_BFLOAT16_DOT && matrix->format == BFLOAT16 ? IN_BFLOAT16 : IN_FLOAT32;
 }
 
-INLINE void multiply_tile(int rows, int format, Operands at, Sums result) {
-    Sums sums;
-    UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) sums[row][v] = splat(0);
-    for (int64_t group = 0; group < at.depth; group += INPUT_GROUP, at.input += (rows - 1) * INPUT_GROUP) {
-        _Pragma("GCC unroll 2") for (int k = 0; k < INPUT_GROUP; k++) {
-            Vector weights[PANEL_VECTORS];
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) weights[v] = load_weights(at.weights, v, format);
-            __builtin_prefetch(at.ahead, 0, 2);
-            UNROLLED for (int row = 0; row < rows; row++) {
-                Vector input = splat(at.input[row * INPUT_GROUP]);
-                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-                    sums[row][v] = multiply_add(input, weights[v], sums[row][v]);
-            }
-            at.input++, at.weights += line_bytes(format), at.ahead += at.ahead_step;
-        }
-    }
-    UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) result[row][v] = sums[row][v];
+INLINE Span rows_of_block(const Job *job, int64_t block) {
+    return (Span){block * job->block_rows, smaller(job->block_rows, job->product.rows - block * job->block_rows)};
 }
 
-static void multiply_any_tile(int64_t rows, int64_t format, Operands at, Sums result) {
-#define TILE(ROWS)                                                              \
-    case ROWS:                                                                  \
-        if (format == BFLOAT16) multiply_tile(ROWS, BFLOAT16, at, result);      \
-        else if (format == FLOAT16) multiply_tile(ROWS, FLOAT16, at, result);   \
-        else multiply_tile(ROWS, FLOAT32, at, result);                          \
-        break;
-    switch (rows) {
-        TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6)
-#if TILE_ROWS == 12
-        TILE(7) TILE(8) TILE(9) TILE(10) TILE(11) TILE(12)
-#endif
-    }
+INLINE RowBlock row_block(const Job *job, const Arithmetic *arithmetic, Span span) {
+    int64_t start = arithmetic->scratch_start * job->product.rows + arithmetic->input_bytes * span.first;
+    return (RowBlock){(char *)job->product.scratch + start * job->depth, span.rows, job->depth};
 }
 
-// `tile` is the `turn`th of `turns` that use this panel in a row. Together they prefetch the next panel.
-static void compute(const Job *job, const Matrix *matrix, int64_t panel, int64_t tile, int64_t turn, int64_t turns,
-                    Sums sums) {
-    int64_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
-    int64_t line = line_bytes(matrix->format), panel_bytes = job->depth * line;
-    const char *weights = (const char *)matrix->panels + panel * panel_bytes;
-    Operands at = {
-        .input = job->product.scratch + first * job->depth,
-        .weights = weights,
-        .ahead = weights + (turns == 1 ? STREAM_AHEAD_BYTES : panel_bytes + panel_bytes * turn / turns),
-        .depth = job->depth,
-        .ahead_step = divide_up(line, turns),
-    };
-    multiply_any_tile(rows, matrix->format, at, sums);
+static void compute(const Job *job, const Matrix *matrix, int64_t panel, Span span, RowSums *sums) {
+    const Arithmetic *arithmetic = &ARITHMETICS[arithmetic_of(&job->product, matrix)];
+    memset(sums, 0, span.rows * sizeof *sums);
+    arithmetic->multiply(row_block(job, arithmetic, span), matrix, panel, sums);
     if (!matrix->bias) return;
-    for (int64_t row = 0; row < rows; row++)
+    for (int64_t row = 0; row < span.rows; row++)
         for (int v = 0; v < PANEL_VECTORS; v++) sums[row][v] += load(matrix->bias + panel * PANEL_WIDTH + v * LANES);
 }
 
-static void write_row(float *output, const Vector *sums, int64_t columns, bool added) {
+// GELU's tanh form is x times a sigmoid too, of 2 sqrt(2 / pi) (x + 0.044715 x^3).
+INLINE Vector activate(int64_t gate, Vector x) {
+    Vector steepness = gate == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
+    return x / (1.0f + exponential(-steepness));
+}
+
+static void write_row(float *output, const Vector *sums, int64_t columns, float added_scale) {
     if (columns == PANEL_WIDTH) {
         for (int v = 0; v < PANEL_VECTORS; v++, output += LANES)
-            store(output, added ? load(output) + sums[v] : sums[v]);
+            store(output, added_scale ? load(output) + sums[v] * added_scale : sums[v]);
         return;
     }
-    for (int64_t column = 0; column < columns; column++)
-        output[column] = (added ? output[column] : 0) + sums[column / LANES][column % LANES];
+    for (int64_t column = 0; column < columns; column++) {
+        float sum = sums[column / LANES][column % LANES];
+        output[column] = added_scale ? output[column] + sum * added_scale : sum;
+    }
 }
 
 // One panel of outputs for one block of rows.
@@ -107,7 +78,7 @@ static void multiply_panel(const void *argument, int64_t index) {
     const Job *job = argument;
     const Product *product = &job->product;
     const Matrix *matrix = product->matrices;
-    int64_t block = index / job->panels, panel = index % job->panels, column = 0, columns = PANEL_WIDTH;
+    int64_t panel = index % job->panels, column = 0, columns = PANEL_WIDTH;
     if (product->chosen_panels) {
         column = panel * PANEL_WIDTH;
         panel = product->chosen_panels[panel];
@@ -116,19 +87,15 @@ static void multiply_panel(const void *argument, int64_t index) {
         column += panel * PANEL_WIDTH;
         columns = smaller(PANEL_WIDTH, matrix->outputs - panel * PANEL_WIDTH);
     }
-    int64_t first_tile = block * job->tiles / job->blocks, turns = (block + 1) * job->tiles / job->blocks - first_tile;
-    for (int64_t turn = 0; turn < turns; turn++) {
-        int64_t tile = first_tile + turn, first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
-        Sums sums, up;
-        compute(job, matrix, panel, tile, turn, turns, sums);
-        if (product->gated) {
-            compute(job, matrix + 1, panel, tile, turn, turns, up);
-            for (int64_t row = 0; row < rows; row++)
-                for (int v = 0; v < PANEL_VECTORS; v++)
-                    sums[row][v] = sums[row][v] / (1.0f + exponential(-sums[row][v])) * up[row][v];
-        }
-        for (int64_t row = 0; row < rows; row++)
-            write_row(product->output + (first + row) * job->output_width + column, sums[row], columns, product->added);
+    Span span = rows_of_block(job, index / job->panels);
+    RowSums sums[MAX_BLOCK_ROWS], up[MAX_BLOCK_ROWS];
+    compute(job, matrix, panel, span, sums);
+    if (product->gate) compute(job, matrix + 1, panel, span, up);
+    for (int64_t row = 0; row < span.rows; row++) {
+        for (int v = 0; product->gate && v < PANEL_VECTORS; v++)
+            sums[row][v] = activate(product->gate, sums[row][v]) * up[row][v];
+        float *output = product->output + (span.first + row) * job->output_width + column;
+        write_row(output, sums[row], columns, product->added_scale);
     }
 }
 
@@ -141,47 +108,46 @@ float norm_factor(Norm norm, const float *values, int64_t count) {
     return 1 / sqrtf(sum / count + norm.epsilon);
 }
 
-// Normalizes a tile's rows into [group][row][INPUT_GROUP], so that the tile reads them through one pointer.
-static void arrange_tile(const void *argument, int64_t tile) {
+static void arrange_rows(const void *argument, int64_t index) {
     const Job *job = argument;
     const Norm norm = job->product.norm;
-    int64_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
-    int64_t width = job->product.matrices->inputs;
-    for (int64_t row = 0; row < rows; row++) {
-        const float *input = job->product.input + (first + row) * width;
-        float *arranged = job->product.scratch + first * job->depth + row * INPUT_GROUP;
-        float factor = norm.weight ? norm_factor(norm, input, width) : 1;
-        for (int64_t at = 0; at < job->depth; at += LANES) {
-            float *to = arranged + at / INPUT_GROUP * rows * INPUT_GROUP + at % INPUT_GROUP;
-            if (at + LANES <= width) {
-                store(to, norm.weight ? load(input + at) * factor * load(norm.weight + at) : load(input + at));
-                continue;
-            }
-            store(to, splat(0));
-            for (int64_t k = at; k < width; k++) to[k - at] = input[k] * factor * (norm.weight ? norm.weight[k] : 1);
-        }
+    int64_t width = job->product.matrices->inputs, end = smaller(job->product.rows, (index + 1) * ARRANGED_PER_TASK);
+    for (int64_t row = index * ARRANGED_PER_TASK; row < end; row++) {
+        const float *values = job->product.input + row * width;
+        InputRow input = {values, norm.weight, norm.weight ? norm_factor(norm, values, width) : 1, width};
+        Span span = rows_of_block(job, row / job->block_rows);
+        for (const Arithmetic *each = ARITHMETICS; each < ARITHMETICS + ARITHMETIC_COUNT; each++)
+            if (job->uses[each - ARITHMETICS]) each->arrange(row_block(job, each, span), row - span.first, input);
     }
 }
 
 void multiply(Product product) {
-    Job job = {.product = product, .tiles = divide_up(product.rows, TILE_ROWS)};
-    job.depth = divide_up(product.matrices->inputs, INPUT_GROUP) * INPUT_GROUP;
-    job.blocks = divide_up(job.tiles, larger(MIN_BLOCK_TILES, BLOCK_BYTES / (TILE_ROWS * job.depth * sizeof(float))));
+    if (!product.rows) return;
+    Job job = {.product = product, .depth = depth_of(product.matrices)};
+    int64_t most_rows = MAX_BLOCK_ROWS;
+    for (int64_t index = 0; index < product.matrix_count; index++) {
+        const Matrix *matrix = &product.matrices[index];
+        const Arithmetic *arithmetic = &ARITHMETICS[arithmetic_of(&product, matrix)];
+        job.uses[arithmetic - ARITHMETICS] = true;
+        most_rows = smaller(most_rows, arithmetic->block_bytes / (job.depth * arithmetic->input_bytes));
+        if (product.gate && index) continue;
+        job.panels += panels_of(matrix);
+        job.output_width += matrix->outputs;
+    }
     if (product.chosen_panels) {
         job.panels = product.chosen_count;
         job.output_width = job.panels * PANEL_WIDTH;
-    } else {
-        for (int64_t index = 0; index < (product.gated ? 1 : product.matrix_count); index++) {
-            job.panels += panels_of(&product.matrices[index]);
-            job.output_width += product.matrices[index].outputs;
-        }
     }
-    run_tasks(arrange_tile, &job, job.tiles);
+    // Twelve rows are whole tiles of every height, and MAX_BLOCK_ROWS is a multiple of twelve.
+    job.blocks = divide_up(product.rows, larger(MIN_BLOCK_ROWS, most_rows));
+    job.block_rows = divide_up(product.rows, 12 * job.blocks) * 12;
+    job.blocks = divide_up(product.rows, job.block_rows);
+    run_tasks(arrange_rows, &job, divide_up(product.rows, ARRANGED_PER_TASK));
     run_tasks(multiply_panel, &job, job.blocks * job.panels);
 }
 
-void linear(const Matrix *matrix, const float *input, int64_t rows, const int64_t *panels, int64_t panel_count,
-            float *scratch, float *output) {
-    multiply((Product){.matrices = matrix, .matrix_count = 1, .chosen_panels = panels, .chosen_count = panel_count,
-                       .input = input, .rows = rows, .scratch = scratch, .output = output});
+void linear(const Matrix *matrix, int64_t fast, const float *input, int64_t rows, const int64_t *panels,
+            int64_t panel_count, void *scratch, float *output) {
+    multiply((Product){.matrices = matrix, .matrix_count = 1, .fast = fast, .chosen_panels = panels,
+                       .chosen_count = panel_count, .input = input, .rows = rows, .scratch = scratch, .output = output});
 }

@@ -1,0 +1,71 @@
+"""The C kernels for any instruction set, and slow references for their integer arithmetic."""
+
+import functools
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from headrace.stages.decode.model.cpu.bindings import Kernels
+from headrace.stages.decode.model.cpu.build import load_library
+from headrace.stages.decode.model.cpu.formats import Format
+from headrace.stages.decode.model.cpu.instructions import usable_sets
+from headrace.stages.decode.model.cpu.matrix import PackedMatrix
+
+QUANTIZED = [each for each in Format if each.dtype is None]
+
+_INCLUDES = [Path(sys.prefix, "include"), *map(Path, ["/usr/include", "/usr/local/include", "/opt/homebrew/include"])]
+# Where a block holds its float16 scales, as indexes of 16-bit fields.
+_SCALE_FIELDS = {Format.Q4_K: [0, 1], Format.Q5_K: [0, 1], Format.Q6_K: [104]}
+
+
+@functools.cache
+def kernels_for(instructions):
+    """Native if this CPU has the set, and otherwise through SIMDe's portable intrinsics."""
+    if instructions not in usable_sets(torch.cpu.get_capabilities()):
+        include = next((folder for folder in _INCLUDES if (folder / "simde").is_dir()), None)
+        if include is None:
+            pytest.skip(f"this CPU lacks {instructions.name}, and SIMDe's headers are not installed")
+        header = Path(__file__).with_name("emulated.h")
+        flags = ("-O1", "-w", "-fno-strict-aliasing", "-idirafter", str(include), "-include", str(header))
+        instructions = replace(instructions, flags=flags)
+    kernels = Kernels(load_library(instructions))
+    kernels.library.set_threads(3)
+    return kernels
+
+
+def packed(kernels, format, rows, inputs=None):
+    matrix = PackedMatrix(kernels, format, len(rows), inputs or rows.shape[1])
+    matrix.panels = torch.empty(matrix.size, dtype=torch.uint8)
+    matrix.fill(rows)
+    return matrix
+
+
+def random_blocks(rng, format, outputs, inputs, scales):
+    """Any bytes are a valid block once its float16 fields are sane. These are drawn from `scales`."""
+    count = outputs * inputs // format.block_weights
+    blocks = rng.integers(0, 256, (count, format.row_bytes(format.block_weights)), np.uint8)
+    return with_scales(blocks, format, rng, scales).reshape(outputs, -1)
+
+
+def with_scales(blocks, format, rng, scales):
+    fields = _SCALE_FIELDS.get(format, [0])
+    blocks.view(np.float16)[:, fields] = rng.choice(np.array(scales, np.float16), (len(blocks), len(fields)))
+    return blocks
+
+
+def expanded(blocks, format):
+    """By the `gguf` package, which shares no code with the kernels."""
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType(format))
+
+
+def rounded_to_8_bits(inputs):
+    """Each 32 inputs of a row become integers up to 127 and one scale. Returns what they then stand for."""
+    groups = inputs.reshape(len(inputs), -1, 32)
+    scales = np.abs(groups).max(-1, keepdims=True) / np.float32(127)
+    integers = np.rint(groups * np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0))
+    return (integers.astype(np.float64) * scales).reshape(inputs.shape)
