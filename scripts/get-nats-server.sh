@@ -12,18 +12,10 @@ give_up() {
 }
 
 if command -v apt-get >/dev/null; then
-  # Unpacked, not installed: that needs no root and starts no system service.
-  scratch=$(mktemp -d)
-  trap 'rm -rf "$scratch"' EXIT
-  chmod 755 "$scratch"
-  mkdir -p "$scratch/lists/partial" "$scratch/cache"
-  private=(-qq -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache" -o "APT::Sandbox::User=$(id -un)")
-  (
-    cd "$scratch"
-    apt-get "${private[@]}" update || true # One unreachable source must not stop us.
-    apt-get "${private[@]}" download nats-server && dpkg-deb -x nats-server_*.deb unpacked
-  ) || give_up
-  install -m 755 "$(find "$scratch/unpacked" -type f -path '*bin/nats-server')" "$bin/nats-server"
+  unpacked=$(mktemp -d)
+  trap 'rm -rf "$unpacked"' EXIT
+  "$(dirname "$0")/unpack-deb.sh" nats-server "$unpacked" || give_up
+  install -m 755 "$(find "$unpacked" -type f -path '*bin/nats-server')" "$bin/nats-server"
 elif command -v brew >/dev/null; then
   brew install nats-server
 else

@@ -78,6 +78,21 @@ def build_gguf(checkpoint, file, types="F32", **changes):
     return Checkpoint.open(str(write_gguf(checkpoint, file, types, **changes)), weights=True)
 
 
+def rebuilt_model(checkpoint):
+    """Plain float32 transformers on the file's weights, as the `gguf` package expands them."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from headrace.stages.decode.model.architecture import read_config
+
+    model = AutoModelForCausalLM.from_config(read_config(checkpoint, 64), attn_implementation="eager")
+    parameters = dict(model.named_parameters())
+    assert parameters.keys() == checkpoint.gguf.tensors.keys()
+    for name, tensor in checkpoint.gguf.tensors.items():
+        parameters[name].data.copy_(torch.from_numpy(tensor.values()))
+    return model.eval().requires_grad_(False)
+
+
 def _without_none(entries):
     return {name: value for name, value in entries.items() if value is not None}
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from ....schemas.errors import SetupError
 from .weights import STORED_TYPES
@@ -41,6 +42,7 @@ def read_gguf(name: str, gguf: "GgufModel", config: Any, dtype: torch.dtype, *, 
         return torch.zeros((), dtype=dtype).expand(tensor.shape)
 
     state = {key: weight(tensor) for key, tensor in gguf.tensors.items()}
+    disable_progress_bar()
     definition = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model = definition.from_pretrained(None, config=config, state_dict=state, dtype=dtype, attn_implementation="eager")
     # Norms and biases are float32 in the file, and transformers would have rounded them to `dtype`.

@@ -8,8 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from headrace.schemas.errors import SetupError
 from headrace.stages.checkpoint import Checkpoint
-from headrace.stages.decode.model.architecture import read_config
-from support.gguf_files import build_gguf, write_gguf
+from support.gguf_files import build_gguf, rebuilt_model, write_gguf
 from support.tiny import build_checkpoint
 
 YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 512}
@@ -33,15 +32,6 @@ FAMILIES = {
 TOKENS = torch.arange(3, 43)[None]
 
 
-def rebuilt(checkpoint):
-    model = AutoModelForCausalLM.from_config(read_config(checkpoint, 64), attn_implementation="eager")
-    parameters = dict(model.named_parameters())
-    assert parameters.keys() == checkpoint.gguf.tensors.keys()
-    for name, tensor in checkpoint.gguf.tensors.items():
-        parameters[name].data.copy_(torch.from_numpy(tensor.values()))
-    return model.eval()
-
-
 def assert_same_logits(model, original):
     reference = AutoModelForCausalLM.from_pretrained(original.folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
@@ -57,7 +47,7 @@ def wide(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_architecture_gives_the_originals_logits(tmp_path, family):
     original = build_checkpoint(tmp_path, family, **FAMILIES[family])
-    assert_same_logits(rebuilt(build_gguf(original, tmp_path / "model.gguf")), original)
+    assert_same_logits(rebuilt_model(build_gguf(original, tmp_path / "model.gguf")), original)
 
 
 def test_llama_3s_rotary_factors_restore_its_frequencies(tmp_path):
@@ -66,7 +56,7 @@ def test_llama_3s_rotary_factors_restore_its_frequencies(tmp_path):
     scaled = AutoModelForCausalLM.from_pretrained(original.folder).model.rotary_emb.inv_freq.float().numpy()
     factors = (1e4 ** -(np.arange(8) / 8) / scaled).astype(np.float32)
     checkpoint = build_gguf(original, tmp_path / "model.gguf", tensors={"rope_freqs.weight": factors})
-    model = rebuilt(checkpoint)
+    model = rebuilt_model(checkpoint)
     model.model.rotary_emb.inv_freq /= torch.from_numpy(checkpoint.gguf.rope_factors)
     assert_same_logits(model, original)
 
@@ -78,7 +68,7 @@ def test_phi_3s_longrope_tables_reach_its_config(tmp_path):
     tensors = {f"rope_factors_{name.split('_')[0]}.weight": np.float32(table) for name, table in tables.items()}
     checkpoint = build_gguf(original, tmp_path / "model.gguf", tensors=tensors)
     assert checkpoint.gguf.rope_factors is None
-    assert_same_logits(rebuilt(checkpoint), original)
+    assert_same_logits(rebuilt_model(checkpoint), original)
 
 
 def test_layer_patterns_that_a_file_leaves_out_are_the_familys(tmp_path):

@@ -68,7 +68,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "panel_width": (c_int64, []),
     "multiplies_bfloat16": (c_int64, []),
     "pack": (None, [POINTER(Matrix), c_void_p]),
-    "quantize": (None, [POINTER(Matrix), c_void_p, c_int64, c_void_p]),
+    "quantize": (None, [POINTER(Matrix), c_void_p, c_int64]),
     "expand_rows": (None, [POINTER(Matrix), c_void_p, c_int64, c_void_p]),
     "linear": (None, [POINTER(Matrix), c_int64, c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_void_p]),
     "paged_attention": (None, [POINTER(Attention), c_void_p, c_int64, c_void_p, c_void_p]),

@@ -128,7 +128,9 @@ class FusedStep:
             self._room = torch.empty(count * sum(self._row_widths))
         starts = np.cumsum([0, *self._row_widths[:-1]]) * count * self._room.itemsize + self._room.data_ptr()
         buffers = [table.address, outputs.ctypes.data, address(hidden), *starts.tolist()]
-        self._kernels.library.dense_step(self._description, DenseStep(count, len(outputs), self._kernels.fast, *buffers))
+        self._kernels.library.dense_step(
+            self._description, DenseStep(count, len(outputs), self._kernels.fast, *buffers)
+        )
         return hidden[: len(outputs)]
 
     def _describe(self, layer: Any, attention: Attention, rotary: int) -> DenseLayer:

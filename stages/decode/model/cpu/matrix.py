@@ -27,10 +27,10 @@ class PackedMatrix:
             raise ValueError("the matrix has no memory of its size")
         return Matrix(address(self.panels), address(bias), self.inputs, self.outputs, self.format)
 
-    def fill(self, rows: Tensor, importance: Tensor | None = None) -> None:
+    def fill(self, rows: Tensor) -> None:
         """`rows` are bytes in the matrix's format, or floats, which are quantized if the format is quantized."""
         if rows.is_floating_point() and self.format.dtype is None:
-            self._quantize(rows.contiguous(), importance)
+            self._quantize(rows.contiguous())
             return
         if rows.is_floating_point():
             rows = rows.to(self.format.dtype)
@@ -40,12 +40,10 @@ class PackedMatrix:
             raise ValueError("the rows do not have the matrix's shape")
         self.kernels.library.pack(self.describe(), address(rows))
 
-    def _quantize(self, rows: Tensor, importance: Tensor | None) -> None:
+    def _quantize(self, rows: Tensor) -> None:
         if self.format not in QUANTIZER_FORMATS or rows.shape != (self.outputs, self.inputs):
             raise ValueError(f"these rows cannot be quantized to {self.format.name}")
-        if importance is not None:
-            importance = importance.float().expand(self.inputs).contiguous()
-        self.kernels.library.quantize(self.describe(), address(rows), FLOAT_FORMATS[rows.dtype], address(importance))
+        self.kernels.library.quantize(self.describe(), address(rows), FLOAT_FORMATS[rows.dtype])
 
     def rows(self, indexes: Tensor) -> Tensor:
         """The weights of these outputs, in float32."""

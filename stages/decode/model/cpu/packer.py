@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -105,7 +105,7 @@ class Packer:
         slot = (files, self.quantization, model.dtype, self.kernels.panel_width, rank)
         try:
             path = cache_path(cache_folder() / "weights", slot, (stamps, plan))
-            mapped = load_or_make(path, [each.packed.size for each in weights], make)
+            mapped = load_or_make(path, files[0], [each.packed.size for each in weights], make)
         except (OSError, RuntimeError) as error:
             log.warning("the packed weights stay in memory alone, and every start packs them again: %s", error)
             return False
@@ -114,9 +114,11 @@ class Packer:
         return True
 
     def _log_costs(self, model: Any, weights: Sequence[_Weight]) -> None:
-        widened = [each for each in weights if each.stored and each.stored.type not in set(Format)]
-        for kind in sorted({each.stored.type.name for each in widened if each.stored}):
-            sizes = [(each.stored.nbytes, each.packed.size) for each in widened if each.stored and each.stored.type.name == kind]
+        widened: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
+        for each in weights:
+            if each.stored and each.stored.type not in set(Format):
+                widened[each.stored.type.name].append((each.stored.nbytes, each.packed.size))
+        for kind, sizes in widened.items():
             in_file, in_memory = (sum(column) / 1e6 for column in zip(*sizes, strict=True))
             log.warning(
                 "%s has no kernel, so its %d tensors are held as Q8_0: %.0f MB in place of %.0f, read for each token",

@@ -1,7 +1,7 @@
 """Keeps packed weights in a file that is mapped, so that later starts are quick and workers share one copy.
 
 A file is made under a lock and renamed once it is whole. It is never written again, so a worker that has mapped it is
-safe from one that replaces or removes it.
+safe from one that replaces or removes it. A link beside it points to the model, and it is removed once that is gone.
 """
 
 import fcntl
@@ -41,7 +41,7 @@ def cache_path(folder: Path, slot: object, content: object) -> Path:
     return folder / f"{slot_name}-{content_name}.v{VERSION}"
 
 
-def load_or_make(path: Path, sizes: Sequence[int], make: Callable[[], Iterable[Tensor]]) -> list[Tensor]:
+def load_or_make(path: Path, model: Path, sizes: Sequence[int], make: Callable[[], Iterable[Tensor]]) -> list[Tensor]:
     """Read-only bytes of these sizes, which `make` yields in turn if the file lacks them. Raises OSError."""
     starts = [0, *accumulate(round_up(size, _ALIGNMENT) for size in sizes)]
     if (memory := _map(path, starts[-1])) is None:
@@ -50,8 +50,7 @@ def load_or_make(path: Path, sizes: Sequence[int], make: Callable[[], Iterable[T
         with open(path.with_name(f"{slot}.lock"), "wb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if (memory := _map(path, starts[-1])) is None:
-                for outdated in path.parent.glob(f"{slot}-*"):
-                    outdated.unlink(missing_ok=True)
+                _make_room(path.parent, slot, model)
                 _write(path, starts[-1], make())
                 memory = _map(path, starts[-1])
     if memory is None:
@@ -59,6 +58,18 @@ def load_or_make(path: Path, sizes: Sequence[int], make: Callable[[], Iterable[T
     with warnings.catch_warnings(action="ignore"):  # torch warns that the memory is read-only.
         whole = torch.frombuffer(memory, dtype=torch.uint8)
     return [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def _make_room(folder: Path, slot: str, model: Path) -> None:
+    """Removes this slot's outdated files, and those of models that no longer exist."""
+    orphans = [link.stem for link in folder.glob("*.model") if not os.path.exists(link)]
+    for each in (slot, *orphans):
+        for file in [*folder.glob(f"{each}-*"), folder / f"{each}.model"]:
+            file.unlink(missing_ok=True)
+    for each in set(orphans) - {slot}:
+        (folder / f"{each}.lock").unlink(missing_ok=True)
+    with suppress(OSError):  # Where links cannot be made, the file stays until the user removes it.
+        (folder / f"{slot}.model").symlink_to(model)
 
 
 def _map(path: Path, size: int) -> mmap.mmap | None:

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from headrace.stages.decode.batch import Row
 from headrace.stages.decode.model import ModelOptions, load_model
 from headrace.stages.decode.model.cpu.dense import FusedStep
-from support.tiny import VOCABULARY_SIZE, build_checkpoint
+from support.logits import random_tokens, reference, run_in_chunks
+from support.tiny import build_checkpoint
 
 OPTIONS = ModelOptions(device="cpu", max_model_len=256, threads=1, compute_dtype="float32")
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -36,38 +36,12 @@ CHECKPOINTS = {
     "gemma3": ("gemma3_text", {"hidden_size": 72}),
     "gpt-oss": ("gpt_oss", {}),
     "granite": ("granite", {"logits_scaling": 4.0, "residual_multiplier": 0.5}),
+    "smollm3": ("smollm3", {"no_rope_layers": [0, 1]}),
+    "gemma": ("gemma", {"head_dim": 16}),
     "phi3": ("phi3", {}),
     "weightless-norms": ("nanochat", {}),
     "router-reads-its-weight": ("hunyuan_v1_moe", {"num_experts": 4, "moe_topk": 2, "head_dim": 16}),
 }
-
-
-def reference(checkpoint):
-    model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32, attn_implementation="eager")
-    model.requires_grad_(False)
-    return lambda tokens: model(torch.tensor([tokens])).logits[0]
-
-
-def random_tokens(rng, count):
-    return [rng.randrange(VOCABULARY_SIZE) for _ in range(count)]
-
-
-def run_in_chunks(model, sequences, rng):
-    """The logits of every position, from steps that mix chunks of all sizes over scattered pages."""
-    free = rng.sample(range(model.page_count), 16 * len(sequences))
-    tables = [free[index :: len(sequences)] for index in range(len(sequences))]
-    found = [[] for _ in sequences]
-    while unfinished := [index for index, tokens in enumerate(sequences) if len(found[index]) < len(tokens)]:
-        rng.shuffle(unfinished)
-        rows = []
-        for index in unfinished:
-            start = len(found[index])
-            chunk = sequences[index][start : start + rng.choice([1, 1, 3, 16, 41, 150])]
-            rows.append(Row(chunk, start, tables[index], len(chunk)))
-        logits = model.logits(model.forward(rows)).split([row.outputs for row in rows])
-        for index, part in zip(unfinished, logits, strict=True):
-            found[index].extend(part)
-    return [torch.stack(each) for each in found]
 
 
 @pytest.fixture(scope="module", params=CHECKPOINTS)

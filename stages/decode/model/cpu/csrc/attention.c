@@ -128,7 +128,8 @@ static void weigh(const Attention *layer, Query *query, int64_t block_start, flo
 
 static void attend_block(const Attention *layer, int64_t kv_head, Query *queries, int rows, int64_t block_start) {
     const int64_t *pages = queries->pages + block_start / PAGE_TOKENS;
-    const int64_t size = layer->head_size, bytes = value_bytes(layer->format), values_offset = PAGE_TOKENS * size * bytes;
+    const int64_t size = layer->head_size, bytes = value_bytes(layer->format);
+    const int64_t values_offset = PAGE_TOKENS * size * bytes;
     int64_t filled = 0;
     _Alignas(Vector) float scores[TILE_QUERIES][BLOCK_TOKENS];
     for (int row = 0; row < rows; row++) {
@@ -155,7 +156,8 @@ static void attend_block(const Attention *layer, int64_t kv_head, Query *queries
     tile.depth = filled, tile.stretch = PAGE_TOKENS, tile.stride = size * bytes;
     bool continues = queries->end > block_start + BLOCK_TOKENS;
     for (int page = 0; page < BLOCK_PAGES; page++)
-        tile.ahead[page] = continues ? keys_on(layer, pages[BLOCK_PAGES + page], kv_head) - keys[page] - values_offset : 0;
+        tile.ahead[page] =
+            continues ? keys_on(layer, pages[BLOCK_PAGES + page], kv_head) - keys[page] - values_offset : 0;
     for (int64_t at = 0; at < size;) {
         int vectors = at + ATTENTION_VECTORS * LANES <= size ? ATTENTION_VECTORS : 1;
         for (int page = 0; page < BLOCK_PAGES; page++)

@@ -53,7 +53,9 @@ INLINE int64_t panels_of(const Matrix *matrix) { return divide_up(matrix->output
 INLINE int64_t panel_size(const Matrix *matrix) {
     return depth_of(matrix) / layout_of(matrix->format).weights * block_size(matrix->format);
 }
-INLINE char *panel_at(const Matrix *matrix, int64_t panel) { return (char *)matrix->panels + panel * panel_size(matrix); }
+INLINE char *panel_at(const Matrix *matrix, int64_t panel) {
+    return (char *)matrix->panels + panel * panel_size(matrix);
+}
 
 // Where a block holds a field of the rows in the panel's vector `v`.
 INLINE int64_t half_place(int64_t index, int v) { return 2 * (index * PANEL_WIDTH + v * LANES); }

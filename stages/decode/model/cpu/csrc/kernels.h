@@ -88,9 +88,8 @@ int64_t multiplies_bfloat16(void);
 // Fills the matrix's panels from rows in its format, as a file holds them, padded to a multiple of INPUT_GROUP inputs.
 void pack(const Matrix *matrix, const void *rows);
 
-// Fills the panels of a matrix in Q8_0, Q5_0, Q4_K or Q6_K from rows in a float format. `importance` holds a weight
-// for the error in each input, or is null.
-void quantize(const Matrix *matrix, const void *rows, int64_t row_format, const float *importance);
+// Fills the panels of a matrix in Q8_0, Q5_0, Q4_K or Q6_K from rows in a float format.
+void quantize(const Matrix *matrix, const void *rows, int64_t row_format);
 
 // Reads rows of the matrix back as float32, which makes it an embedding table too.
 void expand_rows(const Matrix *matrix, const int64_t *rows, int64_t count, float *output);

@@ -149,5 +149,6 @@ void multiply(Product product) {
 void linear(const Matrix *matrix, int64_t fast, const float *input, int64_t rows, const int64_t *panels,
             int64_t panel_count, void *scratch, float *output) {
     multiply((Product){.matrices = matrix, .matrix_count = 1, .fast = fast, .chosen_panels = panels,
-                       .chosen_count = panel_count, .input = input, .rows = rows, .scratch = scratch, .output = output});
+                       .chosen_count = panel_count, .input = input, .rows = rows, .scratch = scratch,
+                       .output = output});
 }

@@ -13,7 +13,8 @@ typedef struct {
 
 // A tile's inputs lie as [group][row][INPUT_GROUP], so that it reads them through one pointer.
 INLINE int64_t input_place(RowBlock block, Span tile, int64_t row, int64_t at) {
-    return tile.first * block.depth + (at / INPUT_GROUP * tile.rows + row - tile.first) * INPUT_GROUP + at % INPUT_GROUP;
+    int64_t group = at / INPUT_GROUP * tile.rows + row - tile.first;
+    return tile.first * block.depth + group * INPUT_GROUP + at % INPUT_GROUP;
 }
 
 void arrange_float32(RowBlock block, int64_t row, InputRow input) {
@@ -37,7 +38,7 @@ INLINE void multiply_tile(int rows, int format, Operands at, RowSums *result) {
     RowSums sums[TILE_ROWS];
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) sums[row][v] = result[row][v];
-    for (int64_t group = 0; group < at.depth; group += INPUT_GROUP, at.input += (rows - 1) * INPUT_GROUP * input_bytes) {
+    for (int64_t group = 0; group < at.depth; group += INPUT_GROUP) {
         _Pragma("GCC unroll 1") for (int pair = 0; pair < INPUT_GROUP / 2; pair++) {
             UNROLLED for (int line = 0; line < pair_bytes; line += 64) __builtin_prefetch(at.ahead + line, 0, 2);
             UNROLLED for (int k = 0; k < passes; k++) {
@@ -54,6 +55,7 @@ INLINE void multiply_tile(int rows, int format, Operands at, RowSums *result) {
             }
             at.input += 2 * input_bytes, at.weights += pair_bytes, at.ahead += at.ahead_step;
         }
+        at.input += (rows - 1) * INPUT_GROUP * input_bytes;
     }
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) result[row][v] = sums[row][v];

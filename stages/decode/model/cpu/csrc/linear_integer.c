@@ -177,9 +177,10 @@ INLINE void multiply_format(int format, RowBlock block, const char *packed, RowS
 }
 
 // A function for each format, because compilers allocate registers badly, and slowly, in one that holds them all.
-#define DEFINE(FORMAT)                                                                                            \
-    static __attribute__((noinline, nonnull)) void multiply_##FORMAT(RowBlock block, const char *packed, RowSums *sums) { \
-        multiply_format(FORMAT, block, packed, sums);                                                             \
+#define APART static __attribute__((noinline, nonnull))
+#define DEFINE(FORMAT)                                                                \
+    APART void multiply_##FORMAT(RowBlock block, const char *packed, RowSums *sums) { \
+        multiply_format(FORMAT, block, packed, sums);                                 \
     }
 DEFINE(Q4_0) DEFINE(Q5_0) DEFINE(Q8_0) DEFINE(Q4_K) DEFINE(Q5_K) DEFINE(Q6_K)
 

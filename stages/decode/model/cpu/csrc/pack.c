@@ -25,7 +25,9 @@ static void pack_panel(const void *argument, int64_t panel) {
     }
 }
 
-void pack(const Matrix *matrix, const void *rows) { run_tasks(pack_panel, &(Packing){matrix, rows}, panels_of(matrix)); }
+void pack(const Matrix *matrix, const void *rows) {
+    run_tasks(pack_panel, &(Packing){matrix, rows}, panels_of(matrix));
+}
 
 INLINE void expand_quantized(int format, const char *block, RowSums *weights) {
     const Layout layout = layout_of(format);

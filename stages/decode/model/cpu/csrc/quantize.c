@@ -8,10 +8,9 @@
 
 enum { TRIALS = 6 };  // Ranges on either side of the one that just holds the run.
 
-// A run's weights, and how much an error in each matters.
+// The weights that share a scale.
 typedef struct {
     const Vector *values;
-    const float *importance;
     int count;
     float lowest, highest;  // Of the integers.
 } Run;
@@ -34,7 +33,7 @@ static Fit measure(Run run, Vector scale, Vector minimum) {
     Vector factor = inverse(scale), error = splat(0);
     for (int at = 0; at < run.count; at++) {
         Vector miss = integer_for(run, at, factor, minimum) * scale - minimum - run.values[at];
-        error += miss * miss * run.importance[at];
+        error += miss * miss;
     }
     return (Fit){scale, minimum, error};
 }
@@ -42,12 +41,10 @@ static Fit measure(Run run, Vector scale, Vector minimum) {
 // Least squares for the integers that `scale` and `minimum` give. The formats cannot hold a negative minimum.
 static Fit refit(Run run, Vector scale, Vector minimum, bool has_minimum) {
     Vector factor = inverse(scale), q = splat(0), qq = q, qx = q, x = q, xx = q;
-    float total = 0;
+    const float total = run.count;
     for (int at = 0; at < run.count; at++) {
-        Vector whole = integer_for(run, at, factor, minimum), weighted = whole * run.importance[at];
-        Vector value = run.values[at], weighted_value = value * run.importance[at];
-        q += weighted, qq += weighted * whole, qx += weighted * value;
-        x += weighted_value, xx += weighted_value * value, total += run.importance[at];
+        Vector whole = integer_for(run, at, factor, minimum), value = run.values[at];
+        q += whole, qq += whole * whole, qx += whole * value, x += value, xx += value * value;
     }
     Vector spread = total * qq - q * q;  // Where all the integers are alike, they do not determine the minimum.
     if (has_minimum) minimum = maximum(choose(spread > 0, (q * qx - qq * x) * inverse(spread), minimum), splat(0));
@@ -113,7 +110,7 @@ static void quantize_q5_0(Run run, char *block, int v, Bits *words) {
 }
 
 INLINE Run nth_run(Run first, int index) {
-    first.values += index * first.count, first.importance += index * first.count;
+    first.values += index * first.count;
     return first;
 }
 
@@ -172,7 +169,6 @@ typedef struct {
     const Matrix *matrix;
     const char *rows;
     int64_t row_format;
-    const float *importance;
 } Job;
 
 // Reads `count` weights from `start` on, of LANES rows from `first_row` on, with a row in each lane.
@@ -194,25 +190,23 @@ static void quantize_panel(const void *argument, int64_t panel) {
     const Job *job = argument;
     const int64_t format = job->matrix->format;
     const Layout layout = layout_of(format);
-    float even[MAX_BLOCK];
-    for (int at = 0; at < MAX_BLOCK; at++) even[at] = 1;
     char *block = panel_at(job->matrix, panel);
     for (int64_t start = 0; start < job->matrix->inputs; start += layout.weights, block += block_size(format)) {
-        const float *importance = job->importance ? job->importance + start : even;
         for (int v = 0; v < PANEL_VECTORS; v++) {
             Vector values[MAX_BLOCK];
             Bits words[MAX_BLOCK / 4];
             memset(words, 0, layout.words * sizeof *words);
             read_rows(job, panel * PANEL_WIDTH + v * LANES, start, layout.weights, values);
-            if (format == Q8_0) quantize_q8_0((Run){values, importance, 32, -127, 127}, block, v, words);
-            if (format == Q5_0) quantize_q5_0((Run){values, importance, 32, -16, 15}, block, v, words);
-            if (format == Q4_K) quantize_q4_k((Run){values, importance, 32, 0, 15}, block, v, words);
-            if (format == Q6_K) quantize_q6_k((Run){values, importance, 16, -32, 31}, block, v, words);
-            for (int at = 0; at < layout.words; at++) memcpy(block + word_place(format, at, v), &words[at], sizeof *words);
+            if (format == Q8_0) quantize_q8_0((Run){values, 32, -127, 127}, block, v, words);
+            if (format == Q5_0) quantize_q5_0((Run){values, 32, -16, 15}, block, v, words);
+            if (format == Q4_K) quantize_q4_k((Run){values, 32, 0, 15}, block, v, words);
+            if (format == Q6_K) quantize_q6_k((Run){values, 16, -32, 31}, block, v, words);
+            for (int at = 0; at < layout.words; at++)
+                memcpy(block + word_place(format, at, v), &words[at], sizeof *words);
         }
     }
 }
 
-void quantize(const Matrix *matrix, const void *rows, int64_t row_format, const float *importance) {
-    run_tasks(quantize_panel, &(Job){matrix, rows, row_format, importance}, panels_of(matrix));
+void quantize(const Matrix *matrix, const void *rows, int64_t row_format) {
+    run_tasks(quantize_panel, &(Job){matrix, rows, row_format}, panels_of(matrix));
 }
