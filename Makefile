@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench setup gpu-check
+.PHONY: demo test test-models lint bench setup gpu-check
 
 demo: setup
 	$(BIN)/headrace demo
 
 test: lint
+	@scripts/get-simde.sh $(VENV)/include
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+# Downloads 8 GB. To use a file that you have: make test-models GGUF=FILE.gguf
+test-models: setup
+	$(BIN)/python bench/model_check.py $(if $(GGUF),--gguf $(GGUF))
 
 lint: setup
 	$(BIN)/ruff check .

@@ -24,6 +24,7 @@ class Answer:
     pieces: list[str] = field(default_factory=list)
     heard_at: list[float] = field(default_factory=list)
     tokens: int = 0
+    prompt_tokens: int = 0
     ending: str = ""
 
     def hear(self, text):
@@ -46,17 +47,20 @@ class Score:
     """The median."""
     gaps_ms: list[float] = field(repr=False)
     """Between one stream's events, shortest first."""
+    prompt_tokens_per_s: float | None = None
     valid_per_s: float | None = None
     valid_share: float | None = None
     fields_right: float | None = None
 
     @property
     def rate(self):
-        return self.tokens_per_s if self.valid_per_s is None else self.valid_per_s
+        return next(
+            each for each in (self.valid_per_s, self.prompt_tokens_per_s, self.tokens_per_s) if each is not None
+        )
 
 
 @asynccontextmanager
-async def over_http(url):
+async def over_http(url, model=MODEL):
     """Yields a function that asks any OpenAI-compatible server."""
     # A connection for each request, because llama.cpp closes it after a streamed answer.
     limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
@@ -64,7 +68,8 @@ async def over_http(url):
 
         async def ask(body):
             answer = Answer()
-            body = body | {"model": MODEL, "stream": True, "stream_options": {"include_usage": True}}
+            body = body | {"model": model, "chat_template_kwargs": {"enable_thinking": False}}
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
             async with http.stream("POST", "/v1/chat/completions", json=body) as response:
                 response.raise_for_status()
                 async for line in response.aiter_lines():
@@ -81,7 +86,7 @@ def _read_chunk(chunk, answer):
             answer.hear(text)
         answer.ending = choice.get("finish_reason") or answer.ending
     if usage := chunk.get("usage"):
-        answer.tokens = usage["completion_tokens"]
+        answer.tokens, answer.prompt_tokens = usage["completion_tokens"], usage["prompt_tokens"]
 
 
 @asynccontextmanager
@@ -115,7 +120,7 @@ async def run(ask, workload):
     async with anyio.create_task_group() as tasks:
         for _ in range(workload.streams):
             tasks.start_soon(stream)
-    return score(answered, time.perf_counter() - started)
+    return score(answered, time.perf_counter() - started, rates_prompts=workload.rates_prompts)
 
 
 def measure(connection, workload):
@@ -129,7 +134,7 @@ def measure(connection, workload):
     return anyio.run(connect_and_run)
 
 
-def score(answered, seconds):
+def score(answered, seconds, *, rates_prompts=False):
     answers = [answer for _, answer in answered]
     if failed := {answer.ending for answer in answers} - {"stop", "length"}:
         raise SystemExit(f"requests ended with {sorted(failed)}")
@@ -137,12 +142,17 @@ def score(answered, seconds):
         sum(answer.tokens for answer in answers) / seconds,
         statistics.median(answer.first_token_ms for answer in answers),
         sorted(gap for answer in answers for gap in answer.gaps_ms),
+        _prompt_tokens_per_s(answers) if rates_prompts else None,
     )
     marks = [_fields_right(case, "".join(answer.pieces)) for case, answer in answered if case.facts]
     if not marks:
         return Score(*speed)
     valid = [mark for mark in marks if mark is not None]
     return Score(*speed, len(valid) / seconds, len(valid) / len(marks), sum(valid) / len(marks))
+
+
+def _prompt_tokens_per_s(answers):
+    return 1000 * sum(answer.prompt_tokens for answer in answers) / sum(answer.first_token_ms for answer in answers)
 
 
 def _fields_right(case, text):

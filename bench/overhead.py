@@ -107,7 +107,7 @@ def against_engine(server, names, seed, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=NAMES)
+    parser.add_argument("workloads", nargs="*", default=[name for name in NAMES if name != "document"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=2, help="of the engine and the gateway in turn")
     args = parser.parse_args()

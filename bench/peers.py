@@ -10,7 +10,7 @@ from pathlib import Path
 import servers
 from chart import bar_chart
 from driver import Score, measure, over_http, print_table
-from workloads import NAMES, make_workload
+from workloads import MODEL, NAMES, make_workload
 
 HEADRACE = {"Headrace": [], "Headrace --no-drafts": ["--no-drafts"]}
 NO_PEERS = """No peer was given, so Headrace runs alone. To compare, build or install them, and name either or both:
@@ -29,9 +29,9 @@ class Showing:
     footprint: tuple[str, ...]
 
 
-def try_server(start, workloads):
+def try_server(start, model, workloads):
     with start() as server:
-        scores = {name: measure(over_http(server.url), workload) for name, workload in workloads.items()}
+        scores = {name: measure(over_http(server.url, model), workload) for name, workload in workloads.items()}
         if server.process is None:
             return Showing(scores, ("", "", ""))
         time.sleep(1)
@@ -44,9 +44,10 @@ def try_server(start, workloads):
 def peers_of(args):
     peers = {name: partial(servers.elsewhere, url) for name, url in args.url}
     if args.llama_server:
-        peers["llama.cpp"] = partial(servers.llama_cpp, args.llama_server, args.gguf)
+        peers["llama.cpp"] = partial(servers.llama_cpp, args.llama_server, args.gguf or args.model)
     if args.vllm:
-        peers[f"vLLM {args.vllm_dtype}"] = partial(servers.vllm, args.vllm, args.vllm_dtype)
+        flags = ["--enforce-eager"] * args.vllm_eager
+        peers[f"vLLM {args.vllm_dtype}"] = partial(servers.vllm, args.vllm, args.model, args.vllm_dtype, *flags)
     return peers
 
 
@@ -80,35 +81,37 @@ def accuracy(scores):
 
 
 def unit_of(name):
-    return "valid/s" if name.startswith("extract") else "tokens/s"
+    return "valid/s" if name.startswith("extract") else "prompt tokens/s" if name == "document" else "tokens/s"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a checkpoint, or a GGUF file, which llama.cpp then gets too")
+    parser.add_argument("--short", action="store_true", help="a third of the requests, for billions of weights")
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--llama-server", metavar="PATH", help="llama.cpp's server, built for this CPU")
-    parser.add_argument("--gguf", metavar="FILE", help="the model for it, with 16-bit weights")
+    parser.add_argument("--gguf", metavar="FILE", help="the model for it, if --model is a checkpoint")
     parser.add_argument("--vllm", metavar="PATH", help="the `vllm` command of a CPU build")
     parser.add_argument("--vllm-dtype", default="bfloat16", help="try float32 on a CPU without bfloat16 instructions")
+    parser.add_argument("--vllm-eager", action="store_true", help="skip its compiler")
     parser.add_argument("--url", nargs=2, action="append", default=[], metavar=("NAME", "URL"), help="a running peer")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     args = parser.parse_args()
-    if bool(args.llama_server) != bool(args.gguf):
-        parser.error("--llama-server and --gguf go together")
+    if args.llama_server and not (args.gguf or args.model.endswith(".gguf")):
+        parser.error("--llama-server needs a GGUF file, as --model or --gguf")
     if missing := [path for path in (args.llama_server, args.gguf, args.vllm) if path and not Path(path).is_file()]:
         parser.error(f"there is no file {missing[0]}")
     peers = peers_of(args)
     if not peers:
         print(NO_PEERS, file=sys.stderr)
 
-    workloads = {name: make_workload(name, args.seed) for name in args.workloads}
+    workloads = {name: make_workload(name, args.seed, short=args.short) for name in args.workloads}
     showings = {}
-    for server, start in (
-        {name: partial(servers.headrace, *flags) for name, flags in HEADRACE.items()} | peers
-    ).items():
+    ours = {name: partial(servers.headrace, *flags, model=args.model) for name, flags in HEADRACE.items()}
+    for server, start in (ours | peers).items():
         print(f"Measuring {server}", file=sys.stderr)
-        showings[server] = try_server(start, workloads)
+        showings[server] = try_server(start, args.model, workloads)
     report(showings, args.workloads)
     if args.chart:
         panels = {

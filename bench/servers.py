@@ -42,9 +42,9 @@ class Server:
 
 
 @contextmanager
-def headrace(*flags):
+def headrace(*flags, model=MODEL):
     port, nats_port = free_port(HOST, 0, ""), free_port(HOST, 0, "")
-    command = [sys.executable, "-P", "-m", "headrace", "up", "--model", MODEL, "--device", "cpu", *flags]
+    command = [sys.executable, "-P", "-m", "headrace", "up", "--model", model, "--device", "cpu", *flags]
     with _running([*command, "--port", port, "--nats-port", nats_port], port, _says_ready) as server:
         server.nats_url = f"nats://{HOST}:{nats_port}"
         yield server
@@ -53,15 +53,16 @@ def headrace(*flags):
 @contextmanager
 def llama_cpp(program, gguf):
     port = free_port(HOST, 0, "")
-    command = [program, "-m", gguf, "-np", 16, "-c", 16384, "-t", CORES, "--jinja", "--host", HOST, "--port", port]
+    command = [program, "-m", gguf, "-np", 16, "-c", 32768, "-t", CORES, "--jinja", "--host", HOST, "--port", port]
     with _running(command, port, _is_healthy) as server:
         yield server
 
 
 @contextmanager
-def vllm(program, dtype):
+def vllm(program, model, dtype, *flags):
     port = free_port(HOST, 0, "")
-    command = [program, "serve", MODEL, "--dtype", dtype, "--max-model-len", 2048, "--host", HOST, "--port", port]
+    command = [program, "serve", model, "--dtype", dtype, "--max-model-len", 2048, *flags]
+    command += ["--host", HOST, "--port", port]
     environment = {
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CPU_OMP_THREADS_BIND": f"0-{CORES - 1}",

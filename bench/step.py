@@ -1,6 +1,6 @@
 """Time one model step, logits included, for the batches that the engine makes. Prints a Markdown table.
 
-python bench/step.py [--model NAME] [--no-kernels] [--threads N]
+python bench/step.py [--model NAME] [--quantization int8|int4] [--no-kernels] [--threads N]
 """
 
 import argparse
@@ -17,7 +17,8 @@ from headrace.stages.decode.model import ModelOptions, load_model
 # Name, sequences, new tokens each, of which need logits, context before them, of which shared by all.
 CASES = [
     ("1 stream, context 100", 1, 1, 1, 100, 0),
-    ("1 stream, context 4,000", 1, 1, 1, 4000, 0),
+    ("1 stream, context 800", 1, 1, 1, 800, 0),
+    ("1 stream, context 8,000", 1, 1, 1, 8000, 0),
     ("1 stream, 4 tokens verified, context 450", 1, 4, 4, 450, 0),
     ("1 stream, 8 tokens verified, context 450", 1, 8, 8, 450, 0),
     ("16 streams, context 100", 16, 1, 1, 100, 0),
@@ -25,7 +26,8 @@ CASES = [
     ("16 streams, context 450, 352 of it shared", 16, 1, 1, 450, 352),
     ("64 streams, context 100", 64, 1, 1, 100, 0),
     ("prefill of 256 tokens", 1, 256, 1, 0, 0),
-    ("prefill of 256 tokens, context 4,000", 1, 256, 1, 4000, 0),
+    ("prefill of 256 tokens, context 800", 1, 256, 1, 800, 0),
+    ("prefill of 256 tokens, context 8,000", 1, 256, 1, 7936, 0),
 ]
 
 
@@ -40,7 +42,7 @@ def make_rows(model, sequences, new, outputs, context, shared):
 def touch_pages(model, page_count):
     """Unwritten pages all map to the system's one page of zeros, which would flatter attention."""
     for first in range(0, page_count, 16):
-        model.forward([Row([100] * model.page_size, 0, [page], 0) for page in range(first, first + 16)])
+        model.forward([Row([100], 0, [page], 0) for page in range(first, first + 16)])
 
 
 def median_ms(model, rows, seconds):
@@ -56,13 +58,16 @@ def median_ms(model, rows, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantization")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--kernels", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each case")
     args = parser.parse_args()
 
     start = time.perf_counter()
-    options = ModelOptions(device="cpu", max_model_len=4608, threads=args.threads, kernels=args.kernels)
+    options = ModelOptions(
+        device="cpu", max_model_len=8192, threads=args.threads, kernels=args.kernels, quantization=args.quantization
+    )
     model = load_model(Checkpoint.open(args.model, weights=True), options)
     resident_mb = psutil.Process().memory_info().rss / 1e6
     print(f"Loaded in {time.perf_counter() - start:.1f} s, {resident_mb:.0f} MB resident.\n")

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass, field
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NAMES = ("solo", "chat", "extract-solo", "extract")
+NAMES = ("solo", "document", "chat", "extract-solo", "extract")
 
 _SUBJECTS = ["volcanoes", "maps", "wool", "radio", "canals", "owls", "paper", "clocks", "salt", "opera", "kites", "tea"]
 _GUESTS = ["Nora Haddad", "Ivan Mensah", "Sara Kowalski", "Ken Alvarez", "Lena Rossi", "Hugo Banerjee", "Amy Dubois"]
@@ -43,15 +43,21 @@ class Workload:
     streams: int
     warm_up: Case
     cases: list[Case]
+    rates_prompts: bool = False
+    """Whether its rate is of prompt tokens, over the time to the first token."""
 
 
-def make_workload(name, seed, *, streams=None, count=None):
+def make_workload(name, seed, *, streams=None, count=None, short=False):
+    """`short` sends a third of the requests, for a model of billions of weights."""
     chance = random.Random(f"{name}/{seed}")
-    streams = streams or (1 if name.endswith("solo") else 16)
-    count = count or max(8, 3 * streams)
+    streams = streams or (16 if name in ("chat", "extract") else 1)
+    count = count or max(8, 3 * streams) // (3 if short else 1)
     desk = chance.randrange(10**6)
-    cases = [booking(chance, desk) if name.startswith("extract") else essay(chance) for _ in range(1 + count)]
-    return Workload(streams, cases[0], cases[1:])
+    if name.startswith("extract"):
+        return Workload(streams, booking(chance, desk), [booking(chance, desk) for _ in range(count)])
+    shape = {"tokens": 8, "notes": 120} if name == "document" else {}
+    cases = [essay(chance, **shape) for _ in range(count)]
+    return Workload(streams, essay(chance, tokens=8), cases, rates_prompts=name == "document")
 
 
 def essay(chance, *, tokens=64, notes=0):
