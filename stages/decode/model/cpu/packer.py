@@ -116,7 +116,7 @@ class Packer:
     def _log_costs(self, model: Any, weights: Sequence[_Weight]) -> None:
         widened: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
         for each in weights:
-            if each.stored and each.stored.type not in set(Format):
+            if each.stored and not _has_kernel(each.stored):
                 widened[each.stored.type.name].append((each.stored.nbytes, each.packed.size))
         for kind, sizes in widened.items():
             in_file, in_memory = (sum(column) / 1e6 for column in zip(*sizes, strict=True))
@@ -132,16 +132,20 @@ class Packer:
         log.info("weights: %s", ", ".join(f"{size / 1e6:.0f} MB of {name}" for name, size in totals.most_common()))
 
 
+def _has_kernel(stored: "GgufTensor") -> bool:
+    return stored.type.name in Format.__members__
+
+
 def _kept_format(stored: "GgufTensor") -> Format:
     """A type without a kernel goes to Q8_0, whose rounding is small beside that of any other quantized type."""
-    if stored.type in set(Format):
+    if _has_kernel(stored):
         return Format(stored.type)
     return Format.F32 if stored.shape[1] % Format.Q8_0.block_weights else Format.Q8_0
 
 
 def _read(stored: "GgufTensor") -> Tensor:
     """Blocks as they are, or floats."""
-    if stored.type not in set(Format):
+    if not _has_kernel(stored):
         return torch.from_numpy(stored.values())
     blocks, dtype = torch.from_numpy(stored.blocks()), Format(stored.type).dtype
     return blocks.view(dtype) if dtype else blocks
