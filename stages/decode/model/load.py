@@ -20,7 +20,8 @@ from .backend import Backend
 from .cpu.backend import create_cpu_backend
 from .cpu.host import usable_cores
 from .cpu.recipes import QUANTIZATIONS
-from .cuda.backend import create_cuda_backend, require_gpus
+from .cuda.backend import CudaBackend, create_cuda_backend, has_usable_gpu, require_gpus
+from .cuda.reference import float32_logits
 from .gguf_weights import commonest_type, read_gguf
 from .options import ModelOptions
 from .packing import PAGE_SIZE, TableTracker, pages_for
@@ -97,6 +98,8 @@ def choose_backend(checkpoint: Checkpoint, options: ModelOptions) -> Backend:
     if options.quantization and gguf_type and gguf_type not in STORED_TYPES:
         raise SetupError(f"the model {checkpoint.name} is quantized already, as {gguf_type}; leave out --quantization")
     if (gpu := _first_gpu(options.device)) is not None:
+        if options.quantization:
+            raise SetupError(f"--quantization does not work on a GPU (cuda:{gpu}); leave it out, or set --device cpu")
         backend = create_cuda_backend(gpu, dtype, options)
     else:
         dtype = dtype or (STORED_TYPES.get(gguf_type, torch.float16) if gguf_type else stored_dtype(checkpoint))
@@ -108,7 +111,7 @@ def choose_backend(checkpoint: Checkpoint, options: ModelOptions) -> Backend:
 
 
 def _first_gpu(device: str) -> int | None:
-    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+    if device == "cpu" or (device == "auto" and not has_usable_gpu()):
         return None
     if gpu := re.fullmatch(r"auto|cuda(?::([0-9]+))?", device):
         return int(gpu[1] or 0)
@@ -146,7 +149,8 @@ def assemble(
     backend.group = group
     backend.prepare(source)
     tokens = probe_tokens(config.vocab_size)
-    expected = plain_logits(source, tokens, backend.device)
+    reference = float32_logits if isinstance(backend, CudaBackend) else plain_logits
+    expected = reference(source, tokens, backend.device)
     if (width := expected.shape[1]) < (checkpoint.config.get("vocab_size") or len(checkpoint.vocabulary)):
         raise refusal(checkpoint, f"it has fewer logits than tokens; set vocab_size to {width} in its config.json")
 

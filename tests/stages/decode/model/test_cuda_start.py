@@ -1,5 +1,6 @@
-"""What the CUDA backend does at start besides its trials: the float32 reference, and warming the sampler."""
+"""What the CUDA backend does at start besides its trials: the float32 reference, warming the sampler, GGUF files."""
 
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -8,17 +9,22 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
+from headrace.schemas.errors import SetupError
 from headrace.schemas.job import Sampling
-from headrace.stages.decode.model import ModelOptions
+from headrace.stages.decode.model import ModelOptions, load, load_model
 from headrace.stages.decode.model.cuda.backend import CudaBackend
 from headrace.stages.decode.model.cuda.reference import float32_logits
-from headrace.stages.decode.model.probe import agree, plain_logits, probe_tokens
+from headrace.stages.decode.model.probe import agree, paged_logits, plain_logits, probe_tokens
 from headrace.stages.decode.penalties import History
 from headrace.stages.decode.sampler import Draw, Sampler
-from support.gpu import DEVICE, SMALL_GPU
+from support.gguf_files import build_gguf
+from support.gpu import DEVICE, HAS_GPU, SMALL_GPU, cuda_backend, runs_kernels
 from support.tiny import VOCABULARY_SIZE, build_checkpoint
 
 TOKENS = probe_tokens(VOCABULARY_SIZE)
+OPTIONS = ModelOptions(max_model_len=128, kv_cache_bytes=2**20, threads=1)
+HALF = torch.bfloat16 if HAS_GPU else torch.float16  # The interpreter has no bfloat16 arithmetic.
+SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def plain_model(checkpoint):
@@ -63,6 +69,38 @@ def test_a_reference_that_fails_leaves_the_weights_as_they_were(tmp_path):
     with pytest.raises(torch.OutOfMemoryError):
         float32_logits(model, TOKENS, DEVICE)
     assert weights_of(model) == before
+
+
+@runs_kernels
+def test_loading_compares_with_the_float32_reference(tmp_path):
+    checkpoint = build_checkpoint(tmp_path, dtype="float32", **SMALL)
+    with (
+        mock.patch.object(load, "float32_logits", lambda *given: -float32_logits(*given)),
+        pytest.raises(SetupError, match="its logits differ from transformers' own"),
+    ):
+        load.load_share(checkpoint, cuda_backend(torch.float32, OPTIONS), OPTIONS, None)
+
+
+@pytest.mark.parametrize(("family", "kind"), [("llama", "Q8_0"), ("qwen3", "Q4_0")])
+@runs_kernels
+def test_a_gguf_file_is_expanded_and_takes_every_fast_path(tmp_path, family, kind):
+    original = build_checkpoint(tmp_path, family, intermediate_size=96, **SMALL)
+    checkpoint = build_gguf(original, tmp_path / "model.gguf", kind)
+    model = load.load_share(checkpoint, cuda_backend(HALF, OPTIONS), OPTIONS, None)
+    assert model.runs_ahead
+    assert model.step.eager.decoder.func == model.backend._dense.run
+    assert (model.head.weight.dtype, model.head.weight.device) == (HALF, DEVICE)
+    plain = load_model(checkpoint, replace(OPTIONS, device="cpu", dtype="float32", kernels=False))
+    found, expected = paged_logits(model, TOKENS).cpu(), paged_logits(plain, TOKENS)
+    assert (found - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_quantization_is_refused_on_a_gpu(tmp_path, monkeypatch, device):
+    checkpoint = build_checkpoint(tmp_path, **SMALL)
+    monkeypatch.setattr(load, "has_usable_gpu", lambda: True)
+    with pytest.raises(SetupError, match=r"--quantization does not work on a GPU \(cuda:0\); leave it out, or set"):
+        load_model(checkpoint, replace(OPTIONS, device=device, quantization="int8"))
 
 
 class Operators(TorchDispatchMode):
