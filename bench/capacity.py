@@ -23,7 +23,7 @@ def load_cost_free_model(startup):
     import torch
 
     torch.set_num_threads(1)
-    return CostFreeModel(len(startup.dialect.vocabulary), _LETTERS, page_count=2**18)
+    return CostFreeModel(len(startup.output_format.vocabulary), _LETTERS, page_count=2**18)
 
 
 def make_workload(streams, tokens):

@@ -17,14 +17,14 @@ from driver import Answer, measure, over_http, over_nats, print_table, score
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from workloads import MODEL, NAMES, make_workload
 
-from headrace.pipeline.settings import Settings
+from headrace.pipeline.config.settings import Settings
 from headrace.pipeline.startup import start_up
-from headrace.pipeline.workers.decode import load_real_model
+from headrace.pipeline.workers.decode.worker import load_real_model
 from headrace.schemas.request import parse_request
 from headrace.stages.admission import Admission
 from headrace.stages.compile.compiler import Compiler
-from headrace.stages.compile.matchers import Matchers
 from headrace.stages.decode.engine import Engine
+from headrace.stages.grammar.matchers import Matchers
 
 
 def generate_tokens_per_s(workload):
@@ -43,9 +43,9 @@ class BareEngine:
 
     def __init__(self):
         startup = start_up(Settings(model=MODEL, device="cpu"))
-        self._vocabulary = startup.dialect.vocabulary
-        self._admission = Admission(startup.checkpoint, startup.dialect, max_model_len=startup.max_model_len)
-        self._engine = Engine(load_real_model(startup), startup.dialect, Matchers(self._vocabulary).open)
+        self._vocabulary = startup.output_format.vocabulary
+        self._admission = Admission(startup.checkpoint, startup.output_format, max_model_len=startup.max_model_len)
+        self._engine = Engine(load_real_model(startup), startup.output_format, Matchers(self._vocabulary).open)
         gc.freeze()
 
     def measure(self, workload):

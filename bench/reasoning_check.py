@@ -40,7 +40,7 @@ def reasoning_job(model):
         repetition_penalty=1.05,
         stop=["never"],
     )
-    opener = model.encode(model.dialect.reasoning.opens[0]) if job.turn.start == "undecided" else []
+    opener = model.encode(model.output_format.reasoning.opens[0]) if job.turn.start == "undecided" else []
     return job.model_copy(update={"sampling": job.sampling.model_copy(update={"max_tokens": 10**7})}), opener
 
 
@@ -53,7 +53,7 @@ def engine_step(model, context):
     job, opener = reasoning_job(model)
     free = CostFreeModel(len(model.vocabulary), set(model.encode(THOUGHT)), page_count=2**17)
     # Without drafts a step is one token a stream, whatever the context happens to repeat.
-    engine = Engine(free, model.dialect, matchers(model.vocabulary).open, EngineOptions(drafts=False))
+    engine = Engine(free, model.output_format, matchers(model.vocabulary).open, EngineOptions(drafts=False))
     logged = opener + thought(model, context)
     for stream in range(STREAMS):
         engine.add(str(stream), job, logged)
@@ -73,7 +73,7 @@ def engine_step(model, context):
 
 def detokenize_token(model, context):
     job, opener = reasoning_job(model)
-    detokenizer = Detokenizer(job, model.dialect, call_id_seed="")
+    detokenizer = Detokenizer(job, model.output_format, call_id_seed="")
     detokenizer.feed(opener + thought(model, context))
     deltas = [[token] for token in thought(model, 200)]
 
@@ -103,7 +103,7 @@ def check_token(model, context):
 
 def rescan_token(model, context):
     """The baseline: look for the close in the newest token and the window before it."""
-    format = model.dialect.reasoning
+    format = model.output_format.reasoning
     history, tokens = thought(model, context), thought(model, 2000)
     close = model.encode(format.closes[0])
     width = len(close) + (format.max_header_tokens + 1 if format.header_end else 0)

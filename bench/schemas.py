@@ -21,8 +21,8 @@ from headrace.schemas.results import Message
 from headrace.schemas.turn import Turn
 from headrace.stages.checkpoint import Checkpoint
 from headrace.stages.compile.compiler import Compiler
-from headrace.stages.compile.matchers import Matchers
-from headrace.stages.compile.verifier import Verifier
+from headrace.stages.grammar.matchers import Matchers
+from headrace.stages.grammar.validator import SchemaValidator
 
 
 def read_groups(path):
@@ -107,7 +107,7 @@ async def main():
     options = parser.parse_args()
     vocabulary = Checkpoint.open(options.model).vocabulary
     matchers = Matchers(vocabulary)
-    async with Compiler(vocabulary) as compiler, Verifier() as verifier:
+    async with Compiler(vocabulary) as compiler, SchemaValidator() as verifier:
         for path in options.paths:
             print(path.name)
             survey = Survey(vocabulary, compiler, verifier, matchers)

@@ -13,7 +13,7 @@ import httpx2
 import psutil
 from workloads import MODEL
 
-from headrace.pipeline.processes import free_port
+from headrace.pipeline.supervisor.process import free_port
 
 HOST = "127.0.0.1"
 CORES = psutil.cpu_count(logical=False)

@@ -5,25 +5,27 @@ from typing import Literal, Self
 
 from ..schemas.job import Job
 from .alphabet import as_symbols
-from .dialect import Dialect
 from .machine import Part, ReasoningMachine, Text
+from .output_format import OutputFormat
 from .phases import THINKING
 from .scanner import Scanner
 
 
 class TurnReader:
-    def __init__(self, job: Job, dialect: Dialect) -> None:
+    def __init__(self, job: Job, output_format: OutputFormat) -> None:
         turn, self._sampling = job.turn, job.sampling
         self.gated = bool(job.grammar or job.constraint or turn.answer or turn.tools)
         """Whether a grammar holds what follows reasoning."""
         self.free_text = not self.gated or bool(turn.tools and not turn.answer and not turn.tool_required)
         """Whether the answer may be any text. Only then can a stop string or stop token cut it."""
-        table = dialect.table(gated=self.gated, tools=bool(turn.tools))
+        table = output_format.table(gated=self.gated, tools=bool(turn.tools))
         self.machine = ReasoningMachine(table, turn, max_tokens=job.sampling.max_tokens, verbatim=not self.free_text)
         self.finish: Literal["stop", "length"] | None = None
         self.calling = False
         names = [tool.name for tool in turn.tools]
-        self._openers = Scanner(map(as_symbols, dialect.tools.openers(names) if dialect.tools and names else ()))
+        self._openers = Scanner(
+            map(as_symbols, output_format.tools.openers(names) if output_format.tools and names else ())
+        )
         self._stops = Scanner(map(as_symbols, job.sampling.stop))
         self._text_decides_nothing = not (self.gated or job.sampling.stop)
         self._stop_tokens = frozenset(job.sampling.stop_token_ids)

@@ -4,13 +4,13 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..parsers.dialect import Dialect, check_parser_names, resolve_dialect
+from ..parsers.output_format import OutputFormat, check_parser_names, resolve_output_format
 from ..schemas.errors import SetupError
 from ..schemas.status import Deployment, Weights
 from ..stages.checkpoint import Checkpoint
-from ..stages.revision import identify_weights
-from .plugins import load_plugins
-from .settings import Settings
+from ..stages.checkpoint.revision import identify_weights
+from .config.plugins import load_plugins
+from .config.settings import Settings
 from .topology import Topology
 
 
@@ -35,8 +35,8 @@ class Startup:
         )
 
     @cached_property
-    def dialect(self) -> Dialect:
-        return resolve_dialect(
+    def output_format(self) -> OutputFormat:
+        return resolve_output_format(
             self.checkpoint.vocabulary,
             "\n".join(self.checkpoint.chat_templates.values()) or None,
             reasoning_parser=self.settings.reasoning_parser,
@@ -57,9 +57,9 @@ class Startup:
         return Deployment(
             model=self.settings.model_name,
             tokenizer=self.checkpoint.vocabulary.fingerprint,
-            reasoning_parser=self.dialect.reasoning_name,
-            tool_call_parser=self.dialect.tool_name,
-            format=self.dialect.fingerprint,
+            reasoning_parser=self.output_format.reasoning_name,
+            tool_call_parser=self.output_format.tool_name,
+            format=self.output_format.fingerprint,
             data_parallel_size=self.topology.data_parallel_size,
             tensor_parallel_size=self.topology.tensor_parallel_size,
         )

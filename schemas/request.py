@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from .aliases import SPELLINGS, take_constraint, take_thinking_budget
 from .errors import RequestError, invalid_request
 from .grammar import Constraint, JsonLayout
-from .spellings import SPELLINGS, take_constraint, take_thinking_budget
 
 MAX_METADATA_BYTES = 16 * 1024
 MAX_JSON_DEPTH = 200

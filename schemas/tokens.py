@@ -6,7 +6,7 @@ from pydantic import Field, TypeAdapter
 
 from .base import Record, Value
 from .errors import Failure
-from .work import Ticket
+from .work import RequestHeader
 
 
 class TokenLogprobs(Value):
@@ -25,7 +25,7 @@ class EarlyCancel(Record):
 class Open(Record):
     type: Literal["open"] = "open"
     run: str
-    ticket: Ticket
+    ticket: RequestHeader
     metadata: dict[str, Any] | None = None
     cancelled: bool = False
     """A cancel was already waiting."""

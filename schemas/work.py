@@ -10,7 +10,7 @@ def band_of(priority: int) -> int:
     return 1 + (priority > 0) - (priority < 0)
 
 
-class Ticket(Value):
+class RequestHeader(Value):
     """Which request this is, and how it is to be delivered."""
 
     tenant: str
@@ -29,7 +29,7 @@ class Ticket(Value):
 class WorkItem(Record):
     """A request waiting for a stage. Its large parts are in the jobs stream, at these sequences."""
 
-    ticket: Ticket
+    ticket: RequestHeader
     fingerprint: str
     """Of the model and format for which it was admitted."""
     job: tuple[int, ...]
@@ -41,10 +41,10 @@ class WorkItem(Record):
 
 
 class Timer(Record):
-    ticket: Ticket
+    ticket: RequestHeader
 
 
-class Place(Record):
+class QueuePosition(Record):
     """Where a request waits, so that one which ends early can be taken out of line."""
 
     item: int

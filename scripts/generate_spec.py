@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from headrace.schemas import request, spellings
+from headrace.schemas import aliases as spellings
+from headrace.schemas import request
 from headrace.schemas.base import FORMAT_VERSION
 from headrace.schemas.errors import Failure
 from headrace.schemas.events import EVENT_TYPES

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from headrace.parsers.dialect import resolve_dialect
+from headrace.parsers.output_format import resolve_output_format
 from headrace.parsers.vocabulary import Vocabulary
 from headrace.schemas.job import Job, Sampling
 from headrace.stages.checkpoint import Checkpoint
@@ -110,8 +110,8 @@ def free_job(prompt, tokens, **sampling):
 
 def start_engine(model, config):
     """Without drafts and shared prefixes: random weights repeat themselves, which would flatter both."""
-    dialect = resolve_dialect(_vocabulary(config.vocab_size), None, reasoning_parser="qwen3")
-    return Engine(model, dialect, _no_matcher, EngineOptions(drafts=False, prefix_caching=False))
+    output_format = resolve_output_format(_vocabulary(config.vocab_size), None, reasoning_parser="qwen3")
+    return Engine(model, output_format, _no_matcher, EngineOptions(drafts=False, prefix_caching=False))
 
 
 def step(engine):

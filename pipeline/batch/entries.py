@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 
 from ...schemas.errors import Failure, RequestError, invalid_request
 from ...schemas.request import load_body
-from ..gateway.call import Endpoint, to_json
-from ..text_files import chunks_of, is_readable
+from ..api.openai.parser import Endpoint, to_json
+from ..config.text_files import chunks_of, is_readable
 from .splitting import MAX_ENTRY_CHARS, Piece, pieces_of
 
 KEY_PREFIX = "batch_line_"

@@ -11,10 +11,10 @@ import anyio
 
 from ...schemas.errors import Failure, failure
 from ...schemas.events import Done, Error
+from ..api.openai.encoder import Whole
+from ..api.openai.errors import HttpError
+from ..api.openai.parser import Call, read_call, to_json
 from ..client import Client, EventsExpired, Handle, RequestFailed
-from ..gateway.call import Call, read_call, to_json
-from ..gateway.errors import HttpError
-from ..gateway.replies import Whole
 from .entries import Entry
 from .output import Output
 from .plan import Pending, Plan

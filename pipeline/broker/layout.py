@@ -6,7 +6,7 @@ from typing import Any, get_args
 from ...schemas.errors import SetupError
 from ...schemas.status import StreamUse
 from ...schemas.subjects import StreamKind, Subjects
-from .link import ApiError, Link, NoResponders, patiently
+from .connection import ApiError, Connection, NoResponders, retry_until_available
 from .stream import Stream
 
 KINDS: tuple[StreamKind, ...] = get_args(StreamKind)
@@ -39,9 +39,9 @@ class Storage:
 
 
 class Streams:
-    def __init__(self, link: Link) -> None:
-        self.link = link
-        self.by_kind = {kind: Stream(link, kind) for kind in KINDS}
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.by_kind = {kind: Stream(connection, kind) for kind in KINDS}
         self.requests, self.cancels = self.by_kind["requests"], self.by_kind["cancels"]
         self.work, self.jobs, self.timers = self.by_kind["work"], self.by_kind["jobs"], self.by_kind["timers"]
         self.tokens, self.out = self.by_kind["tokens"], self.by_kind["out"]
@@ -51,7 +51,7 @@ class Streams:
     async def create(self, storage: Storage, *, replace: bool) -> None:
         """Create what is missing. Only with `replace` are an existing stream's settings changed."""
         await self._check_broker()
-        for kind, config in _configs(self.link.subjects, storage).items():
+        for kind, config in _configs(self.connection.subjects, storage).items():
             try:
                 await self._create(self.by_kind[kind], config, replace)
             except ApiError as error:
@@ -72,14 +72,14 @@ class Streams:
     async def _check_broker(self) -> None:
         async def ask() -> None:
             try:
-                await self.link.api("INFO")
+                await self.connection.api("INFO")
             except (NoResponders, ApiError):
-                where = self.link.access.public_url
+                where = self.connection.auth.public_url
                 raise SetupError(f"JetStream is not enabled at {where}; start nats-server with -js") from None
 
-        await patiently(ask)
-        if self.link.max_payload < MIN_PAYLOAD_BYTES:
-            raise SetupError(f"the broker's max_payload is {self.link.max_payload}; it must be at least 1 MiB")
+        await retry_until_available(ask)
+        if self.connection.max_payload < MIN_PAYLOAD_BYTES:
+            raise SetupError(f"the broker's max_payload is {self.connection.max_payload}; it must be at least 1 MiB")
 
     async def _create(self, stream: Stream, config: dict[str, Any], replace: bool) -> None:
         try:
@@ -88,7 +88,9 @@ class Streams:
             if error.code != _NO_STREAM:
                 raise
             try:
-                await patiently(lambda: self.link.api(f"STREAM.CREATE.{stream.name}", config, timeout=10))
+                await retry_until_available(
+                    lambda: self.connection.api(f"STREAM.CREATE.{stream.name}", config, timeout=10)
+                )
             except ApiError as error:
                 if error.code != _NAME_IN_USE:  # Another stage was quicker.
                     raise
@@ -97,7 +99,9 @@ class Streams:
             if existing["state"]["bytes"] > config["max_bytes"]:
                 raise SetupError(f"{stream.name} holds more than this --storage-size leaves it; raise it, or purge")
             changes = {name: config[name] for name in ("max_bytes", "max_age", "num_replicas", "duplicate_window")}
-            await patiently(lambda: self.link.api(f"STREAM.UPDATE.{stream.name}", existing["config"] | changes))
+            await retry_until_available(
+                lambda: self.connection.api(f"STREAM.UPDATE.{stream.name}", existing["config"] | changes)
+            )
 
 
 def _configs(subjects: Subjects, storage: Storage) -> dict[StreamKind, dict[str, Any]]:

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from ...schemas.subjects import StreamKind
-from .bell import Mailbox
-from .link import ApiError, Link, Msg, Unavailable, status_of
+from .connection import ApiError, Connection, Msg, Unavailable, status_of
 from .stream import Stored, place_of
+from .wakeup import RingBuffer
 
 _NANOSECONDS = 10**9
 _FIRST_PAGE = 32
@@ -31,7 +31,7 @@ _CREATIONS_AT_ONCE = 16
 _TOO_MANY_CONSUMERS = 10026
 
 # After a reconnect every reader wants a consumer at the same moment.
-_creating: WeakKeyDictionary[Link, anyio.Semaphore] = WeakKeyDictionary()
+_creating: WeakKeyDictionary[Connection, anyio.Semaphore] = WeakKeyDictionary()
 
 
 class Denied(Exception):
@@ -42,25 +42,25 @@ class Closed(Exception):
     """The connection has ended for good."""
 
 
-def raise_if_hopeless(link: Link, subject: str) -> None:
+def raise_if_hopeless(connection: Connection, subject: str) -> None:
     """After a request on `subject` got no answer: tell a refusal, which is silent, from an outage."""
-    if link.closed.is_set():
+    if connection.closed.is_set():
         raise Closed
-    complaint = str(link.last_error).lower()
+    complaint = str(connection.last_error).lower()
     if "permissions violation" in complaint:
         if f'"{subject}"'.lower() in complaint:
             raise Denied(f"publish to {subject}")
-        if f'"{link.access.inbox_prefix}.'.lower() in complaint:
-            raise Denied(f"subscribe to the inbox prefix {link.access.inbox_prefix}")
+        if f'"{connection.auth.inbox_prefix}.'.lower() in complaint:
+            raise Denied(f"subscribe to the inbox prefix {connection.auth.inbox_prefix}")
 
 
 class Replay:
     """What a stream holds on a subject, which may have wildcards: in order, once each, and through any outage."""
 
-    def __init__(self, link: Link, kind: StreamKind, subject: str, *, after: int | None = 0) -> None:
+    def __init__(self, connection: Connection, kind: StreamKind, subject: str, *, after: int | None = 0) -> None:
         self.after = after
         """The stream's sequence of the last message read. None begins with the next one to be stored."""
-        self._link, self._stream, self._subject = link, link.subjects.stream(kind), subject
+        self._connection, self._stream, self._subject = connection, connection.subjects.stream(kind), subject
         self._page_size = _FIRST_PAGE
         self._caught_up = False
 
@@ -76,11 +76,11 @@ class Replay:
                 await anyio.sleep(_RETRY_S)
 
     async def _page(self, follow: bool) -> AsyncGenerator[Stored]:
-        link, size = self._link, self._page_size
-        if link.closed.is_set():
+        connection, size = self._connection, self._page_size
+        if connection.closed.is_set():
             raise Closed
-        inbox, mailbox, reconnects, largest = link.new_inbox(), Mailbox(2 * size), link.reconnects, 1
-        async with link.listen(inbox, mailbox.put):
+        inbox, mailbox, reconnects, largest = connection.new_inbox(), RingBuffer(2 * size), connection.reconnects, 1
+        async with connection.listen(inbox, mailbox.put):
             created = await self._create(inbox, size)
             if self.after is None:
                 self.after = created["delivered"]["stream_seq"]
@@ -93,7 +93,7 @@ class Replay:
         self._caught_up = backlog <= size
         self._page_size = min(8 * size, _PAGE_BYTES // largest or 1, _LARGEST_PAGE)
 
-    async def _delivery(self, mailbox: Mailbox, position: int, reconnects: int, follow: bool) -> Msg:
+    async def _delivery(self, mailbox: RingBuffer, position: int, reconnects: int, follow: bool) -> Msg:
         heard_at = anyio.current_time()
         while True:
             while mailbox.messages:
@@ -105,9 +105,9 @@ class Replay:
                 # Outside `follow`, an idle consumer means that what it counted has since been deleted.
                 if not follow or (message.headers or {}).get("Nats-Last-Consumer") != str(position - 1):
                     raise Unavailable("a delivery will not come")
-            if self._link.closed.is_set():
+            if self._connection.closed.is_set():
                 raise Closed
-            if self._link.reconnects != reconnects or anyio.current_time() - heard_at > _SILENCE_S:
+            if self._connection.reconnects != reconnects or anyio.current_time() - heard_at > _SILENCE_S:
                 self._page_size = _FIRST_PAGE  # It may be our own page that was too much for the connection.
                 raise Unavailable("the consumer is gone")
             await mailbox.wait(_TICK_S)
@@ -130,11 +130,11 @@ class Replay:
         if self.after is None:
             config["deliver_policy"] = "new"
         path = f"CONSUMER.CREATE.{self._stream}.{name}.{self._subject}"
-        async with _creating.setdefault(self._link, anyio.Semaphore(_CREATIONS_AT_ONCE)):
+        async with _creating.setdefault(self._connection, anyio.Semaphore(_CREATIONS_AT_ONCE)):
             try:
-                return await self._link.api(path, {"stream_name": self._stream, "config": config})
+                return await self._connection.api(path, {"stream_name": self._stream, "config": config})
             except Unavailable:
-                raise_if_hopeless(self._link, f"$JS.API.{path}")
+                raise_if_hopeless(self._connection, f"$JS.API.{path}")
                 raise
             except ApiError as error:
                 if error.code == _TOO_MANY_CONSUMERS:
@@ -153,31 +153,34 @@ class Feed:
     _FIRST_QUIET_S = 4.0
     _LONGEST_QUIET_S = 60.0
 
-    def __init__(self, link: Link, kind: StreamKind, tenant: str, id: str, *, empty: bool = False) -> None:
+    def __init__(self, connection: Connection, kind: StreamKind, tenant: str, id: str, *, empty: bool = False) -> None:
         """`empty` says that nothing will have been stored before `open` returns."""
-        self._link = link
-        self._live, self._stored = link.subjects.of(kind, tenant, id), link.subjects.of("log", kind, tenant, id)
-        self._replay = Replay(link, kind, self._stored)
-        self._mailbox = Mailbox(self._MAX_HEARD)
+        self._connection = connection
+        self._live, self._stored = (
+            connection.subjects.of(kind, tenant, id),
+            connection.subjects.of("log", kind, tenant, id),
+        )
+        self._replay = Replay(connection, kind, self._stored)
+        self._mailbox = RingBuffer(self._MAX_HEARD)
         self._subscription = AsyncExitStack()
         self._behind = not empty
-        self._reconnects = link.reconnects
+        self._reconnects = connection.reconnects
 
     async def open(self) -> None:
-        if self._link.closed.is_set():
+        if self._connection.closed.is_set():
             raise Closed
-        await self._subscription.enter_async_context(self._link.listen(self._live, self._mailbox.put))
+        await self._subscription.enter_async_context(self._connection.listen(self._live, self._mailbox.put))
 
     async def close(self) -> None:
         await self._subscription.aclose()
 
     async def read(self) -> AsyncGenerator[bytes | None]:
         """The messages, for ever. None follows each reading of the record: all that was stored has been given."""
-        link, replay, heard = self._link, self._replay, self._mailbox.messages
+        connection, replay, heard = self._connection, self._replay, self._mailbox.messages
         quiet_s, quiet_since = self._FIRST_QUIET_S * random.uniform(0.75, 1.25), anyio.current_time()
         while True:
             if self._behind:
-                self._behind, self._reconnects = False, link.reconnects
+                self._behind, self._reconnects = False, connection.reconnects
                 async with aclosing(replay.read()) as record:
                     async for stored in record:
                         yield stored.data
@@ -191,7 +194,7 @@ class Feed:
                     if not self._behind:
                         replay.after, quiet_since = seq, anyio.current_time()
                         yield message.data
-            elif link.reconnects != self._reconnects or link.closed.is_set():
+            elif connection.reconnects != self._reconnects or connection.closed.is_set():
                 self._behind = True
             elif anyio.current_time() - quiet_since > quiet_s:
                 self._behind, quiet_s = True, min(2 * quiet_s, self._LONGEST_QUIET_S)

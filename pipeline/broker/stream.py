@@ -13,7 +13,7 @@ from typing import Any
 import anyio
 
 from ...schemas.subjects import StreamKind
-from .link import ApiError, Link, Msg, Unavailable, patiently, status_of
+from .connection import ApiError, Connection, Msg, Unavailable, retry_until_available, status_of
 
 log = logging.getLogger(__name__)
 
@@ -57,16 +57,16 @@ def place_of(republished: Msg) -> tuple[int, int]:
 
 
 class Stream:
-    def __init__(self, link: Link, kind: StreamKind) -> None:
-        self.link, self.kind = link, kind
-        self.name = link.subjects.stream(kind)
+    def __init__(self, connection: Connection, kind: StreamKind) -> None:
+        self.connection, self.kind = connection, kind
+        self.name = connection.subjects.stream(kind)
 
     async def add(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> int:
         """Store a message at least once, and return its sequence. A full stream is waited out too."""
         warned = False
         while True:
             try:
-                receipt = await patiently(lambda: self.link.call(subject, data, headers=headers))
+                receipt = await retry_until_available(lambda: self.connection.call(subject, data, headers=headers))
                 return int(receipt["seq"])
             except ApiError as error:
                 if error.code not in _FULL:
@@ -163,7 +163,9 @@ class Stream:
         return b"".join(pieces)
 
     async def _api(self, verb: str, body: dict[str, Any] | None = None, timeout: float = 3) -> dict[str, Any]:
-        return await patiently(lambda: self.link.api(f"STREAM.{verb}.{self.name}", body, timeout=timeout))
+        return await retry_until_available(
+            lambda: self.connection.api(f"STREAM.{verb}.{self.name}", body, timeout=timeout)
+        )
 
     async def _get(self, which: dict[str, Any]) -> Stored | None:
         try:
@@ -180,7 +182,7 @@ class Stream:
         batch: list[Stored] = []
         with suppress(Unavailable, ApiError), anyio.move_on_after(5):
             async with _passing_consumer(self, subject, after) as (name, pending):
-                wanted, done, inbox = min(pending, _BULK_READ), anyio.Event(), self.link.new_inbox()
+                wanted, done, inbox = min(pending, _BULK_READ), anyio.Event(), self.connection.new_inbox()
 
                 async def collect(message: Msg) -> None:
                     in_order = not status_of(message) and message.metadata.sequence.consumer == len(batch) + 1
@@ -190,9 +192,11 @@ class Stream:
                         done.set()
 
                 if wanted:
-                    async with self.link.subscribe(inbox, collect):
+                    async with self.connection.subscribe(inbox, collect):
                         pull = json.dumps({"batch": wanted, "max_bytes": 8 * 2**20, "no_wait": True}).encode()
-                        await self.link.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", pull, reply=inbox)
+                        await self.connection.publish(
+                            f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", pull, reply=inbox
+                        )
                         await done.wait()
         return batch
 
@@ -213,6 +217,6 @@ async def _passing_consumer(stream: Stream, subject: str, after: int) -> AsyncIt
         "num_replicas": 1,
     }
     path = f"CONSUMER.CREATE.{stream.name}.{name}.{subject}"
-    created = await stream.link.api(path, {"stream_name": stream.name, "config": config})
+    created = await stream.connection.api(path, {"stream_name": stream.name, "config": config})
     yield name, created["num_pending"]
-    await stream.link.api(f"CONSUMER.DELETE.{stream.name}.{name}")
+    await stream.connection.api(f"CONSUMER.DELETE.{stream.name}.{name}")

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from ...schemas.work import Ticket, Timer
+from ...schemas.work import RequestHeader, Timer
 from .stream import Stored, Stream
 
 log = logging.getLogger(__name__)
@@ -32,16 +32,16 @@ def next_look_ms(deadline: float, now: float) -> int:
 class Timers:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._subjects = stream.link.subjects
+        self._subjects = stream.connection.subjects
 
-    async def set(self, ticket: Ticket, *, replacing: int | None = None) -> int:
+    async def set(self, ticket: RequestHeader, *, replacing: int | None = None) -> int:
         subject = self._subjects.of("due", next_look_ms(ticket.deadline, time.time()))
         # Two sweepers may move the same timer, and it must not multiply.
         headers = {"Nats-Msg-Id": f"{ticket.run}.{replacing}"} if replacing else None
         return await self._stream.add(subject, Timer(ticket=ticket).encode(), headers)
 
     async def sweep_for_ever(
-        self, is_open: Callable[[Ticket], Awaitable[bool]], expire: Callable[[Ticket], Awaitable[None]]
+        self, is_open: Callable[[RequestHeader], Awaitable[bool]], expire: Callable[[RequestHeader], Awaitable[None]]
     ) -> None:
         progressed = False
 

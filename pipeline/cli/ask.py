@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import anyio
 import click
 
-from ...schemas.spellings import BUDGET_SPELLINGS, SPELLINGS, take_constraint
+from ...schemas.aliases import BUDGET_SPELLINGS, SPELLINGS, take_constraint
 from ..client import HeadraceError
 from .display import show_request
 from .inputs import is_request, name_of, read_json, read_text, under_schema

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
-from ..settings import BrokerSettings, flag
+from ..config.settings import BrokerSettings, flag
 
 F = TypeVar("F", bound=Callable[..., Any])
 

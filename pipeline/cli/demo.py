@@ -8,9 +8,9 @@ import anyio
 import click
 
 from ...schemas.events import Done, Error
-from ..broker.link import connect
+from ..broker.connection import connect
 from ..client import Client
-from ..settings import DEFAULT_MODEL, Settings, variable
+from ..config.settings import DEFAULT_MODEL, Settings, variable
 from .display import Transcript, explain, write
 from .serving import begin, run_or_exit_on_signal
 
@@ -38,7 +38,7 @@ def demo(**flags: Any) -> None:
     for name in Settings.model_fields.keys() - _HEEDED:
         os.environ.pop(variable(name), None)
     startup = begin("demo", flags | _PRIVATE, log_level="warning")
-    from ..supervisor import cluster
+    from ..supervisor.cluster import cluster
 
     as_expected = False
 
@@ -47,9 +47,9 @@ def demo(**flags: Any) -> None:
         write(f"Starting a private broker and four stages for {startup.settings.model} ...\n")
         async with (
             cluster(startup, gateway=False) as settings,
-            connect(settings.access, settings.subjects, name="demo") as link,
+            connect(settings.auth, settings.subjects, name="demo") as connection,
         ):
-            client = Client._over(link)
+            client = Client._over(connection)
             as_expected = all([await act(client) for act in (_free_text, _reasoning_then_json, _broken_grammar)])
 
     run_or_exit_on_signal(main)

@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any, BinaryIO
 
+from ...schemas.aliases import SPELLINGS
 from ...schemas.errors import RequestError
 from ...schemas.request import load_body
-from ...schemas.spellings import SPELLINGS
-from ..text_files import chunks_of, is_readable
+from ..config.text_files import chunks_of, is_readable
 from .session import CannotStart
 
 _MAX_CHARS = 64 * 2**20

@@ -19,7 +19,7 @@ def cancel(ids: tuple[str, ...], whole_tenant: bool, **flags: Any) -> None:
 
     async def main(session: Session) -> None:
         if whole_tenant:
-            count = len(await Operator(session.link, flags["tenant"]).cancel_open())
+            count = len(await Operator(session.connection, flags["tenant"]).cancel_open())
             click.echo(f"cancelled the open requests of the tenant {flags['tenant']}: {count}")
         for id in ids:
             await session.client.attach(id).cancel()
@@ -44,7 +44,7 @@ def purge(ids: tuple[str, ...], whole_tenant: bool, yes: bool, **flags: Any) -> 
             raise click.ClickException("nothing was purged")
 
     async def main(session: Session) -> None:
-        operator = Operator(session.link, tenant)
+        operator = Operator(session.connection, tenant)
         for id in ids or (None,):
             what, count = id or f"the tenant {tenant}", await operator.purge(id)
             click.echo(f"purged {what}: {count} messages" if count else f"nothing is stored of {what}")

@@ -14,8 +14,8 @@ import anyio
 import click
 
 from ...schemas.errors import SetupError
-from ..logs import configure_logging
-from ..settings import Settings, resolve
+from ..config.settings import Settings, resolve
+from ..observability.logging import configure_logging
 from .common import flags_of, leaves_of
 
 if TYPE_CHECKING:
@@ -82,14 +82,14 @@ def up(**flags: Any) -> None:
     Without --nats-url it starts a private nats-server on loopback.
     """
     startup = begin("up", flags)
-    from ..supervisor import cluster
+    from ..supervisor.cluster import cluster
 
     async def main() -> None:
         async with cluster(startup, gateway=True) as settings:
             if not (startup.settings.nats_url or settings.data_dir):
                 log.warning("the streams are in a temporary folder; give --data-dir to keep them across restarts")
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
-            where = f"{settings.access.public_url} (prefix {settings.prefix}) and http://{host}:{settings.port}"
+            where = f"{settings.auth.public_url} (prefix {settings.prefix}) and http://{host}:{settings.port}"
             click.echo(f"ready: {settings.model_name} at {where}")
             await anyio.sleep_forever()
 
@@ -102,7 +102,7 @@ def up(**flags: Any) -> None:
 def stage(name: str, **flags: Any) -> None:
     """Run one stage against --nats-url. Stages start in any order."""
     startup = begin(name, flags)
-    from ..stage import run_stage
+    from ..workers.runner import run_stage
 
     # Our threads may be inside native code, which an orderly exit would wait for or crash under.
     try:
@@ -124,16 +124,16 @@ def init(**flags: Any) -> None:
     Give --nats-url, or the --data-dir of a private broker that is not running.
     """
     startup = begin("init", flags)
+    from ..broker.connection import connect
     from ..broker.layout import Streams
-    from ..broker.link import connect
-    from ..deployment import initialize
-    from ..supervisor import supervised_broker
+    from ..config.deployment import initialize
+    from ..supervisor.cluster import supervised_broker
 
     settings, record = startup.settings, startup.deployment
 
     async def record_at(settings: Settings) -> None:
-        async with connect(settings.access, settings.subjects, name="init", wait_s=settings.nats_wait) as link:
-            await initialize(Streams(link), startup)
+        async with connect(settings.auth, settings.subjects, name="init", wait_s=settings.nats_wait) as connection:
+            await initialize(Streams(connection), startup)
 
     async def main() -> None:
         if settings.data_dir is None:

@@ -9,10 +9,10 @@ from typing import Any
 import anyio
 import click
 
-from ..broker.link import Link, connect
+from ..broker.connection import Connection, connect
 from ..client import Client, HeadraceError, NoCluster, NotPermitted
 from ..client.bodies import checked_name
-from ..settings import BrokerSettings, resolve
+from ..config.settings import BrokerSettings, resolve
 from .common import F, flags_of, leaves_of, printable
 from .serving import run_until_signal
 
@@ -25,7 +25,7 @@ _SILENCE = logging.NullHandler()
 
 @dataclass(frozen=True)
 class Session:
-    link: Link
+    connection: Connection
     client: Client
 
 
@@ -55,9 +55,12 @@ def run_connected(flags: dict[str, Any], main: Callable[[Session], Awaitable[Non
     logging.getLogger("headrace").addHandler(_SILENCE)
 
     async def connected() -> None:
-        async with connect(settings.access, settings.subjects, name="cli") as link, anyio.create_task_group() as tasks:
-            tasks.start_soon(_note_outages, link)
-            await main(Session(link, Client._over(link, flags.get("tenant", "default"))))
+        async with (
+            connect(settings.auth, settings.subjects, name="cli") as connection,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(_note_outages, connection)
+            await main(Session(connection, Client._over(connection, flags.get("tenant", "default"))))
             tasks.cancel_scope.cancel()
 
     try:
@@ -80,11 +83,11 @@ def note(message: str) -> None:
     print(f"headrace: {printable(message)}", file=sys.stderr, flush=True)
 
 
-async def _note_outages(link: Link) -> None:
-    was_connected, where = True, link.access.public_url
-    while not link.closed.is_set():
-        if link.connected != was_connected:
-            was_connected = link.connected
+async def _note_outages(connection: Connection) -> None:
+    was_connected, where = True, connection.auth.public_url
+    while not connection.closed.is_set():
+        if connection.connected != was_connected:
+            was_connected = connection.connected
             note(f"the broker at {where} is back" if was_connected else f"lost the broker at {where}; waiting for it")
         await anyio.sleep(_LINK_POLL_S)
 
@@ -97,7 +100,7 @@ async def note_missing_stages(session: Session) -> None:
     except NotPermitted:
         return
     except NoCluster:
-        if not session.link.connected:
+        if not session.connection.connected:
             return
         running = set()
     if missing := [stage for stage in _STAGES if stage not in running]:

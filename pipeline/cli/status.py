@@ -7,7 +7,7 @@ import click
 
 from ...schemas.status import Status
 from ..client import Client, NoCluster
-from ..settings import BrokerSettings
+from ..config.settings import BrokerSettings
 from .common import flags_of
 from .display import write_json
 from .session import Session, note, run_connected

@@ -14,10 +14,10 @@ from ...schemas.errors import SetupError
 from ...schemas.events import Event, parse_event
 from ...schemas.results import Result
 from ...schemas.status import CheckAnswer, Status
-from ..broker.link import Link, connect
+from ..broker.connection import Connection, connect
 from ..broker.replay import Replay
-from ..settings import BrokerSettings, resolve
-from ..tracing import traceparent_in
+from ..config.settings import BrokerSettings, resolve
+from ..observability.tracing import traceparent_in
 from .bodies import Body, M, checked_name, encode
 from .calls import ask, in_our_words, store
 from .errors import HeadraceError, NoCluster, not_sent
@@ -64,27 +64,27 @@ class Client:
             "nats_inbox_prefix": inbox_prefix,
         }
         self._patience_s = patience_s
-        self._opened: Link | None = None
-        self._connection = AsyncExitStack()
+        self._opened: Connection | None = None
+        self._exits = AsyncExitStack()
 
     @classmethod
-    def _over(cls, link: Link, tenant: str = "default", *, patience_s: float = PATIENCE_S) -> Self:
+    def _over(cls, connection: Connection, tenant: str = "default", *, patience_s: float = PATIENCE_S) -> Self:
         """For Headrace's own programs: an open client on a connection that its caller keeps and closes."""
         client = cls(tenant=tenant, patience_s=patience_s)
-        client._opened = link
+        client._opened = connection
         return client
 
     async def __aenter__(self) -> Self:
         try:
             settings = resolve(BrokerSettings, self._given)
-            connection = connect(settings.access, settings.subjects, name="client")
-            self._opened = await self._connection.enter_async_context(connection)
+            connection = connect(settings.auth, settings.subjects, name="client")
+            self._opened = await self._exits.enter_async_context(connection)
         except SetupError as error:
             raise NoCluster(str(error)) from None
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._connection.aclose()
+        await self._exits.aclose()
 
     async def submit(
         self, body: Body, *, id: str | None = None, traceparent: str | None = None, fresh: bool = False
@@ -94,22 +94,24 @@ class Client:
         The same body under the same id runs once, however often it is sent. `fresh` says that the id was never used,
         which saves the first reader a look at the record.
         """
-        link, data = self._link, self._encoded(body)
+        connection, data = self._connection, self._encoded(body)
         name = secrets.token_hex(16) if id is None else checked_name("id", id)
-        handle = Handle(link, self.tenant, name, hashlib.sha256(data).hexdigest(), self._patience_s)
+        handle = Handle(connection, self.tenant, name, hashlib.sha256(data).hexdigest(), self._patience_s)
         if fresh or id is None:
             await handle._listen_early()
         # As the standard asks, a malformed one is dropped and fails nothing.
         trace = traceparent_in({"traceparent": traceparent or ""})
         headers = {"traceparent": trace} if trace else None
-        send = partial(store, link, link.subjects.request(self.tenant, name), data, headers, self._patience_s)
+        send = partial(
+            store, connection, connection.subjects.request(self.tenant, name), data, headers, self._patience_s
+        )
         await send()
         handle._store_again = send
         return handle
 
     def attach(self, id: str) -> Handle:
         """A request that anyone has submitted, or will."""
-        return Handle(self._link, self.tenant, checked_name("id", id), None, self._patience_s)
+        return Handle(self._connection, self.tenant, checked_name("id", id), None, self._patience_s)
 
     async def ask(self, body: Body, *, id: str | None = None, timeout: float | None = None) -> Result:
         """Submit a request and wait for its result."""
@@ -135,7 +137,7 @@ class Client:
         """Like `follow`, with one result for each request. Errors are given, not raised."""
         async with aclosing(self._follow("results", replay)) as log:
             async for data in log:
-                yield await made_whole(self._link, Result.model_validate_json(data))
+                yield await made_whole(self._connection, Result.model_validate_json(data))
 
     async def check(self, body: Body) -> CheckAnswer:
         """Whether a request would be accepted, without generating."""
@@ -151,25 +153,25 @@ class Client:
         return int(json.loads(await self._ask("world_size", question, _STATUS_S, "stage"))["world_size"])
 
     @property
-    def _link(self) -> Link:
+    def _connection(self) -> Connection:
         if self._opened is None:
             raise HeadraceError("the client is not open; use it in a `with` block")
         return self._opened
 
     def _encoded(self, body: Body) -> bytes:
-        data, limit = encode(body), self._link.max_payload - _HEADER_BYTES
+        data, limit = encode(body), self._connection.max_payload - _HEADER_BYTES
         if len(data) > limit:
             raise not_sent("too_large", f"The body is {len(data)} bytes, and the broker takes at most {limit}.")
         return data
 
     async def _ask(self, name: str, data: bytes, timeout: float, who: str) -> bytes:
-        subject = self._link.subjects.of("control", name)
-        return await ask(self._link, subject, data, self._patience_s, timeout=timeout, who=who)
+        subject = self._connection.subjects.of("control", name)
+        return await ask(self._connection, subject, data, self._patience_s, timeout=timeout, who=who)
 
     async def _follow(self, log: Log, replay: bool) -> AsyncGenerator[bytes]:
-        link = self._link
-        record = Replay(link, log, link.subjects.stored(log, self.tenant, "*"), after=0 if replay else None)
-        with in_our_words(link):
+        connection = self._connection
+        record = Replay(connection, log, connection.subjects.stored(log, self.tenant, "*"), after=0 if replay else None)
+        with in_our_words(connection):
             async with aclosing(record.read(follow=True)) as messages:
                 async for stored in messages:
                     yield stored.data

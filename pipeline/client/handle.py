@@ -9,7 +9,7 @@ import anyio
 
 from ...schemas.events import Done, Error, Event, parse_event
 from ...schemas.results import Message, Result
-from ..broker.link import Link
+from ..broker.connection import Connection
 from ..broker.replay import Feed, Replay
 from .bodies import M, instance_of
 from .calls import in_our_words, store
@@ -25,11 +25,11 @@ _closing: set[asyncio.Task[None]] = set()
 class Handle:
     """From `Client.submit` or `Client.attach`. Dropping it leaves the request running."""
 
-    def __init__(self, link: Link, tenant: str, id: str, sha256: str | None, patience_s: float) -> None:
+    def __init__(self, connection: Connection, tenant: str, id: str, sha256: str | None, patience_s: float) -> None:
         self.tenant, self.id = tenant, id
-        self._link, self._sha256, self._patience_s = link, sha256, patience_s
+        self._connection, self._sha256, self._patience_s = connection, sha256, patience_s
         self._early: dict[Log, Feed] = {}
-        self._reconnects = link.reconnects
+        self._reconnects = connection.reconnects
         self._store_again: Callable[[], Awaitable[None]] | None = None
 
     def __repr__(self) -> str:
@@ -60,7 +60,7 @@ class Handle:
         After `timeout` seconds this raises `TimeoutError`, and the request goes on.
         """
         with anyio.fail_after(timeout):
-            result = await made_whole(self._link, await self._stored_result())
+            result = await made_whole(self._connection, await self._stored_result())
         if check and result.error:
             raise error_for(result.error, result)
         return result
@@ -72,7 +72,9 @@ class Handle:
     async def cancel(self) -> None:
         """Returns once the cancel is stored. A request that has not ended by then ends as `cancelled`."""
         self._store_again = None
-        await store(self._link, self._link.subjects.cancel(self.tenant, self.id), b"", None, self._patience_s)
+        await store(
+            self._connection, self._connection.subjects.cancel(self.tenant, self.id), b"", None, self._patience_s
+        )
 
     async def _stored_result(self) -> Result:
         # Results outlive events, so an id may have older ones. The newest counts, once the record has been read.
@@ -94,14 +96,14 @@ class Handle:
 
     async def _result_so_far(self) -> Result | None:
         """For whoever has seen the ending: a result that is not there by then was purged or has aged out."""
-        subject = self._link.subjects.stored("results", self.tenant, self.id)
-        with in_our_words(self._link):
-            stored = [each.data async for each in Replay(self._link, "results", subject).read()]
+        subject = self._connection.subjects.stored("results", self.tenant, self.id)
+        with in_our_words(self._connection):
+            stored = [each.data async for each in Replay(self._connection, "results", subject).read()]
         return Result.model_validate_json(stored[-1]) if stored else None
 
     async def _notice_an_emptied_broker(self, *, had_events: bool) -> None:
         """One that comes back with new streams, as `headrace up` does without --data-dir, has no ending to wait for."""
-        reconnects = self._link.reconnects
+        reconnects = self._connection.reconnects
         if reconnects != self._reconnects and await self._first_event() is None:
             if had_events:
                 await anyio.sleep(_REPLICA_LAG_S)
@@ -112,8 +114,8 @@ class Handle:
         self._reconnects = reconnects
 
     async def _first_event(self) -> Event | None:
-        subject = self._link.subjects.stored("out", self.tenant, self.id)
-        async with aclosing(Replay(self._link, "out", subject).read()) as record:
+        subject = self._connection.subjects.stored("out", self.tenant, self.id)
+        async with aclosing(Replay(self._connection, "out", subject).read()) as record:
             first = await anext(record, None)
         return parse_event(first.data) if first else None
 
@@ -124,9 +126,9 @@ class Handle:
     async def _listen_early(self) -> None:
         """Before a new request is published: a reader that comes soon after then needs nothing from the record."""
         asyncio.get_running_loop().call_later(_EARLY_LISTENING_S, self._stop_listening_soon)
-        with in_our_words(self._link):
+        with in_our_words(self._connection):
             for log in ("out", "results"):
-                self._early[log] = feed = Feed(self._link, log, self.tenant, self.id, empty=True)
+                self._early[log] = feed = Feed(self._connection, log, self.tenant, self.id, empty=True)
                 await feed.open()
 
     def _stop_listening_soon(self) -> None:
@@ -142,9 +144,9 @@ class Handle:
     @asynccontextmanager
     async def _reading(self, log: Log) -> AsyncIterator[AsyncGenerator[bytes | None]]:
         early = self._early.pop(log, None)
-        feed = early or Feed(self._link, log, self.tenant, self.id)
+        feed = early or Feed(self._connection, log, self.tenant, self.id)
         try:
-            with in_our_words(self._link):
+            with in_our_words(self._connection):
                 if not early:
                     await feed.open()
                 elif log == "results":
@@ -155,13 +157,13 @@ class Handle:
             await feed.close()
 
 
-async def made_whole(link: Link, result: Result) -> Result:
+async def made_whole(connection: Connection, result: Result) -> Result:
     """With its message, where that was too large for the result and was stored in pieces."""
     if not result.message_parts:
         return result
-    subject = link.subjects.result_part(result.tenant, result.id)
-    with in_our_words(link):
-        record = Replay(link, "parts", subject, after=min(result.message_parts) - 1).read()
+    subject = connection.subjects.result_part(result.tenant, result.id)
+    with in_our_words(connection):
+        record = Replay(connection, "parts", subject, after=min(result.message_parts) - 1).read()
         pieces = {stored.seq: stored.data async for stored in record if stored.seq in result.message_parts}
     if len(pieces) < len(result.message_parts):
         raise EventsExpired(f"the message of {result.id} is no longer stored")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import anyio
 
 from ...schemas.subjects import address_of
+from ..broker.connection import Connection
 from ..broker.layout import Streams
-from ..broker.link import Link
 from ..broker.stream import Stream
 from .bodies import checked_name
 from .calls import in_our_words, look_up
@@ -19,14 +19,14 @@ _STALLED_S = 10.0
 
 
 class Operator:
-    def __init__(self, link: Link, tenant: str) -> None:
-        self._link, self._streams = link, Streams(link)
-        self._client = Client._over(link, tenant)
+    def __init__(self, connection: Connection, tenant: str) -> None:
+        self._connection, self._streams = connection, Streams(connection)
+        self._client = Client._over(connection, tenant)
 
     async def cancel_open(self, id: str | None = None) -> set[str]:
         """Cancel the tenant's requests that have not ended, or just that one. Returns their ids."""
         # A stream's own calls wait for ever, which is wrong for a missing right or a missing deployment.
-        await look_up(self._link, f"STREAM.INFO.{self._streams.requests.name}", PATIENCE_S)
+        await look_up(self._connection, f"STREAM.INFO.{self._streams.requests.name}", PATIENCE_S)
         ids = await self._open_ids(id)
 
         async def cancel(some: Iterator[str]) -> None:
@@ -57,7 +57,7 @@ class Operator:
             (streams.results, "log.results"),
             (streams.parts, "log.parts"),
         ]
-        with in_our_words(self._link):
+        with in_our_words(self._connection):
             return sum([await stream.purge(self._subject(kind, id)) for stream, kind in places])
 
     async def _wait_for_endings(self, ids: set[str], id: str | None) -> None:
@@ -79,9 +79,9 @@ class Operator:
         return waiting | await self._ids_in(self._streams.jobs, "job", id)
 
     async def _ids_in(self, stream: Stream, kind: str, id: str | None) -> set[str]:
-        with in_our_words(self._link):
+        with in_our_words(self._connection):
             subjects = await stream.counts(self._subject(kind, id))
         return {address[1] for subject in subjects if (address := address_of(subject))}
 
     def _subject(self, kind: str, id: str | None) -> str:
-        return self._link.subjects.of(kind, self._client.tenant, ">" if id is None else checked_name("id", id))
+        return self._connection.subjects.of(kind, self._client.tenant, ">" if id is None else checked_name("id", id))

@@ -14,17 +14,17 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..api.openai.errors import HttpError, bad_request, hung_up, internal, unavailable, unknown_model
+from ..api.openai.parser import Call, Endpoint, read_call
 from ..client import Client
-from ..logs import about_request
-from ..telemetry import HTTP_CALLS
-from ..tracing import traceparent_in
+from ..observability.logging import about_request
+from ..observability.metrics import HTTP_CALLS
+from ..observability.tracing import traceparent_in
 from ..workers.base import Context
 from . import metrics
-from .call import Call, Endpoint, read_call
-from .door import Door
-from .errors import HttpError, bad_request, hung_up, internal, unavailable, unknown_model
-from .relay import Relay
-from .roll import BROKER, Roll, absence
+from .auth import Authenticator
+from .completions import Relay
+from .registry import BROKER, WorkerRegistry, absence
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +36,10 @@ _LEAVING = "The gateway is shutting down."
 
 
 class Gateway:
-    def __init__(self, context: Context, door: Door) -> None:
+    def __init__(self, context: Context, door: Authenticator) -> None:
         self._context, self._door = context, door
-        self._link, self._model = context.streams.link, context.startup.settings.model_name
-        self._roll = Roll(self._link)
+        self._connection, self._model = context.streams.connection, context.startup.settings.model_name
+        self._roll = WorkerRegistry(self._connection)
         self._started_at = int(time.time())
         self._leaving = False
         self.relays: set[Relay] = set()
@@ -75,10 +75,10 @@ class Gateway:
     async def _complete(self, endpoint: Endpoint, request: Request) -> ASGIApp:
         try:
             tenant = self._door.tenant_of(request.headers)
-            body = await _read_body(request, self._link.max_payload)
+            body = await _read_body(request, self._connection.max_payload)
             read = partial(read_call, endpoint, body, request.headers, self._model)
             call = read() if len(body) <= _SMALL_BODY_BYTES else await anyio.to_thread.run_sync(read)
-            if self._leaving or not self._link.connected:
+            if self._leaving or not self._connection.connected:
                 raise unavailable(_LEAVING if self._leaving else absence(BROKER))
         except HttpError as error:
             HTTP_CALLS.labels(error.status).inc()
@@ -91,7 +91,9 @@ class Gateway:
     ) -> None:
         context, began = self._context, time.monotonic()
         with context.spans.under(parent, tenant, call.id) as traceparent, about_request(tenant, call.id, traceparent):
-            relay = Relay(call, Client._over(self._link, tenant), context.streams, self._roll, self._model, traceparent)
+            relay = Relay(
+                call, Client._over(self._connection, tenant), context.streams, self._roll, self._model, traceparent
+            )
             self.relays.add(relay)
             try:
                 await relay(scope, receive, send)
@@ -122,7 +124,7 @@ class Gateway:
     async def _metrics(self, request: Request) -> Response:
         self._door.tenant_of(request.headers)
         workers = await self._roll.workers()
-        pages = await metrics.gather(self._link, [each.worker for each in workers]) if workers else {}
+        pages = await metrics.gather(self._connection, [each.worker for each in workers]) if workers else {}
         if (own := ("gateway", self._context.name)) not in pages:
             pages[own] = generate_latest()
         page = await anyio.to_thread.run_sync(metrics.merge, pages)

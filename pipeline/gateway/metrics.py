@@ -7,7 +7,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from ..broker.link import Link, Msg
+from ..broker.connection import Connection, Msg
 
 Pages = dict[tuple[str, str], bytes]
 """Prometheus text, by stage and worker."""
@@ -15,10 +15,10 @@ Pages = dict[tuple[str, str], bytes]
 _ANSWER_S = 1.0
 
 
-async def gather(link: Link, workers: Collection[str]) -> Pages:
+async def gather(connection: Connection, workers: Collection[str]) -> Pages:
     """Until those workers have answered, or a second has passed."""
     pages: Pages = {}
-    awaited, all_here, inbox = set(workers), anyio.Event(), link.new_inbox()
+    awaited, all_here, inbox = set(workers), anyio.Event(), connection.new_inbox()
 
     async def collect(message: Msg) -> None:
         headers = message.headers or {}
@@ -28,8 +28,8 @@ async def gather(link: Link, workers: Collection[str]) -> Pages:
             if not awaited:
                 all_here.set()
 
-    async with link.subscribe(inbox, collect):
-        await link.publish(link.subjects.of("roll.metrics"), reply=inbox)
+    async with connection.subscribe(inbox, collect):
+        await connection.publish(connection.subjects.of("roll.metrics"), reply=inbox)
         with anyio.move_on_after(_ANSWER_S):
             await all_here.wait()
     return pages

@@ -11,10 +11,10 @@ import anyio
 import uvicorn
 from anyio.abc import TaskStatus
 
-from ..processes import listen
+from ..supervisor.process import listen
 from ..workers.base import Context, Worker
 from .app import Gateway
-from .door import Door
+from .auth import Authenticator
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class _Server(uvicorn.Server):
 class GatewayWorker(Worker):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._door = Door((key.get_secret_value() for key in self.settings.api_key), self.settings.cors_origin)
+        self._door = Authenticator((key.get_secret_value() for key in self.settings.api_key), self.settings.cors_origin)
         self._gateway = Gateway(context, self._door)
         config = uvicorn.Config(
             self._gateway.application(),
@@ -66,7 +66,7 @@ class GatewayWorker(Worker):
             await self._server.serve([listener])
         self._stopped.set()
 
-    async def hand_over(self) -> None:
+    async def drain(self) -> None:
         self._server.should_exit = True
         self._gateway.end_calls()
         await self._stopped.wait()

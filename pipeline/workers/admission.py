@@ -13,16 +13,16 @@ from ...schemas.job import Job
 from ...schemas.request import Request, metadata_of, parse_request
 from ...schemas.status import CheckAnswer
 from ...schemas.subjects import address_of
-from ...schemas.work import Ticket, WorkItem, band_of
+from ...schemas.work import RequestHeader, WorkItem, band_of
 from ...stages.admission import Admission
-from ..broker.lanes import TenantLanes
-from ..broker.queue import Delivery, Outcome, Queue
-from ..ledger import timed_out
-from ..logs import about
-from ..pressure import Pressure
-from ..telemetry import DROPPED
-from ..tracing import traceparent_in
-from ..trials import Trials
+from ..broker.partitions import TenantLanes
+from ..broker.work_queue import Delivery, Outcome, WorkQueue
+from ..observability.logging import about
+from ..observability.metrics import DROPPED
+from ..observability.tracing import traceparent_in
+from ..requests.backpressure import Backpressure
+from ..requests.log import timed_out
+from ..requests.quarantine import Quarantine
 from .base import Context, StageWorker
 from .checks import ask_compile, serve_checks
 from .reaper import Reaper
@@ -38,12 +38,12 @@ class AdmissionWorker(StageWorker):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         startup = self.startup
-        self._admission = Admission(startup.checkpoint, startup.dialect, max_model_len=startup.max_model_len)
-        self._pressure = Pressure(self.streams)
+        self._admission = Admission(startup.checkpoint, startup.output_format, max_model_len=startup.max_model_len)
+        self._pressure = Backpressure(self.streams)
         # One at a time: the tokenizer is not made for threads, and a crash then has one suspect.
         self._turn = anyio.Lock(fast_acquire=True)
-        self._trials = Trials(self.streams.jobs, self.stage)
-        self._queue = Queue(
+        self._trials = Quarantine(self.streams.jobs, self.stage)
+        self._queue = WorkQueue(
             TenantLanes(self.streams.requests, "requests", _drop),
             self._handle,
             capacity=_CAPACITY,
@@ -60,7 +60,7 @@ class AdmissionWorker(StageWorker):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._pressure.refresh_for_ever)
             await tasks.start(Reaper(self.context).serve)
-            await tasks.start(serve_checks, self.link, "control.check", self._check)
+            await tasks.start(serve_checks, self.connection, "control.check", self._check)
             await tasks.start(self._queue.serve)
             task_status.started("")
 
@@ -80,12 +80,12 @@ class AdmissionWorker(StageWorker):
         ticket = self._ticket(*address, run, delivery, request if isinstance(request, Request) else None)
         with about(ticket):
             # Unguarded: with no log there can be no ending, so a failure here must leave the request in its queue.
-            if (start := await self.ledger.open(ticket, metadata)) is None:
+            if (start := await self.request_log.open(ticket, metadata)) is None:
                 return Outcome.DONE
         return await self.guarded(ticket, delivery, lambda: self._admit(ticket, request, delivery, start))
 
-    def _ticket(self, tenant: str, id: str, run: str, delivery: Delivery, request: Request | None) -> Ticket:
-        return Ticket(
+    def _ticket(self, tenant: str, id: str, run: str, delivery: Delivery, request: Request | None) -> RequestHeader:
+        return RequestHeader(
             tenant=tenant,
             id=id,
             run=run,
@@ -98,12 +98,14 @@ class AdmissionWorker(StageWorker):
             traceparent=traceparent_in(delivery.headers),
         )
 
-    async def _admit(self, ticket: Ticket, request: Request | Exception, delivery: Delivery, log_start: int) -> Outcome:
+    async def _admit(
+        self, ticket: RequestHeader, request: Request | Exception, delivery: Delivery, log_start: int
+    ) -> Outcome:
         if isinstance(request, Exception):
             raise request
         self._check_delivery(request)
         if time.time() >= ticket.deadline:
-            await self.ledger.end(ticket, timed_out(self.stage))
+            await self.request_log.end(ticket, timed_out(self.stage))
             return Outcome.DONE
 
         def admit() -> Job:

@@ -14,16 +14,16 @@ from ...schemas.events import Accepted
 from ...schemas.grammar import Grammar
 from ...schemas.job import Job
 from ...schemas.status import DecodeLoad, Weights
-from ...schemas.work import Ticket, WorkItem
+from ...schemas.work import RequestHeader, WorkItem
 from ..broker.layout import Streams
-from ..broker.queue import Delivery, Outcome
 from ..broker.timers import Timers
-from ..ledger import Ledger, broke
-from ..logs import about
-from ..outlet import Outlet
+from ..broker.work_queue import Delivery, Outcome
+from ..observability.logging import about
+from ..observability.metrics import QUEUE_WAIT
+from ..observability.tracing import Spans
+from ..requests.events import EventWriter
+from ..requests.log import RequestLog, broke
 from ..startup import Startup
-from ..telemetry import QUEUE_WAIT
-from ..tracing import Spans
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 class Context:
     startup: Startup
     streams: Streams
-    ledger: Ledger
+    request_log: RequestLog
     timers: Timers
     spans: Spans
     name: str
@@ -49,8 +49,8 @@ class Worker(ABC):
     def __init__(self, context: Context) -> None:
         self.context = context
         self.startup, self.settings = context.startup, context.startup.settings
-        self.streams, self.ledger = context.streams, context.ledger
-        self.link, self.subjects = context.streams.link, context.streams.link.subjects
+        self.streams, self.request_log = context.streams, context.request_log
+        self.connection, self.subjects = context.streams.connection, context.streams.connection.subjects
 
     @abstractmethod
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
@@ -64,14 +64,16 @@ class Worker(ABC):
     def load(self) -> DecodeLoad | None:
         return None
 
-    async def hand_over(self) -> None:  # noqa: B027
+    async def drain(self) -> None:  # noqa: B027
         """Called before an orderly exit, for work that cannot simply be dropped and given back."""
 
 
 class StageWorker(Worker):
     stage: ClassVar[Stage]
 
-    async def guarded(self, ticket: Ticket, delivery: Delivery, work: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    async def guarded(
+        self, ticket: RequestHeader, delivery: Delivery, work: Callable[[], Awaitable[Outcome]]
+    ) -> Outcome:
         """Do one request's work. Whatever goes wrong in it ends that request and nothing else."""
         if delivery.attempt == 1:
             QUEUE_WAIT.labels(self.stage).observe(time.time() - delivery.stored_at)
@@ -84,7 +86,7 @@ class StageWorker(Worker):
             except Exception:
                 log.exception("ended by a fault of ours")
                 why = broke(self.stage)
-            await self.ledger.end(ticket, why, forced=self.stage == "detokenize")
+            await self.request_log.end(ticket, why, forced=self.stage == "detokenize")
             return Outcome.DONE
 
     async def load_job(self, item: WorkItem) -> Job:
@@ -105,7 +107,7 @@ class StageWorker(Worker):
         subject = self.subjects.work(stage, ticket.rank if stage == "decode" else None, ticket.band, ticket.tenant)
         seq = await self.streams.work.add(subject, item.encode())
         if stage != "detokenize":
-            await self.ledger.note_place(item, seq)
+            await self.request_log.note_place(item, seq)
 
     async def accept(self, item: WorkItem, job: Job, grammar: Grammar | None = None) -> None:
         """Admission and compile have passed: say so, and queue for decode."""
@@ -114,7 +116,7 @@ class StageWorker(Worker):
             backend=grammar.backend if grammar else None,
             checked_at_end=grammar.checked_at_end if grammar else None,
         )
-        await Outlet(self.streams, item.ticket).accept(event)
+        await EventWriter(self.streams, item.ticket).accept(event)
         await self.enqueue("decode", item)
 
 

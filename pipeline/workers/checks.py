@@ -12,9 +12,9 @@ from ...schemas.errors import RequestError, failure, invalid_request
 from ...schemas.grammar import Constraint
 from ...schemas.status import CheckAnswer
 from ...schemas.subjects import NAME_RULE, is_name
+from ..broker.connection import Connection, Msg, Unavailable
 from ..broker.layout import Streams
-from ..broker.link import Link, Msg, Unavailable
-from ..ledger import broke
+from ..requests.log import broke
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,11 @@ _COMPILE_WAIT_S = 60.0
 
 
 async def serve_checks(
-    link: Link, subject: str, check: Callable[[str, bytes], Awaitable[CheckAnswer]], *, task_status: TaskStatus[None]
+    connection: Connection,
+    subject: str,
+    check: Callable[[str, bytes], Awaitable[CheckAnswer]],
+    *,
+    task_status: TaskStatus[None],
 ) -> None:
     """Answer `<subject>.<tenant>` until cancelled."""
     in_flight = 0
@@ -43,22 +47,22 @@ async def serve_checks(
             outcome = CheckAnswer(ok=False, error=broke("admission"))
         finally:
             in_flight -= 1
-        await _reply(link, message, outcome)
+        await _reply(connection, message, outcome)
 
     async def receive(message: Msg) -> None:
         nonlocal in_flight
-        if not link.may_answer(message):
+        if not connection.may_answer(message):
             return
         if in_flight >= _MAX_IN_FLIGHT:
             busy = failure("overloaded", "admission", "Too many checks are running. Try again.")
-            await _reply(link, message, CheckAnswer(ok=False, error=busy))
+            await _reply(connection, message, CheckAnswer(ok=False, error=busy))
         else:
             in_flight += 1
             tasks.start_soon(answer, message)
 
     async with (
         anyio.create_task_group() as tasks,
-        link.subscribe(link.subjects.of(subject, "*"), receive, queue="check"),
+        connection.subscribe(connection.subjects.of(subject, "*"), receive, queue="check"),
     ):
         task_status.started()
         await anyio.sleep_forever()
@@ -66,12 +70,12 @@ async def serve_checks(
 
 async def ask_compile(streams: Streams, tenant: str, constraint: Constraint) -> CheckAnswer:
     """A constraint can outgrow a message, so it travels through the jobs stream."""
-    subjects = streams.link.subjects
+    subjects = streams.connection.subjects
     subject = subjects.of("job", tenant, "check", secrets.token_hex(8))
     parts = await streams.jobs.put_parts(subject, constraint.encode())
     try:
         question = json.dumps([subject, parts]).encode()
-        reply = await streams.link.request(subjects.of(COMPILE_CHECKS, tenant), question, timeout=_COMPILE_WAIT_S)
+        reply = await streams.connection.request(subjects.of(COMPILE_CHECKS, tenant), question, timeout=_COMPILE_WAIT_S)
     except Unavailable:
         raise RequestError("overloaded", "compile", "No compile stage answered. Try again.") from None
     finally:
@@ -84,5 +88,5 @@ async def constraint_asked_about(streams: Streams, question: bytes) -> Constrain
     return Constraint.model_validate_json(await streams.jobs.get_parts(*json.loads(question)) or b"")
 
 
-async def _reply(link: Link, message: Msg, answer: CheckAnswer) -> None:
-    await link.publish(message.reply, answer.encode())
+async def _reply(connection: Connection, message: Msg, answer: CheckAnswer) -> None:
+    await connection.publish(message.reply, answer.encode())

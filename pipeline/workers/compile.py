@@ -10,9 +10,9 @@ from ...schemas.grammar import Constraint, Grammar
 from ...schemas.status import CheckAnswer
 from ...schemas.work import WorkItem
 from ...stages.compile.compiler import Compiler
-from ..broker.lanes import StageLanes
-from ..broker.queue import Delivery, Outcome, Queue
-from ..telemetry import COMPILE_TIME, GRAMMAR_CACHE_HITS, GRAMMAR_CACHE_MISSES
+from ..broker.partitions import StageLanes
+from ..broker.work_queue import Delivery, Outcome, WorkQueue
+from ..observability.metrics import COMPILE_TIME, GRAMMAR_CACHE_HITS, GRAMMAR_CACHE_MISSES
 from .base import Context, ItemWorker
 from .checks import COMPILE_CHECKS, constraint_asked_about, serve_checks
 
@@ -28,7 +28,7 @@ class CompileWorker(ItemWorker):
         self._compiler = Compiler(self.startup.checkpoint.vocabulary)
         self._counted = (0, 0)
         lanes = StageLanes(self.streams.work, self.stage)
-        self._queue = Queue(lanes, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
+        self._queue = WorkQueue(lanes, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
 
     @property
     def held(self) -> int:
@@ -36,7 +36,7 @@ class CompileWorker(ItemWorker):
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
         async with self._compiler, anyio.create_task_group() as tasks:
-            await tasks.start(serve_checks, self.link, COMPILE_CHECKS, self._check)
+            await tasks.start(serve_checks, self.connection, COMPILE_CHECKS, self._check)
             await tasks.start(self._queue.serve)
             task_status.started("")
 
@@ -48,7 +48,7 @@ class CompileWorker(ItemWorker):
 
         async def give_up_once_ended() -> None:
             await anyio.sleep(1)
-            while await self.ledger.is_open(ticket):  # noqa: ASYNC110
+            while await self.request_log.is_open(ticket):  # noqa: ASYNC110
                 await anyio.sleep(1)
             tasks.cancel_scope.cancel()
 
@@ -60,8 +60,8 @@ class CompileWorker(ItemWorker):
             parts = await self.streams.jobs.put_parts(self.subjects.job(ticket.tenant, ticket.id), outcome.encode())
             await self.accept(item.model_copy(update={"grammar": parts}), job, outcome)
         else:
-            await self.ledger.end(ticket, outcome)
-            await self.ledger.discard(item)
+            await self.request_log.end(ticket, outcome)
+            await self.request_log.discard(item)
         return Outcome.DONE
 
     async def _compile(self, constraint: Constraint, tenant: str) -> Grammar | Failure:

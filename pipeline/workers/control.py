@@ -15,8 +15,8 @@ from prometheus_client import generate_latest
 
 from ...schemas.errors import failure
 from ...schemas.status import Status, TopologyStatus, WorkerStatus
-from ..broker.link import Msg
-from ..deployment import recorded_weights
+from ..broker.connection import Msg
+from ..config.deployment import recorded_weights
 from .base import Worker
 
 _ROLL_CALL_S = 0.75
@@ -27,7 +27,7 @@ _MAX_WAITING = 256
 class Control:
     def __init__(self, worker: Worker, stage: str) -> None:
         self._worker, self._stage = worker, stage
-        self._link, self._subjects = worker.link, worker.subjects
+        self._connection, self._subjects = worker.connection, worker.subjects
         self._known: dict[str, WorkerStatus] = {}
         self._awaited: set[str] = set()
         self._all_here = anyio.Event()
@@ -35,7 +35,7 @@ class Control:
         self._asked = anyio.Event()
 
     async def serve(self, *, task_status: TaskStatus[None]) -> None:
-        subscribe, of = self._link.subscribe, self._subjects.of
+        subscribe, of = self._connection.subscribe, self._subjects.of
         async with (
             subscribe(of("roll.here"), self._on_here),
             subscribe(of("roll.call"), self._on_roll_call),
@@ -44,13 +44,13 @@ class Control:
             subscribe(of("control.status"), self._on_status),
             subscribe(of("control.world_size"), self._on_world_size),
         ):
-            await self._link.publish(of("roll.call"))
+            await self._connection.publish(of("roll.call"))
             task_status.started()
             try:
                 await self._answer_for_ever()
             finally:
                 with anyio.move_on_after(1, shield=True):
-                    await self._link.publish(of("roll.here"), self._describe(leaving=True).encode())
+                    await self._connection.publish(of("roll.here"), self._describe(leaving=True).encode())
 
     async def _answer_for_ever(self) -> None:
         while True:
@@ -60,14 +60,14 @@ class Control:
             replies, self._replies, self._asked = self._replies, set(), anyio.Event()
             if not replies:
                 continue
-            await self._link.publish(self._subjects.of("roll.answering"), " ".join(replies).encode())
+            await self._connection.publish(self._subjects.of("roll.answering"), " ".join(replies).encode())
             status = (await self._status()).encode()
             for reply in replies:
-                await self._link.publish(reply, status)
+                await self._connection.publish(reply, status)
 
     async def _status(self) -> Status:
         self._awaited, self._all_here = {*self._known, self._worker.context.name}, anyio.Event()
-        await self._link.publish(self._subjects.of("roll.call"))
+        await self._connection.publish(self._subjects.of("roll.call"))
         with anyio.move_on_after(_ROLL_CALL_S):
             await self._all_here.wait()
         for silent in self._awaited:
@@ -113,7 +113,7 @@ class Control:
         )
 
     async def _on_roll_call(self, _: Msg) -> None:
-        await self._link.publish(self._subjects.of("roll.here"), self._describe().encode())
+        await self._connection.publish(self._subjects.of("roll.here"), self._describe().encode())
 
     async def _on_here(self, message: Msg) -> None:
         status = WorkerStatus.model_validate_json(message.data)
@@ -128,12 +128,12 @@ class Control:
         self._replies -= set(message.data.decode().split(" "))
 
     async def _on_metrics(self, message: Msg) -> None:
-        if self._link.may_answer(message):
+        if self._connection.may_answer(message):
             headers = {"Headrace-Worker": self._worker.context.name, "Headrace-Stage": self._stage}
-            await self._link.publish(message.reply, generate_latest(), headers=headers)
+            await self._connection.publish(message.reply, generate_latest(), headers=headers)
 
     async def _on_status(self, message: Msg) -> None:
-        if self._link.may_answer(message) and len(self._replies) < _MAX_WAITING:
+        if self._connection.may_answer(message) and len(self._replies) < _MAX_WAITING:
             self._replies.add(message.reply)
             self._asked.set()
 
@@ -145,5 +145,5 @@ class Control:
                 case dict(body) if body.keys() <= {"include_dp"} and isinstance(body.get("include_dp"), bool | None):
                     include_dp = body.get("include_dp") is not False
                     answer = {"world_size": self._worker.startup.topology.world_size(include_dp=include_dp)}
-        if self._link.may_answer(message):
-            await self._link.publish(message.reply, json.dumps(answer).encode())
+        if self._connection.may_answer(message):
+            await self._connection.publish(message.reply, json.dumps(answer).encode())

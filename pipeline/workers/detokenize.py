@@ -3,20 +3,20 @@
 import anyio
 from anyio.abc import TaskStatus
 
-from ...parsers.dialect import Dialect
+from ...parsers.output_format import OutputFormat
 from ...schemas.events import Event, Usage
 from ...schemas.job import Job
 from ...schemas.tokens import End, Open, Tokens, parse_record
 from ...schemas.work import WorkItem
-from ...stages.compile.verifier import Verifier
 from ...stages.detokenize import Detokenizer
-from ..broker.follower import Follower
-from ..broker.lanes import StageLanes
-from ..broker.queue import Delivery, Outcome, Queue
+from ...stages.grammar.validator import SchemaValidator
+from ..broker.partitions import StageLanes
+from ..broker.reader import Follower
 from ..broker.stream import Stored
-from ..ledger import own_record
-from ..outlet import Outlet
-from ..trials import Trials
+from ..broker.work_queue import Delivery, Outcome, WorkQueue
+from ..requests.events import EventWriter
+from ..requests.log import own_record
+from ..requests.quarantine import Quarantine
 from .base import Context, ItemWorker
 from .reaper import Reaper
 
@@ -24,12 +24,12 @@ _CAPACITY = 8192
 _RECORDS_BETWEEN_YIELDS = 64
 
 
-class _Narration:
+class _ResponseBuilder:
     """What one run's records have said so far."""
 
-    def __init__(self, job: Job, dialect: Dialect, run: str) -> None:
+    def __init__(self, job: Job, output_format: OutputFormat, run: str) -> None:
         self.job, self._run = job, run
-        self.detokenizer = Detokenizer(job, dialect, call_id_seed=run)
+        self.detokenizer = Detokenizer(job, output_format, call_id_seed=run)
         self.opening: Open | None = None
         self.end: End | None = None
         self._cached_tokens: int | None = None
@@ -67,11 +67,11 @@ class DetokenizeWorker(ItemWorker):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._verifier = Verifier()
-        self._trials = Trials(self.streams.jobs, self.stage)
+        self._verifier = SchemaValidator()
+        self._trials = Quarantine(self.streams.jobs, self.stage)
         self._following: dict[str, int] = {}
         lanes = StageLanes(self.streams.work, self.stage)
-        self._queue = Queue(lanes, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
+        self._queue = WorkQueue(lanes, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
 
     @property
     def held(self) -> int:
@@ -90,31 +90,31 @@ class DetokenizeWorker(ItemWorker):
             return Outcome.DONE
         self._following[ticket.run] = delivery.seq
         try:
-            follower = Follower(self.streams.tokens, self.ledger.subject(ticket), item.log_after)
-            async with self.link.listen(self.subjects.live("tokens", ticket.tenant, ticket.id), follower.hear):
-                outlet = Outlet(self.streams, ticket)
+            follower = Follower(self.streams.tokens, self.request_log.subject(ticket), item.log_after)
+            async with self.connection.listen(self.subjects.live("tokens", ticket.tenant, ticket.id), follower.hear):
+                outlet = EventWriter(self.streams, ticket)
                 await outlet.catch_up()
                 if not outlet.ended:
                     await self._narrate(item, delivery.attempt, follower, outlet)
         finally:
             self._following.pop(ticket.run, None)
         if outlet.ended:
-            await self.ledger.delete_job(ticket, item.job_after)
+            await self.request_log.delete_job(ticket, item.job_after)
             await self.streams.timers.delete(item.timer)
         else:
-            await self.ledger.discard(item)
+            await self.request_log.discard(item)
         return Outcome.DONE
 
-    async def _narrate(self, item: WorkItem, attempt: int, follower: Follower, outlet: Outlet) -> None:
+    async def _narrate(self, item: WorkItem, attempt: int, follower: Follower, outlet: EventWriter) -> None:
         ticket = item.ticket
         # Whatever killed an earlier worker is in the log by now, so the replay is the whole of the trial.
         async with self._trials.around("replay", ticket.run, attempt):
-            narration = _Narration(await self.load_job(item), self.startup.dialect, ticket.run)
+            narration = _ResponseBuilder(await self.load_job(item), self.startup.output_format, ticket.run)
             batch = await follower.more()
             events = await narration.read(batch)
         while True:
             if narration.opening is None or not (batch or own_record(ticket, follower.last)):
-                await self.ledger.end_if_expired(ticket)
+                await self.request_log.end_if_expired(ticket)
                 return
             await outlet.emit(events)
             if end := narration.end:
@@ -128,4 +128,6 @@ class DetokenizeWorker(ItemWorker):
         if reason in ("stop", "tool_calls"):
             why = await self._verifier.verify(narration.job.turn, message, tenant=ticket.tenant)
         assert narration.opening is not None
-        await outlet.end(self.ledger.result(ticket, narration.opening.metadata, reason, why, narration.usage, message))
+        await outlet.end(
+            self.request_log.result(ticket, narration.opening.metadata, reason, why, narration.usage, message)
+        )

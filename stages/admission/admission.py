@@ -1,6 +1,6 @@
 """Joins a request's prompt, sampling and tools into a job, and refuses what does not fit together."""
 
-from ...parsers.dialect import Dialect
+from ...parsers.output_format import OutputFormat
 from ...parsers.tool_grammar import turn_constraint
 from ...schemas.errors import RequestError, invalid_request
 from ...schemas.job import Job
@@ -16,21 +16,25 @@ _MOST_DEFAULT_ANSWER_TOKENS = 1024
 
 
 class Admission:
-    def __init__(self, checkpoint: Checkpoint, dialect: Dialect, *, max_model_len: int) -> None:
-        self._dialect = dialect
+    def __init__(self, checkpoint: Checkpoint, output_format: OutputFormat, *, max_model_len: int) -> None:
+        self._output_format = output_format
         self._max_model_len = max_model_len
-        self._prompts = PromptBuilder(checkpoint, dialect, max_model_len=max_model_len)
+        self._prompts = PromptBuilder(checkpoint, output_format, max_model_len=max_model_len)
         self._defaults = sampling_defaults(checkpoint.generation_config)
-        format = dialect.reasoning
-        self._marker_tokens = len(dialect.vocabulary.encode(format.opens[0] + format.forced_closing)) if format else 0
+        format = output_format.reasoning
+        self._marker_tokens = (
+            len(output_format.vocabulary.encode(format.opens[0] + format.forced_closing)) if format else 0
+        )
 
     def admit(self, request: Request, *, seed: int) -> Job:
         """`seed` serves where the request has none. Raises `RequestError`."""
-        dialect = self._dialect
+        output_format = self._output_format
         tools = callable_tools(request)
         prompt = self._prompts.build(request)
         max_tokens = self._max_tokens(request, len(prompt.tokens))
-        sampling = resolve_sampling(request, self._defaults, len(dialect.vocabulary), max_tokens=max_tokens, seed=seed)
+        sampling = resolve_sampling(
+            request, self._defaults, len(output_format.vocabulary), max_tokens=max_tokens, seed=seed
+        )
         budget = 0 if thinking_switch(request) is False else request.thinking_token_budget
         turn = Turn(
             start=prompt.start,
@@ -46,10 +50,10 @@ class Admission:
             turn = turn.model_copy(update={"start": "answer"})
         constraint = request.constraint
         if tools:
-            if dialect.tools is None:
+            if output_format.tools is None:
                 message = "This deployment knows no tool-call format for its model. Its operator can name one with "
                 raise invalid_request(message + "--tool-call-parser.", "tools")
-            constraint = turn_constraint(turn, dialect.tools, dialect.vocabulary, request.json_layout)
+            constraint = turn_constraint(turn, output_format.tools, output_format.vocabulary, request.json_layout)
         return Job(prompt=prompt.tokens, sampling=sampling, turn=turn, constraint=constraint)
 
     def _max_tokens(self, request: Request, prompt_tokens: int) -> int:
@@ -73,7 +77,7 @@ class Admission:
             return request.min_answer_tokens
         # Whoever has free text continued may want no more than the next piece of a thought.
         continues = (request.messages is None or request.continue_final_message) and not request.constraint
-        if self._dialect.reasoning is None or continues:
+        if self._output_format.reasoning is None or continues:
             return 0
         if budget is not None and budget + self._marker_tokens < max_tokens:
             return 0
@@ -81,7 +85,7 @@ class Admission:
 
     def _answers_at_once(self, turn: Turn, prompt: Prompt, max_tokens: int) -> bool:
         """Whether a constrained turn must not open reasoning, although its prompt leaves that open."""
-        format = self._dialect.reasoning
+        format = self._output_format.reasoning
         if turn.start != "undecided" or format is None or not (turn.answer or turn.tool_required):
             return False
         if not prompt.opens_turn:

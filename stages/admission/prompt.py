@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...parsers.dialect import Dialect
+from ...parsers.output_format import OutputFormat
 from ...parsers.scanner import BLANKS
 from ...parsers.start import read_start
 from ...schemas.errors import RequestError, invalid_request
@@ -23,11 +23,11 @@ class Prompt(NamedTuple):
 
 
 class PromptBuilder:
-    def __init__(self, checkpoint: Checkpoint, dialect: Dialect, *, max_model_len: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, output_format: OutputFormat, *, max_model_len: int) -> None:
         self._tokenizer = checkpoint.tokenizer
-        self._template = ChatTemplate(checkpoint, dialect)
-        self._format = dialect.reasoning
-        self._vocabulary = vocabulary = dialect.vocabulary
+        self._template = ChatTemplate(checkpoint, output_format)
+        self._format = output_format.reasoning
+        self._vocabulary = vocabulary = output_format.vocabulary
         self._max_model_len = max_model_len
         self._max_characters = max_model_len * max(map(len, vocabulary.pieces))
         markers = self._format.markers if self._format else ()

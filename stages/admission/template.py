@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from ...parsers.dialect import Dialect
+from ...parsers.output_format import OutputFormat
 from ...schemas.errors import SetupError, invalid_request
 from ...schemas.request import ChatMessage, Request
 from ..checkpoint import Checkpoint
@@ -32,15 +32,15 @@ _RESERVED = frozenset(
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint, dialect: Dialect) -> None:
+    def __init__(self, checkpoint: Checkpoint, output_format: OutputFormat) -> None:
         self._sources = checkpoint.chat_templates
         self._special_tokens = checkpoint.special_tokens
-        self._tool_format = dialect.tools
-        self._family = dialect.reasoning_name
-        self._escaper = Escaper(dialect.vocabulary)
+        self._tool_format = output_format.tools
+        self._family = output_format.reasoning_name
+        self._escaper = Escaper(output_format.vocabulary)
         # A message that is continued may open or close reasoning.
-        markers = dialect.reasoning.markers if dialect.reasoning else ()
-        self._prefill_escaper = Escaper(dialect.vocabulary, spared=markers)
+        markers = output_format.reasoning.markers if output_format.reasoning else ()
+        self._prefill_escaper = Escaper(output_format.vocabulary, spared=markers)
         self.header = self._find_header()
         """What the template writes to begin the model's turn. Empty where that can't be told."""
 

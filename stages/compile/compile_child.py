@@ -8,10 +8,10 @@ from typing import Any
 
 from ...parsers.vocabulary import Vocabulary
 from ...schemas.grammar import Constraint
-from .children.nursery import Handler, serve
-from .refusal import Refusal
-from .schema.formats import HELD_FORMATS, format_term
-from .vetting import Vetter
+from ..grammar.refusal import Refusal
+from ..grammar.schema.formats import HELD_FORMATS, format_term
+from ..isolation.forkserver import Handler, serve
+from .probe import GrammarProbe
 
 _MAX_DETAIL_CHARS = 2000
 _WARM_UP = ['{"type": "object"}', '{"type": "string", "$schema": "/draft-07"}', '{"items": [{"enum": [1]}]}']
@@ -36,7 +36,7 @@ def _load_xgrammar_alone() -> None:
 
 def _prepare(table: dict[str, Any]) -> Handler:
     _load_xgrammar_alone()
-    vetter = Vetter(
+    vetter = GrammarProbe(
         Vocabulary(
             pieces=tuple(piece.encode("latin-1") for piece in table["pieces"]),
             added=table["added"],

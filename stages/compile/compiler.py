@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from ...parsers.vocabulary import Vocabulary
 from ...schemas.errors import ErrorCode, Failure, failure
 from ...schemas.grammar import Constraint, Grammar
-from .children.pool import Lost, Pool
+from ..isolation.pool import Pool, WorkerFailure
 
 log = logging.getLogger(__name__)
 
@@ -127,17 +127,17 @@ class Compiler:
 
     def _outcome(self, answer: Any) -> Grammar | _Refused:
         match answer:
-            case Lost.CPU:
+            case WorkerFailure.CPU:
                 return _Refused("grammar_too_complex", f"compiling it takes over {self._limits.cpu_s:g} seconds")
-            case Lost.MEMORY:
+            case WorkerFailure.MEMORY:
                 megabytes = self._limits.memory_bytes >> 20
                 return _Refused("grammar_too_complex", f"compiling it takes over {megabytes} MiB of memory")
-            case Lost.STACK:
+            case WorkerFailure.STACK:
                 reason = "the grammar engine crashes on it. Shorten long chains of rules or of optional properties"
                 return _Refused("grammar_too_complex", reason)
-            case Lost.BUSY:
+            case WorkerFailure.BUSY:
                 return _Refused("overloaded", "it is slow to compile, and the compiler is busy. Try later")
-            case Lost.CRASHED:
+            case WorkerFailure.CRASHED:
                 return _CRASHED
         if "grammar" in answer:
             return Grammar.model_validate(answer["grammar"])

@@ -8,13 +8,13 @@ from pydantic import ValidationError
 
 from ...parsers.vocabulary import Vocabulary
 from ...schemas.grammar import Constraint, Grammar
-from .language.lengths import may_force_long_text
-from .language.printing import to_ebnf
-from .language.terms import Term, text
-from .refusal import Refusal, invalid, place, pointer_of, quoted, read_json
-from .schema.plain import PlainSchema
-from .schema.writer import MAX_WHITESPACE
-from .syntax import syntax_of
+from ..grammar.language.lengths import may_force_long_text
+from ..grammar.language.printing import to_ebnf
+from ..grammar.language.terms import Term, text
+from ..grammar.refusal import Refusal, invalid, place, pointer_of, quoted, read_json
+from ..grammar.schema.plain import PlainSchema
+from ..grammar.schema.writer import MAX_WHITESPACE
+from ..grammar.syntax import syntax_of
 from .translation import ebnf_term, for_xgrammar, is_lark, json_grammar, regex_term, shapes_of
 
 _SOURCE_FIELDS = {

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from functools import cache
 
 from ...schemas.grammar import Grammar, JsonLayout
-from .language.automata import automaton
-from .language.ebnf import parse_ebnf
-from .language.lengths import may_force_long_text
-from .language.patterns import whole_match
-from .language.printing import LARK_HEADER, to_ebnf, to_lark
-from .language.terms import (
+from ..grammar.language.automata import automaton
+from ..grammar.language.ebnf import parse_ebnf
+from ..grammar.language.lengths import may_force_long_text
+from ..grammar.language.patterns import whole_match
+from ..grammar.language.printing import LARK_HEADER, to_ebnf, to_lark
+from ..grammar.language.terms import (
     NOTHING,
     Chars,
     Repeat,
@@ -25,13 +25,13 @@ from .language.terms import (
     text,
     without_dead_ends,
 )
-from .refusal import Refusal, invalid, read_json
-from .schema.document import read_document
-from .schema.nodes import Node, graph_of
-from .schema.shapes import Shapes
-from .schema.validation import validator_of
-from .schema.writer import JsonGrammar
-from .syntax import syntax_of
+from ..grammar.refusal import Refusal, invalid, read_json
+from ..grammar.schema.document import read_document
+from ..grammar.schema.nodes import Node, graph_of
+from ..grammar.schema.shapes import Shapes
+from ..grammar.schema.validation import validator_of
+from ..grammar.schema.writer import JsonGrammar
+from ..grammar.syntax import syntax_of
 
 _MAX_SIMPLE_TERMS = 600
 _MAX_SIMPLE_COUNT = 8

@@ -8,26 +8,26 @@ from typing import NamedTuple, cast
 
 from torch import Tensor
 
-from ...parsers.dialect import Dialect
+from ...parsers.output_format import OutputFormat
 from ...schemas.errors import Failure, RequestError, failure
 from ...schemas.grammar import Grammar
 from ...schemas.job import Job
-from ..compile.backends import BackendError
-from ..compile.matcher import Matcher
+from ..grammar.backends import BackendError
+from ..grammar.matcher import Matcher
 from .batch import Model, Row
-from .choice import NO_TOKEN
-from .draft_policy import Acceptance, StepCost
-from .drafts import Drafter
-from .generation import Generation, Plan, Slot, Update
-from .guide import Guide
-from .mask_threads import MaskThreadsWedged
-from .memory import memory_errors
+from .device.memory import memory_errors
+from .guidance.executor import MaskExecutor
+from .guidance.guide import Guide
+from .guidance.lookahead import Lookahead
+from .guidance.mask_threads import MaskThreadsWedged
 from .options import EngineOptions
-from .planner import Planner
-from .planning import Planning
-from .run_ahead import AheadModel, RunAhead
-from .sampler import Draw, Sampler
-from .scheduler import Scheduler
+from .request import EngineRequest, Plan, Slot, Update
+from .sampling.sampler import Draw, Sampler
+from .sampling.selection import NO_TOKEN
+from .scheduling.overlap import AheadModel, OverlapScheduler
+from .scheduling.scheduler import Scheduler
+from .speculation.ngram import NgramProposer
+from .speculation.policy import Acceptance, StepCost
 
 __all__ = ["Engine", "EngineOptions", "Load", "MaskThreadsWedged", "Totals", "Update"]
 
@@ -60,30 +60,33 @@ class Engine:
     def __init__(
         self,
         model: Model,
-        dialect: Dialect,
+        output_format: OutputFormat,
         open_matcher: Callable[[Grammar], Matcher],
         options: EngineOptions | None = None,
     ) -> None:
         self.totals = Totals()
         self._options = options = options or EngineOptions()
-        self._model, self._dialect, self._open_matcher = model, dialect, open_matcher
-        self._scheduler: Scheduler[Generation] = Scheduler(
+        self._model, self._output_format, self._open_matcher = model, output_format, open_matcher
+        self._scheduler: Scheduler[EngineRequest] = Scheduler(
             page_size=model.page_size,
             page_count=model.page_count,
             step_tokens=model.step_tokens,
             max_num_seqs=options.max_num_seqs,
             prefix_caching=options.prefix_caching,
         )
-        self._sampler = Sampler(model, dialect.vocabulary)
-        self._run_ahead: RunAhead | None = None
+        self._sampler = Sampler(model, output_format.vocabulary)
+        self._run_ahead: OverlapScheduler | None = None
         if getattr(model, "runs_ahead", False):
-            self._run_ahead = RunAhead(cast(AheadModel, model), self._scheduler, options.max_num_seqs)
+            self._run_ahead = OverlapScheduler(cast(AheadModel, model), self._scheduler, options.max_num_seqs)
         self._cost, self._acceptance = StepCost(), Acceptance()
-        planner = Planner(
-            dialect.vocabulary, self._cost, jump_forward=options.jump_forward, time_limit_s=options.mask_patience_s / 2
+        planner = Lookahead(
+            output_format.vocabulary,
+            self._cost,
+            jump_forward=options.jump_forward,
+            time_limit_s=options.mask_patience_s / 2,
         )
-        self._planning = Planning(planner, options)
-        self._generations: dict[str, Generation] = {}
+        self._planning = MaskExecutor(planner, options)
+        self._generations: dict[str, EngineRequest] = {}
         self._updates: dict[str, Update] = {}
         self._reported_early = False
 
@@ -142,16 +145,16 @@ class Engine:
         updates, self._updates = self._updates, {}
         return list(updates.values())
 
-    def _restore(self, key: str, job: Job, tokens: Sequence[int]) -> Generation:
-        pieces = self._dialect.vocabulary.pieces
+    def _restore(self, key: str, job: Job, tokens: Sequence[int]) -> EngineRequest:
+        pieces = self._output_format.vocabulary.pieces
         _check_tokens(job, tokens, len(pieces))
-        guide = Guide(job, self._dialect, self._open_matcher)
-        generation = Generation(key, job, guide, None, Acceptance(self._acceptance))
+        guide = Guide(job, self._output_format, self._open_matcher)
+        generation = EngineRequest(key, job, guide, None, Acceptance(self._acceptance))
         for token in tokens:
             guide.advance(token)
             generation.tokens.append(token)
         if self._options.drafts:
-            generation.drafter = Drafter(pieces, generation.tokens, len(job.prompt) + job.sampling.max_tokens)
+            generation.drafter = NgramProposer(pieces, generation.tokens, len(job.prompt) + job.sampling.max_tokens)
         generation.mask_credit_s = self._options.mask_budget_s + self._options.mask_token_s * len(tokens)
         return generation
 
@@ -163,7 +166,7 @@ class Engine:
             else:
                 self._adopt(generation, outcome)
 
-    def _adopt(self, generation: Generation, plan: Plan) -> None:
+    def _adopt(self, generation: EngineRequest, plan: Plan) -> None:
         if not generation.needs_logits(plan[0]):
             plan = plan[self._take(generation, plan, {}) :]
             if generation.ended:
@@ -176,12 +179,12 @@ class Engine:
         else:
             self._planning.request(generation)
 
-    def _schedule(self) -> dict[Generation, Row]:
+    def _schedule(self) -> dict[EngineRequest, Row]:
         if self._run_ahead:
             self._run_ahead.withhold_few_guesses()
         return self._scheduler.schedule()
 
-    def _run(self, rows: dict[Generation, Row], launched: Tensor | None = None) -> None:
+    def _run(self, rows: dict[EngineRequest, Row], launched: Tensor | None = None) -> None:
         """`launched` is the result of a forward pass that ran ahead."""
         started = time.perf_counter()
         try:
@@ -204,14 +207,14 @@ class Engine:
         self.totals.steps += 1
         self.totals.fed_tokens += tokens
 
-    def _forward(self, rows: dict[Generation, Row], launched: Tensor | None) -> dict[Generation, dict[int, Draw]]:
+    def _forward(self, rows: dict[EngineRequest, Row], launched: Tensor | None) -> dict[EngineRequest, dict[int, Draw]]:
         """Gives each request's samples, by the slot of its plan."""
         for generation, row in rows.items():
             if row.outputs and generation.plan[0].mask_due:
                 self._planning.start_due_mask(generation)
         hidden = self._model.forward(list(rows.values())) if launched is None else launched
         self._plan()
-        draws: dict[Generation, dict[int, Draw]] = {}
+        draws: dict[EngineRequest, dict[int, Draw]] = {}
         first_row = 0
         for generation, row in rows.items():
             # A request whose mask is late sits the step out, and feeds its last token again.
@@ -226,14 +229,14 @@ class Engine:
             picks.read()
         return draws
 
-    def _recover(self, rows: dict[Generation, Row]) -> None:
+    def _recover(self, rows: dict[EngineRequest, Row]) -> None:
         tokens = sum(len(row.tokens) for row in rows.values())
         log.warning("the device ran out of memory in a step of %d rows and %d tokens", len(rows), tokens)
         self._scheduler.retract()
         if tokens == 1 and not (generation := next(iter(rows))).ended:
             self._fail(generation, failure("overloaded", "decode", "The server has no memory for this request."))
 
-    def _take(self, generation: Generation, plan: Plan, draws: dict[int, Draw]) -> int:
+    def _take(self, generation: EngineRequest, plan: Plan, draws: dict[int, Draw]) -> int:
         """Append tokens for as long as the plan holds. Gives their number."""
         guide, update = generation.guide, self._update(generation)
         taken = 0
@@ -266,7 +269,7 @@ class Engine:
             self._forget(generation)
         return taken
 
-    def _count(self, generation: Generation, slot: Slot, token: int, *, fed: bool) -> None:
+    def _count(self, generation: EngineRequest, slot: Slot, token: int, *, fed: bool) -> None:
         if slot.forced:
             self.totals.forced_tokens += 1
             return
@@ -275,18 +278,18 @@ class Engine:
         self.totals.drafted_tokens += fed
         self.totals.accepted_tokens += fed and token == slot.token
 
-    def _update(self, generation: Generation) -> Update:
+    def _update(self, generation: EngineRequest) -> Update:
         key = generation.key
         if key not in self._updates:
             self._updates[key] = Update(key, logprobs=[] if generation.scored else None)
         self._updates[key].cached_tokens = generation.cached_tokens
         return self._updates[key]
 
-    def _fail(self, generation: Generation, reason: Failure) -> None:
+    def _fail(self, generation: EngineRequest, reason: Failure) -> None:
         self._update(generation).failure = reason
         self._forget(generation)
 
-    def _forget(self, generation: Generation) -> None:
+    def _forget(self, generation: EngineRequest) -> None:
         del self._generations[generation.key]
         generation.ended, generation.ahead = True, None
         self._scheduler.remove(generation)

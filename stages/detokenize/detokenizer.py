@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from ...parsers.dialect import Dialect
 from ...parsers.machine import Part, Transition
+from ...parsers.output_format import OutputFormat
 from ...parsers.reader import TurnReader
 from ...parsers.scanner import BLANKS
 from ...parsers.tool_calls import CallParser
@@ -39,17 +39,17 @@ class _Piece(NamedTuple):
 
 
 class Detokenizer:
-    def __init__(self, job: Job, dialect: Dialect, *, call_id_seed: str) -> None:
-        self._reader = TurnReader(job, dialect)
-        self._pieces = dialect.vocabulary.pieces
-        self._end_tokens = dialect.vocabulary.end_tokens
+    def __init__(self, job: Job, output_format: OutputFormat, *, call_id_seed: str) -> None:
+        self._reader = TurnReader(job, output_format)
+        self._pieces = output_format.vocabulary.pieces
+        self._end_tokens = output_format.vocabulary.end_tokens
         self._call_id_seed = call_id_seed
         turn = job.turn
         # A prompt may stop in mid-thought, and then a leading space belongs to the text.
         self._reasoning = Channel(trim_start="\n" if turn.start == "reasoning" else BLANKS, hold_end=True)
         self._content = Channel(hold_end=bool(turn.tools) and self._reader.free_text)
         self._call_text = Channel()
-        self._parser = CallParser(dialect.tools, turn.tools) if dialect.tools and turn.tools else None
+        self._parser = CallParser(output_format.tools, turn.tools) if output_format.tools and turn.tools else None
         self._calls: list[_Call] = []
         self._reports_logprobs = False
         self._waiting: deque[tuple[int, TokenLogprobs]] = deque()

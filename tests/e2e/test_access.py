@@ -12,11 +12,11 @@ import anyio
 import nats
 import pytest
 
-from headrace.pipeline.broker.access import Access
+from headrace.pipeline.broker.auth import Auth
+from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import KINDS
-from headrace.pipeline.broker.link import connect
 from headrace.pipeline.client import Client, NoCluster, NotPermitted
-from headrace.pipeline.settings import BrokerSettings, flag
+from headrace.pipeline.config.settings import BrokerSettings, flag
 from headrace.schemas.errors import SetupError
 from headrace.schemas.subjects import Subjects
 from support import ROOT, credentials, faults
@@ -35,9 +35,9 @@ def client_options(settings):
     return {name.removeprefix("nats_").replace("creds", "credentials"): value for name, value in settings.items()}
 
 
-async def refusal(access):
+async def refusal(auth):
     with pytest.raises(SetupError) as refused:
-        async with connect(access, Subjects(), name="test", wait_s=1):
+        async with connect(auth, Subjects(), name="test", wait_s=1):
             pass
     return str(refused.value)
 
@@ -75,7 +75,7 @@ async def test_every_stage_and_client_gets_in_and_tells_no_secret(make_lock, tin
         *capfd.readouterr(),
     ]
     settings = BrokerSettings(nats_url=cluster.url, **lock.settings)
-    assert lock.secret not in "".join([*told, repr(settings), repr(settings.access)])
+    assert lock.secret not in "".join([*told, repr(settings), repr(settings.auth)])
 
 
 @pytest.mark.parametrize("make_lock", LOCKS)
@@ -93,16 +93,16 @@ async def test_the_wrong_key_is_refused_without_being_quoted(make_lock, tmp_path
 async def test_tls_is_never_given_up(tmp_path):
     lock = credentials.tls(tmp_path)
     with Broker(tmp_path / "clear") as clear, Broker(tmp_path / "strict", lock.config) as strict:
-        access = BrokerSettings(nats_url=strict.url, **lock.settings).access
-        assert "does not offer TLS" in await refusal(replace(access, url=clear.url))
-        assert "does not offer TLS" in await refusal(Access(clear.url.replace("nats:", "tls:")))
-        assert "TLS" in await refusal(replace(access, tls_cert=None, tls_key=None))
-        assert "TLS" in await refusal(replace(access, url=strict.url.replace("127.0.0.1", "localhost")))
+        auth = BrokerSettings(nats_url=strict.url, **lock.settings).auth
+        assert "does not offer TLS" in await refusal(replace(auth, url=clear.url))
+        assert "does not offer TLS" in await refusal(Auth(clear.url.replace("nats:", "tls:")))
+        assert "TLS" in await refusal(replace(auth, tls_cert=None, tls_key=None))
+        assert "TLS" in await refusal(replace(auth, url=strict.url.replace("127.0.0.1", "localhost")))
 
 
 async def test_a_renewed_creds_file_is_used_at_the_next_connection(tmp_path):
     with Broker(tmp_path / "broker", credentials.creds(tmp_path).config) as broker:
-        async with connect(Access(broker.url, tmp_path / "user.creds"), Subjects(), name="test") as link:
+        async with connect(Auth(broker.url, tmp_path / "user.creds"), Subjects(), name="test") as connection:
             broker.kill()
             old = (tmp_path / "broker" / "nats.conf").read_text().splitlines()[:2]
             new = [f"{name}: {json.dumps(value)}" for name, value in credentials.creds(tmp_path).config.items()]
@@ -110,7 +110,7 @@ async def test_a_renewed_creds_file_is_used_at_the_next_connection(tmp_path):
             broker.start()
 
             async def is_back():
-                return link.reconnects
+                return connection.reconnects
 
             assert await eventually(is_back, "the new credentials to be used") == 1
 
@@ -139,7 +139,7 @@ def test_a_mistake_is_named_before_connecting_and_quotes_no_secret(settings, sai
     (tmp_path / "seed").write_text(SEED)
     (tmp_path / "cut").write_text(SEED[:-1])
     with pytest.raises(SetupError, match=said) as refused:
-        BrokerSettings(**settings).access.connect_options()
+        BrokerSettings(**settings).auth.connect_options()
     assert SEED[:20] not in str(refused.value)
 
 

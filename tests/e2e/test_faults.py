@@ -7,11 +7,11 @@ import anyio
 import pytest
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from headrace.pipeline.broker.access import Access
-from headrace.pipeline.broker.lanes import StageLanes
+from headrace.pipeline.broker.auth import Auth
+from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import Streams
-from headrace.pipeline.broker.link import connect
-from headrace.pipeline.broker.queue import Queue
+from headrace.pipeline.broker.partitions import StageLanes
+from headrace.pipeline.broker.work_queue import WorkQueue
 from headrace.schemas.subjects import Subjects
 from support import faults
 from support.broker import Broker, broker_cluster, wait_until
@@ -296,10 +296,10 @@ async def test_of_two_items_for_one_request_detokenize_never_drops_the_first(clu
         workers = (await wire.control("status"))["workers"]
         return any(worker["stage"] == "detokenize" and worker["requests"] == count for worker in workers)
 
-    async with connect(Access(cluster.url), Subjects(cluster.prefix), name="rival") as link:
-        lanes = StageLanes(Streams(link).work, "detokenize")
+    async with connect(Auth(cluster.url), Subjects(cluster.prefix), name="rival") as connection:
+        lanes = StageLanes(Streams(connection).work, "detokenize")
         first = await lanes.stream.next(lanes.subjects)
-        rival = Queue(lanes, lambda _: anyio.sleep_forever(), capacity=1, lease_s=RIVALS_LEASE_S)
+        rival = WorkQueue(lanes, lambda _: anyio.sleep_forever(), capacity=1, lease_s=RIVALS_LEASE_S)
         async with anyio.create_task_group() as tasks:
             await tasks.start(rival.serve)
             await anyio.to_thread.run_sync(wait_until, lambda: rival.held, "the rival to hold the first item")

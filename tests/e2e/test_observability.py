@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from headrace.pipeline import logs, telemetry
-from headrace.pipeline.tracing import traceparent_in
+from headrace.pipeline.observability import logging as logs
+from headrace.pipeline.observability import metrics as telemetry
+from headrace.pipeline.observability.tracing import traceparent_in
 from support.broker import any_port
 from support.cluster import STAGES, Cluster
 from support.collector import collector, observe

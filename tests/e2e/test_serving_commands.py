@@ -13,8 +13,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from headrace.pipeline.broker.private import find_server
 from headrace.pipeline.cli.serving import STAGES
+from headrace.pipeline.supervisor.nats_server import find_server
 from headrace.schemas.errors import SetupError
 from support.broker import accepts, any_port, wait_until
 from support.installed import descendants, run, running, started, survivors, wait_ready

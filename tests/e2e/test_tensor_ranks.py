@@ -5,7 +5,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from headrace.parsers.dialect import Dialect
+from headrace.parsers.output_format import OutputFormat
 from headrace.schemas.job import Job, Sampling
 from headrace.stages.decode.engine import Engine
 from headrace.stages.decode.model import ModelOptions, load_model
@@ -39,7 +39,7 @@ def cluster(broker_url, checkpoint):
 @pytest.fixture(scope="module")
 def one_ranks_tokens(checkpoint):
     model = load_model(checkpoint, ModelOptions(device="cpu", max_model_len=128, threads=1))
-    with closing(Engine(model, Dialect(checkpoint.vocabulary, None, None), None)) as engine:
+    with closing(Engine(model, OutputFormat(checkpoint.vocabulary, None, None), None)) as engine:
         for number, prompt in enumerate(PROMPTS):
             engine.add(str(number), Job(prompt=tuple(prompt), sampling=Sampling(**SAMPLING)))
         outcomes = drain(engine)

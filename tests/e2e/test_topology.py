@@ -9,12 +9,12 @@ from collections import Counter
 import anyio
 import pytest
 
+from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import KINDS, Streams
-from headrace.pipeline.broker.link import connect
-from headrace.pipeline.deployment import initialize, join
-from headrace.pipeline.settings import Settings
+from headrace.pipeline.config.deployment import initialize, join
+from headrace.pipeline.config.settings import Settings
 from headrace.pipeline.startup import start_up
-from headrace.pipeline.supervisor import _processes
+from headrace.pipeline.supervisor.cluster import _processes
 from headrace.schemas.errors import SetupError
 from support import faults
 from support.broker import Broker, any_port, broker_cluster
@@ -34,8 +34,8 @@ def deployment(url, model, **settings):
 async def as_stage(act, cluster, **settings):
     """Do `join` or `initialize` in this process."""
     startup = start_up(Settings(**cluster.settings | settings))
-    async with connect(startup.settings.access, startup.settings.subjects, name="test") as link:
-        await act(Streams(link), startup)
+    async with connect(startup.settings.auth, startup.settings.subjects, name="test") as connection:
+        await act(Streams(connection), startup)
 
 
 async def ranks_that_ran(wire, bodies):

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
+from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import Streams
-from headrace.pipeline.broker.link import connect
-from headrace.pipeline.deployment import hold_to_record, initialize, join, recorded_weights, with_weights
-from headrace.pipeline.settings import Settings
+from headrace.pipeline.config.deployment import hold_to_record, initialize, join, recorded_weights, with_weights
+from headrace.pipeline.config.settings import Settings
 from headrace.pipeline.startup import start_up
 from headrace.schemas.errors import SetupError
 from headrace.schemas.status import Weights
@@ -31,8 +31,8 @@ RELEASE_1 = (
 @asynccontextmanager
 async def streams_of(cluster):
     settings = Settings(**cluster.settings)
-    async with connect(settings.access, settings.subjects, name="test") as link:
-        yield Streams(link)
+    async with connect(settings.auth, settings.subjects, name="test") as connection:
+        yield Streams(connection)
 
 
 def startup_of(cluster, **settings):
@@ -50,7 +50,7 @@ async def test_release_1s_record_opens_and_gains_the_weights(broker_url, tiny_mo
     bare = shutil.copytree(tiny_model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     async with streams_of(cluster) as streams:
         await streams.create(startup_of(cluster).settings.storage, replace=False)
-        subject = streams.link.subjects.of("deployment", "record")
+        subject = streams.connection.subjects.of("deployment", "record")
         await streams.deployment.add(subject, RELEASE_1)
         await join(streams, startup_of(cluster))
         assert (await streams.deployment.last(subject)).data == RELEASE_1

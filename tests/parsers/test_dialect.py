@@ -2,8 +2,8 @@ import pytest
 
 from headrace import parsers
 from headrace.parsers import ReasoningFormat, register
-from headrace.parsers.dialect import check_parser_names, resolve_dialect
 from headrace.parsers.formats import REASONING_FORMATS
+from headrace.parsers.output_format import check_parser_names, resolve_output_format
 from headrace.schemas.errors import SetupError
 from support.families import FAMILIES, Deployment, Family, deploy
 from support.turns import insist, prepare, read
@@ -33,7 +33,7 @@ def test_a_plugin_gets_budgets_and_constraints(registry):
     model = deploy(Family("mine", ""))
     reading = insist(model, prepare(model, guided_choice=["yes"], thinking_token_budget=2), "<plan>abcdef")
     assert (reading.reasoning, reading.causes, reading.content) == ("ab", ["budget"], "yes")
-    assert resolve_dialect(model.vocabulary, "{{ messages }}<plan>").reasoning_name == "mine"
+    assert resolve_output_format(model.vocabulary, "{{ messages }}<plan>").reasoning_name == "mine"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "auto", "none"])
@@ -72,20 +72,20 @@ def test_the_fingerprint_follows_a_formats_data(registry):
     vocabulary, seen = deploy("qwen3").vocabulary, []
     for close in ("</plan>", "</plan>", "<done>"):
         registry["mine"] = ReasoningFormat("mine", "<plan>", close)
-        seen.append(resolve_dialect(vocabulary, None, reasoning_parser="mine").fingerprint)
+        seen.append(resolve_output_format(vocabulary, None, reasoning_parser="mine").fingerprint)
     assert seen[0] == seen[1] != seen[2]
 
 
 def test_auto_logs_its_choice(smol, caplog):
     caplog.set_level("INFO")
-    dialect = resolve_dialect(smol.vocabulary, smol.chat_templates["default"])
-    assert (dialect.reasoning_name, dialect.tool_name) == ("none", "none")
+    output_format = resolve_output_format(smol.vocabulary, smol.chat_templates["default"])
+    assert (output_format.reasoning_name, output_format.tool_name) == ("none", "none")
     assert "reasoning parser: none" in caplog.text
 
 
 @pytest.mark.parametrize("template", [None, "{{ messages }}"])
 def test_where_the_template_shows_no_marker_auto_reads_the_tokenizer(template):
-    assert resolve_dialect(deploy("seed_oss").vocabulary, template).reasoning_name == "seed_oss"
+    assert resolve_output_format(deploy("seed_oss").vocabulary, template).reasoning_name == "seed_oss"
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_where_the_template_shows_no_marker_auto_reads_the_tokenizer(template):
 )
 def test_auto_knows_a_family_by_the_shape_of_its_prompt(name, template):
     model = Deployment(deploy(name, template).checkpoint)
-    assert (model.dialect.reasoning_name, model.dialect.tool_name) == (name, "none")
+    assert (model.output_format.reasoning_name, model.output_format.tool_name) == (name, "none")
     reading = read(model, model.admit(), model.encode(FAMILIES[name].transcript("Hm", "Yes")))
     assert (reading.reasoning, reading.content) == ("Hm", "Yes")
 
@@ -114,6 +114,8 @@ def test_auto_knows_a_family_by_the_shape_of_its_prompt(name, template):
 def test_a_tool_format_is_refused_without_the_reasoning_format_it_is_built_from(name):
     vocabulary, family = deploy(name).vocabulary, FAMILIES[name]
     with pytest.raises(SetupError, match=f"needs --reasoning-parser {name}"):
-        resolve_dialect(vocabulary, None, reasoning_parser="qwen3", tool_call_parser=family.tools)
-    chosen = [resolve_dialect(vocabulary, family.template, reasoning_parser=each).tool_name for each in (name, "none")]
+        resolve_output_format(vocabulary, None, reasoning_parser="qwen3", tool_call_parser=family.tools)
+    chosen = [
+        resolve_output_format(vocabulary, family.template, reasoning_parser=each).tool_name for each in (name, "none")
+    ]
     assert chosen == [family.tools, "none"]

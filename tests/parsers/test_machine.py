@@ -7,8 +7,8 @@ from itertools import combinations, product
 import pytest
 
 from headrace.parsers import ReasoningFormat
-from headrace.parsers.dialect import Dialect
 from headrace.parsers.machine import Transition
+from headrace.parsers.output_format import OutputFormat
 from headrace.parsers.reader import TurnReader
 from headrace.parsers.scanner import Scanner
 from headrace.parsers.vocabulary import Vocabulary
@@ -24,9 +24,9 @@ def job_from(start, **sampling):
     return Job(prompt=(0,), sampling=Sampling(max_tokens=10**6, **sampling), turn=Turn(start=start))
 
 
-def run(dialect, job, tokens):
+def run(output_format, job, tokens):
     """(reasoning, answer, the positions at which reasoning ended), by way of both the quick and the full path."""
-    reader, texts, ends = TurnReader(job, dialect), {"reasoning": "", "answer": ""}, []
+    reader, texts, ends = TurnReader(job, output_format), {"reasoning": "", "answer": ""}, []
     for position, token in enumerate([*tokens, None]):
         if token is not None and reader.skip(token):
             parts = [reader.machine.text_of_skipped([token])]
@@ -61,7 +61,7 @@ def toy_dialect(pieces, format):
         return [pieces.index(char) for char in text]
 
     table = tuple(piece.encode() for piece in [*pieces, "$"])
-    return Dialect(Vocabulary(table, {}, frozenset(), frozenset({len(pieces)}), encode), format, None)
+    return OutputFormat(Vocabulary(table, {}, frozenset(), frozenset({len(pieces)}), encode), format, None)
 
 
 @pytest.mark.parametrize("start", ["undecided", "reasoning"])
@@ -69,24 +69,24 @@ def test_every_short_sequence_of_plain_text(start):
     """The close overlaps itself, and tokens hold its end with the answer, or both markers."""
     format = ReasoningFormat("toy", "<a", "aa>")
     pieces = ["a", ">", "<", " ", "a>x", "<aa", "> <"]
-    dialect, job = toy_dialect(pieces, format), job_from(start)
+    output_format, job = toy_dialect(pieces, format), job_from(start)
     for length in range(6):
         for tokens in product(range(len(pieces)), repeat=length):
             expected = two_marker_reference(format, start, [pieces[token] for token in tokens])
-            assert run(dialect, job, tokens) == expected, tokens
+            assert run(output_format, job, tokens) == expected, tokens
 
 
 @pytest.mark.parametrize("name", ["olmo3", "granite"])
 @pytest.mark.parametrize("start", ["undecided", "reasoning"])
 def test_long_marker_dense_plain_text(name, start):
     model, rng = deploy(name), random.Random(name)
-    format = model.dialect.reasoning
+    format = model.output_format.reasoning
     for _ in range(300):
         chunks = [rng.choice([*format.markers, "\n", '"x', "{"]) for _ in range(rng.randrange(40))]
         text = "".join(chunk[: rng.randrange(len(chunk) + 1)] if rng.random() < 0.8 else chunk for chunk in chunks)
         tokens = model.encode(text)
         expected = two_marker_reference(format, start, [model.spell([token]) for token in tokens])
-        assert run(model.dialect, job_from(start), tokens) == expected, text
+        assert run(model.output_format, job_from(start), tokens) == expected, text
 
 
 def kimi_reference(pieces):
@@ -110,7 +110,9 @@ def test_kimi_k3_follows_its_newest_marker():
     long = [[piece for phrase in rng.choices(phrases, k=100) for piece in phrase] for _ in range(100)]
     job = job_from("reasoning")
     for sequence in short + long:
-        assert run(model.dialect, job, [ids[piece] for piece in sequence])[2] == kimi_reference(sequence), sequence
+        assert run(model.output_format, job, [ids[piece] for piece in sequence])[2] == kimi_reference(sequence), (
+            sequence
+        )
 
 
 def harmony_reference(pieces):
@@ -134,18 +136,18 @@ def test_harmony_ends_at_a_final_header():
     long = [[piece for phrase in rng.choices(phrases, k=30) for piece in phrase] for _ in range(300)]
     job = job_from("reasoning")
     for sequence in short + gaps + long:
-        ends = run(model.dialect, job, [ids[piece] for piece in sequence])[2]
+        ends = run(model.output_format, job, [ids[piece] for piece in sequence])[2]
         assert ends[:1] == harmony_reference(sequence), sequence
     assert [bool(harmony_reference(each)) for each in gaps] == [True] * 20 + [False] * 4
 
 
 def test_stop_strings_cut_where_a_search_of_the_whole_text_does():
     pieces, stops = ["a", "b", "ab", "bba", "c"], ("aab", "bbab", "ab" * 3, "cc")
-    dialect, job = toy_dialect(pieces, None), job_from("answer", stop=stops)
+    output_format, job = toy_dialect(pieces, None), job_from("answer", stop=stops)
     for tokens in product(range(len(pieces)), repeat=5):
         text = "".join(pieces[token] for token in tokens)
         found = [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]
-        assert run(dialect, job, tokens)[1] == (text[: min(found)[1]] if found else text)
+        assert run(output_format, job, tokens)[1] == (text[: min(found)[1]] if found else text)
 
 
 def test_a_scanner_holds_only_what_may_become_a_marker():
@@ -162,7 +164,7 @@ def test_every_way_of_cutting_gives_the_same_events(name):
     assert (expected.reasoning, expected.content) == ("é <", "ü <")
     for cuts in [*combinations(range(0, len(whole), 3), 2), *([cut, cut] for cut in range(len(whole)))]:
         assert read(model, job, whole, cuts=cuts) == expected
-    phrases = [*map(model.encode, model.dialect.reasoning.markers), *([token] for token in whole[:-1])]
+    phrases = [*map(model.encode, model.output_format.reasoning.markers), *([token] for token in whole[:-1])]
     for _ in range(20):
         tokens = [token for phrase in rng.choices(phrases, k=40) for token in phrase]
         cuts = sorted(rng.choices(range(len(tokens)), k=5))
@@ -172,11 +174,11 @@ def test_every_way_of_cutting_gives_the_same_events(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_state_does_not_grow_with_the_turn(name):
     model, rng = deploy(name), random.Random(name)
-    beginnings = [model.encode(marker)[:-1] for marker in model.dialect.reasoning.markers]
+    beginnings = [model.encode(marker)[:-1] for marker in model.output_format.reasoning.markers]
     padding = len(model.vocabulary) - 1
     phrases = [*beginnings, model.encode("\n"), [padding] * 50]
     for start in ("reasoning", "answer"):
-        reader = TurnReader(job_from(start, stop=("\n<never>",)), model.dialect)
+        reader = TurnReader(job_from(start, stop=("\n<never>",)), model.output_format)
         for phrase in rng.choices(phrases, k=150):
             for token in phrase:
                 reader.feed(token)
@@ -187,13 +189,13 @@ def test_the_state_does_not_grow_with_the_turn(name):
 def test_a_marker_with_a_token_of_its_own_is_text_when_spelled():
     for name, ends in (("seed_oss", []), ("minimax_m3", ["marker"])):
         model = deploy(name)
-        spelled = [token for char in model.dialect.reasoning.closes[0] for token in model.encode(char)]
+        spelled = [token for char in model.output_format.reasoning.closes[0] for token in model.encode(char)]
         assert read(model, job_from("reasoning"), spelled).causes == ends
 
 
 def test_one_marker_may_both_open_and_close():
-    dialect = toy_dialect(["|", "x"], ReasoningFormat("bars", "|", "|"))
-    assert run(dialect, job_from("undecided"), [0, 1, 0, 1, 0]) == ("x", "x|", [2])
+    output_format = toy_dialect(["|", "x"], ReasoningFormat("bars", "|", "|"))
+    assert run(output_format, job_from("undecided"), [0, 1, 0, 1, 0]) == ("x", "x|", [2])
 
 
 def test_a_plain_wrapper_is_dropped_only_at_the_end():

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from headrace.parsers.dialect import resolve_dialect
+from headrace.parsers.output_format import resolve_output_format
 from headrace.schemas.errors import RequestError
 from support import shared_data
 from support.families import FAMILIES, deploy
@@ -69,8 +69,8 @@ def written_turn(model, name, assistant, **body):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_auto_chooses_the_family(name):
-    dialect = resolve_dialect(serve(name).vocabulary, source_of(name))
-    assert (dialect.reasoning_name, dialect.tool_name) == TEMPLATES[name][2:]
+    output_format = resolve_output_format(serve(name).vocabulary, source_of(name))
+    assert (output_format.reasoning_name, output_format.tool_name) == TEMPLATES[name][2:]
 
 
 # The rest never show a finished turn's reasoning, or show it only beside a call.
@@ -90,7 +90,7 @@ def test_a_reasoned_answer_comes_back(name):
 def test_a_turn_that_no_template_shows_is_read_after_the_real_prompt(name):
     model, family = serve(name), FAMILIES[TEMPLATES[name][0]]
     job = model.admit(messages=[USER], reasoning_effort="high")
-    opener = model.dialect.reasoning.opens[0] if job.turn.start == "undecided" else ""
+    opener = model.output_format.reasoning.opens[0] if job.turn.start == "undecided" else ""
     text = (
         opener + THOUGHT + family.thought.partition("{}")[2] + ANSWER + family.wrap_up + TEMPLATES[name][1].split()[0]
     )

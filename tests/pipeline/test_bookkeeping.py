@@ -3,10 +3,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.pipeline.broker.rota import Lane, Rota
+from headrace.pipeline.broker.fair_scheduler import FairScheduler, Lane
 from headrace.pipeline.broker.timers import next_look_ms
-from headrace.pipeline.history import read_history
-from headrace.pipeline.outlet import merge, split
+from headrace.pipeline.requests.events import merge, split
+from headrace.pipeline.requests.history import read_history
 from headrace.schemas.events import Content, Reasoning, ReasoningEnd, ToolCallDelta
 from headrace.schemas.tokens import Claim, Cleared, ReasoningEnded, Release, Tokens
 
@@ -17,7 +17,7 @@ RELEASE = Release(**OURS)
 
 
 def test_a_lane_keeps_its_place_and_room_is_shared():
-    rota, (urgent, one, two) = Rota(), (Lane(0, "urgent"), Lane(1, "one"), Lane(1, "two"))
+    rota, (urgent, one, two) = FairScheduler(), (Lane(0, "urgent"), Lane(1, "one"), Lane(1, "two"))
     for lane in (one, two, one, urgent):
         rota.add(lane)
     assert [rota.take(8) for _ in range(3)] == [(urgent, 8), (one, 4), (two, 8)]

@@ -8,15 +8,15 @@ from types import SimpleNamespace
 
 import anyio
 
-from headrace.pipeline.broker.access import Access
+from headrace.pipeline.broker.auth import Auth
+from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import Storage, Streams
-from headrace.pipeline.broker.link import connect
 from headrace.pipeline.broker.timers import Timers
-from headrace.pipeline.ledger import Ledger
+from headrace.pipeline.requests.log import RequestLog
 from headrace.pipeline.workers.reaper import Reaper
 from headrace.schemas.subjects import Subjects
 from headrace.schemas.tokens import Claim
-from headrace.schemas.work import Ticket
+from headrace.schemas.work import RequestHeader
 from support.wire import eventually
 
 RETENTION_S = 3600
@@ -24,53 +24,55 @@ RETENTION_S = 3600
 
 def ticket_of(id, age_s=0):
     received_at = time.time() - age_s
-    return Ticket(tenant="t", id=id, run=id, request_sha256="0", received_at=received_at, deadline=received_at + 60)
+    return RequestHeader(
+        tenant="t", id=id, run=id, request_sha256="0", received_at=received_at, deadline=received_at + 60
+    )
 
 
 @asynccontextmanager
 async def books(url):
-    async with connect(Access(url), Subjects(f"t{secrets.token_hex(4)}"), name="test") as link:
-        streams = Streams(link)
+    async with connect(Auth(url), Subjects(f"t{secrets.token_hex(4)}"), name="test") as connection:
+        streams = Streams(connection)
         await streams.create(Storage(2**26, RETENTION_S, RETENTION_S, 1), replace=False)
-        yield streams, Ledger(streams, model="m", events_retention_s=RETENTION_S, log_retention_s=RETENTION_S)
+        yield streams, RequestLog(streams, model="m", events_retention_s=RETENTION_S, log_retention_s=RETENTION_S)
 
 
 async def held_by(stream):
-    return [json.loads(stored.data) async for stored in stream.read(f"{stream.link.subjects.prefix}.>")]
+    return [json.loads(stored.data) async for stored in stream.read(f"{stream.connection.subjects.prefix}.>")]
 
 
 async def age_out(*streams):
     for stream in streams:
-        await stream.link.api(f"STREAM.PURGE.{stream.name}")
+        await stream.connection.api(f"STREAM.PURGE.{stream.name}")
 
 
 async def test_a_result_that_has_aged_out_before_its_events_is_not_stored_again(broker_url):
-    async with books(broker_url) as (streams, ledger):
+    async with books(broker_url) as (streams, request_log):
         ticket = ticket_of("a")
-        await ledger.open(ticket, None)
-        await ledger.end(ticket)
+        await request_log.open(ticket, None)
+        await request_log.end(ticket)
         await age_out(streams.results)
-        await ledger.end(ticket)
+        await request_log.end(ticket)
         assert (len(await held_by(streams.out)), await held_by(streams.results)) == (1, [])
 
 
 async def test_a_request_that_outlives_its_log_is_ended_unless_it_had_ended(broker_url):
-    async with books(broker_url) as (streams, ledger):
+    async with books(broker_url) as (streams, request_log):
         cancelled, waiting = ticket_of("cancelled", 2 * RETENTION_S), ticket_of("waiting", 2 * RETENTION_S)
         for ticket in (cancelled, waiting):
-            await ledger.open(ticket, None)
-        await ledger.end(cancelled)
+            await request_log.open(ticket, None)
+        await request_log.end(cancelled)
         await age_out(streams.tokens, streams.out)
         for ticket in (cancelled, waiting, waiting):
-            await ledger.end(ticket)
+            await request_log.end(ticket)
         assert [(event["id"], event.get("code")) for event in await held_by(streams.out)] == [("waiting", "timeout")]
         assert [result["id"] for result in await held_by(streams.results)] == ["cancelled", "waiting"]
 
 
 @asynccontextmanager
-async def reaping(streams, ledger):
+async def reaping(streams, request_log):
     startup = SimpleNamespace(settings=SimpleNamespace(lease=6))
-    context = SimpleNamespace(ledger=ledger, streams=streams, timers=Timers(streams.timers), startup=startup)
+    context = SimpleNamespace(request_log=request_log, streams=streams, timers=Timers(streams.timers), startup=startup)
     async with anyio.create_task_group() as tasks:
         await tasks.start(Reaper(context).serve)
         yield
@@ -78,42 +80,42 @@ async def reaping(streams, ledger):
 
 
 async def test_a_timer_left_from_before_a_long_outage_ends_nothing_again(broker_url):
-    async with books(broker_url) as (streams, ledger):
+    async with books(broker_url) as (streams, request_log):
         await Timers(streams.timers).set(ticket_of("long-forgotten", 2 * RETENTION_S))
 
         async def has_fired():
             return not await held_by(streams.timers)
 
-        async with reaping(streams, ledger):
+        async with reaping(streams, request_log):
             await eventually(has_fired, "the timer")
         assert await held_by(streams.out) == await held_by(streams.results) == []
 
 
 async def test_a_timer_that_fails_stops_no_other(broker_url):
-    async with books(broker_url) as (streams, ledger):
+    async with books(broker_url) as (streams, request_log):
         late = ticket_of("late", 61)
-        await streams.timers.add(streams.link.subjects.of("due", 0), b"unreadable")
-        await ledger.open(late, None)
+        await streams.timers.add(streams.connection.subjects.of("due", 0), b"unreadable")
+        await request_log.open(late, None)
         await Timers(streams.timers).set(late)
-        async with reaping(streams, ledger):
+        async with reaping(streams, request_log):
             (ending,) = await eventually(lambda: held_by(streams.out), "the timeout")
         assert ending["code"] == "timeout"
 
 
 async def test_an_early_ending_deletes_every_piece_of_the_job(broker_url):
-    async with books(broker_url) as (streams, ledger):
+    async with books(broker_url) as (streams, request_log):
         ticket = ticket_of("a")
-        await ledger.open(ticket, None)
-        await streams.jobs.put_parts(streams.link.subjects.job("t", "a"), bytes(3 * 2**19))
-        await ledger.cancel("t", "a")
+        await request_log.open(ticket, None)
+        await streams.jobs.put_parts(streams.connection.subjects.job("t", "a"), bytes(3 * 2**19))
+        await request_log.cancel("t", "a")
         assert (await streams.jobs.info())["state"]["messages"] == 0
 
 
 async def test_a_request_that_decode_has_is_not_admitted_again(broker_url):
-    async with books(broker_url) as (_, ledger):
+    async with books(broker_url) as (_, request_log):
         ticket = ticket_of("a")
-        assert await ledger.open(ticket, None)
-        assert await ledger.open(ticket, None)
-        _, last = await ledger.read(ticket)
-        await ledger.append(ticket, Claim(run=ticket.run, owner="o", item=1), after=last)
-        assert not await ledger.open(ticket, None)
+        assert await request_log.open(ticket, None)
+        assert await request_log.open(ticket, None)
+        _, last = await request_log.read(ticket)
+        await request_log.append(ticket, Claim(run=ticket.run, owner="o", item=1), after=last)
+        assert not await request_log.open(ticket, None)

@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from headrace.parsers.formats import REASONING_FORMATS
-from headrace.pipeline.plugins import ENTRY_POINT_GROUP, load_plugins
-from headrace.pipeline.settings import Settings
+from headrace.pipeline.config.plugins import ENTRY_POINT_GROUP, load_plugins
+from headrace.pipeline.config.settings import Settings
 from headrace.pipeline.startup import start_up
 from headrace.schemas.errors import SetupError
 

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.pipeline.settings import Settings, flag, resolve
+from headrace.pipeline.config.settings import Settings, flag, resolve
 from headrace.schemas.errors import SetupError
 from support import ROOT
 

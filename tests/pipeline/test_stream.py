@@ -9,21 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nats.aio.client import Client
 
-from headrace.pipeline.broker.access import Access
-from headrace.pipeline.broker.bell import Bell
-from headrace.pipeline.broker.follower import Follower
-from headrace.pipeline.broker.lanes import TenantLanes
+from headrace.pipeline.broker.auth import Auth
+from headrace.pipeline.broker.connection import _Client, connect
 from headrace.pipeline.broker.layout import Storage, Streams
-from headrace.pipeline.broker.link import _Client, connect
+from headrace.pipeline.broker.partitions import TenantLanes
+from headrace.pipeline.broker.reader import Follower
 from headrace.pipeline.broker.stream import Conflict, Stream
+from headrace.pipeline.broker.wakeup import Wakeup
 from headrace.schemas.subjects import Subjects
 
 
 @asynccontextmanager
 async def a_log(url):
     subjects = Subjects(f"t{secrets.token_hex(4)}")
-    async with connect(Access(url), subjects, name="test") as link:
-        streams = Streams(link)
+    async with connect(Auth(url), subjects, name="test") as connection:
+        streams = Streams(connection)
         await streams.create(Storage(2**26, 3600, 3600, 1), replace=False)
         yield streams.tokens, subjects.stored("tokens", "t", "i")
 
@@ -56,7 +56,7 @@ async def test_a_follower_reads_back_what_it_did_not_hear(broker_url, missed):
             if int(message.data) not in missed:
                 follower.hear(message)
 
-        async with log.link.listen(subject.replace(".log.", "."), hear_some):
+        async with log.connection.listen(subject.replace(".log.", "."), hear_some):
             assert await follower.more() == []
             for number in range(6):
                 await log.add(subject, b"%d" % number)
@@ -71,7 +71,7 @@ async def test_a_follower_searches_the_stream_for_holes_alone(broker_url, monkey
         follower, searches, search = Follower(log, subject), [], Stream.next
         monkeypatch.setattr(Stream, "next", lambda *args: searches.append(args[2]) or search(*args))
         await log.add(subject, b"missed")
-        async with log.link.listen(subject.replace(".log.", "."), follower.hear):
+        async with log.connection.listen(subject.replace(".log.", "."), follower.hear):
             for _ in range(20):
                 await log.add(subject, b"heard")
             assert [stored.seq for stored in await follower.more()] == list(range(1, 22))
@@ -87,7 +87,7 @@ def test_headers_are_read_as_the_library_reads_them(headers):
 
 
 async def test_a_bell_keeps_each_waits_own_limit():
-    bell = Bell()
+    bell = Wakeup()
     for earlier_s, limit_s in [(3600, 0.02), (0.01, 0.05)]:
         rung = bell.wait(earlier_s)
         bell.ring()
@@ -100,7 +100,7 @@ async def test_a_bell_keeps_each_waits_own_limit():
 async def test_a_message_that_is_too_large_with_its_headers_does_not_close_the_link(broker_url):
     async with a_log(broker_url) as (log, subject):
         with pytest.raises(ValueError, match="over the broker's limit"):
-            await log.append(subject, bytes(log.link.max_payload), after=0)
+            await log.append(subject, bytes(log.connection.max_payload), after=0)
         assert await log.get_parts(subject, await log.put_parts(subject, bytes(3 * 2**20))) == bytes(3 * 2**20)
 
 
@@ -108,12 +108,14 @@ async def test_a_deep_stream_is_listed_only_after_a_missed_announcement(broker_u
     for name in ("_SHALLOW_MESSAGES", "_DEEP_LISTING_INTERVAL_S", "_REMEMBERED_S"):
         monkeypatch.setattr(TenantLanes, name, 0)
     async with a_log(broker_url) as (log, _):
-        requests, listings = Stream(log.link, "requests"), []
+        requests, listings = Stream(log.connection, "requests"), []
         lanes, counts = TenantLanes(requests, "requests", print), Stream.counts
-        monkeypatch.setattr(Stream, "counts", lambda self, wanted: listings.append(self.link) or counts(self, wanted))
+        monkeypatch.setattr(
+            Stream, "counts", lambda self, wanted: listings.append(self.connection) or counts(self, wanted)
+        )
 
         async def store(tenant, *, heard):
-            subject = log.link.subjects.request(tenant, "id")
+            subject = log.connection.subjects.request(tenant, "id")
             seq = await requests.add(subject, b"")
             return lanes.hear(subject, seq) if heard else None
 
@@ -133,4 +135,4 @@ async def test_a_deep_stream_is_listed_only_after_a_missed_announcement(broker_u
         await store("d", heard=False)
         await store("e", heard=True)
         assert await tenants() == ("acde", 3)
-        assert log.link not in listings
+        assert log.connection not in listings

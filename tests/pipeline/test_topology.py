@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from headrace.pipeline.deployment import contradiction
-from headrace.pipeline.settings import Settings
+from headrace.pipeline.config.deployment import contradiction
+from headrace.pipeline.config.settings import Settings
 from headrace.pipeline.startup import start_up
 from headrace.pipeline.topology import MAX_SIZE, Topology
 from headrace.schemas.errors import SetupError

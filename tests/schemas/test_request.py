@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.schemas.aliases import SPELLINGS
 from headrace.schemas.errors import RequestError
 from headrace.schemas.request import MAX_METADATA_BYTES, Request, metadata_of, parse_request
 from headrace.schemas.results import FunctionCall, Message, ToolCall
-from headrace.schemas.spellings import SPELLINGS
 
 SCHEMA = {"type": "object", "properties": {"b": {"default": None}, "a": {}}}
 

@@ -266,7 +266,7 @@ def test_a_base_model_takes_raw_prompts_only(tmp_path):
 
 def test_the_example_template_gives_smollm2_tools_and_thinking():
     model = Deployment(Checkpoint.open(SMOL, chat_template=ROOT / "examples" / "smollm2-tools.jinja"))
-    assert (model.dialect.reasoning_name, model.dialect.tool_name) == ("deepseek_r1", "hermes")
+    assert (model.output_format.reasoning_name, model.output_format.tool_name) == ("deepseek_r1", "hermes")
     history = [user("Go"), assistant(None, reasoning="Hm", tool_calls=[CALL]), {"role": "tool", "content": "done"}]
     job = model.admit(messages=history, tools=[tool("f")], reasoning_effort="low")
     assert model.spell(job.prompt).endswith(

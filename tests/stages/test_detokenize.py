@@ -20,7 +20,7 @@ def model(smol):
 
 
 def start(model, seed="seed", **body):
-    return Detokenizer(model.admit(**body), model.dialect, call_id_seed=seed)
+    return Detokenizer(model.admit(**body), model.output_format, call_id_seed=seed)
 
 
 def test_any_tokens_give_the_tokenizers_own_text(model, smol):
@@ -71,7 +71,7 @@ def test_the_start_of_a_stop_string_is_held_back(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_runs_of_plain_tokens_read_as_they_do_one_by_one(family, monkeypatch):
     model, rng, turns = deploy(family), random.Random(family), []
-    chunks = [*model.dialect.reasoning.markers, "\n", " ", "é🧭", "some words", "<"]
+    chunks = [*model.output_format.reasoning.markers, "\n", " ", "é🧭", "some words", "<"]
     for _ in range(40):
         text = "".join(chunk[: rng.choice([99, 99, 3])] for chunk in rng.choices(chunks, k=12))
         tokens = model.encode(text)

@@ -8,7 +8,7 @@ import pytest
 
 from headrace.schemas.errors import RequestError
 from headrace.stages.checkpoint import Checkpoint
-from headrace.stages.decode.guide import Guide
+from headrace.stages.decode.guidance.guide import Guide
 from support import ROOT, SMOL
 from support.families import FAMILIES, Deployment, deploy
 from support.turns import generate, insist, legal_next, open_guide, prepare, say, schema_format, tool
@@ -219,7 +219,7 @@ def test_a_closing_sequence_is_forced_text():
 
 def test_advancing_and_reasoning_never_touch_the_matcher():
     model = deploy("qwen3")
-    guide = Guide(prepare(model, response_format=OBJECT), model.dialect, lambda _: pytest.fail("opened"))
+    guide = Guide(prepare(model, response_format=OBJECT), model.output_format, lambda _: pytest.fail("opened"))
     for token in model.encode("<think>Hm"):
         guide.advance(token)
     assert not legal_next(model, guide)[model.encode(END)[0]]

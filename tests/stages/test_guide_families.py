@@ -9,7 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from headrace.stages.decode.guide_masks import marker_masks
+from headrace.stages.decode.guidance.masks import marker_masks
 from support.families import FAMILIES, VOCABULARY_SIZE, deploy
 from support.turns import generate, insist, legal_next, open_guide, prepare, read, say, schema_format, tool
 
@@ -66,7 +66,7 @@ with_tools = pytest.mark.parametrize("name", CALLS)
 
 
 def expected_calls(name):
-    return [NOTE, NOTE_ALL] if deploy(name).dialect.tools.parallel else [NOTE]
+    return [NOTE, NOTE_ALL] if deploy(name).output_format.tools.parallel else [NOTE]
 
 
 @every_family
@@ -108,7 +108,7 @@ def test_endless_thought_leaves_an_answer_by_default(name):
 @every_family
 def test_marker_masks_equal_those_from_the_whole_vocabulary(name):
     for tools in (False, True):
-        table = deploy(name).dialect.table(gated=True, tools=tools)
+        table = deploy(name).output_format.table(gated=True, tools=tools)
         slow = copy.copy(table)
         slow.near_markers = [(token, table.alphabet.of_token(token)) for token in range(VOCABULARY_SIZE)]
         for rules in table.rules.values():
@@ -120,7 +120,7 @@ def test_marker_masks_equal_those_from_the_whole_vocabulary(name):
 def test_a_budget_anywhere_closes_reasoning_once(name):
     model, family = deploy(name), FAMILIES[name]
     script = model.encode(family.thought.format("a🧭b"))
-    close = model.dialect.reasoning.closes[0]
+    close = model.output_format.reasoning.closes[0]
     for budget in range(len(script) + 1):
         guide, tokens = open_guide(model, job := prepare(model, thinking_token_budget=budget)), []
         while not (ended := guide.take_transitions()):
@@ -228,7 +228,7 @@ def test_a_named_choice_calls_that_tool_once(name):
 def test_a_call_ends_reasoning_and_no_budget_cuts_into_it(name):
     model = deploy(name)
     # One byte at a time where the opener is plain text: a token that holds its end and more is masked.
-    opener, after = model.dialect.tools.opener, CALLS[name].removeprefix(model.dialect.tools.opener)
+    opener, after = model.output_format.tools.opener, CALLS[name].removeprefix(model.output_format.tools.opener)
     script = model.encode(FAMILIES[name].thought.partition("{}")[0] + "abc" + opener) + model.encode(after)
     for budget in (16, 17, 30):
         reading = say(model, prepare(model, tools=TOOLS, thinking_token_budget=budget), script)

@@ -23,7 +23,7 @@ def test_a_reciter_reasons_answers_and_calls(name, tmp_path):
     bodies = {"free": asked, "json": asked | {"response_format": schema}, "call": calling}
     jobs = {key: prepare(deployment, **body) for key, body in bodies.items()}
     model = load_model(checkpoint, ModelOptions(max_model_len=512, kv_cache_bytes=2**22, threads=1))
-    engine = Engine(model, deployment.dialect, matchers(deployment.vocabulary).open)
+    engine = Engine(model, deployment.output_format, matchers(deployment.vocabulary).open)
     for key, job in jobs.items():
         engine.add(key, job)
 
@@ -49,7 +49,7 @@ def test_smollm2_calls_the_named_tool_and_not_the_one_it_is_asked_for():
         temperature=0,
     )
     model = load_model(checkpoint, ModelOptions(max_model_len=512, kv_cache_bytes=2**26, threads=1))
-    engine = Engine(model, deployment.dialect, matchers(deployment.vocabulary).open)
+    engine = Engine(model, deployment.output_format, matchers(deployment.vocabulary).open)
     engine.add("door", job)
 
     outcome = drain(engine)["door"]

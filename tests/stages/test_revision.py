@@ -7,7 +7,7 @@ import pytest
 
 from headrace.schemas.errors import SetupError
 from headrace.stages.checkpoint import Checkpoint
-from headrace.stages.revision import identify_weights
+from headrace.stages.checkpoint.revision import identify_weights
 from support.gguf_files import build_gguf
 from support.tiny import build_checkpoint
 

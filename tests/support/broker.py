@@ -8,8 +8,8 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from headrace.pipeline.broker.private import find_server
-from headrace.pipeline.processes import free_port
+from headrace.pipeline.supervisor.nats_server import find_server
+from headrace.pipeline.supervisor.process import free_port
 
 IMAGE = "nats:2.11-alpine"
 # Every test has streams of its own, and the broker reserves each one's limit.

@@ -10,15 +10,15 @@ from functools import partial
 
 import anyio
 
-from headrace.pipeline.settings import Settings
+from headrace.pipeline.config.settings import Settings
 
 STAGES = ("admission", "compile", "decode", "detokenize")
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
     [
-        "headrace.pipeline.stage",
-        *(f"headrace.pipeline.workers.{stage}" for stage in STAGES),
+        "headrace.pipeline.workers.runner",
+        *(f"headrace.pipeline.workers.{module}" for module in ("admission", "compile", "decode.worker", "detokenize")),
         "headrace.stages.decode.model",
         "transformers.models.llama.modeling_llama",
         "xgrammar",
@@ -28,10 +28,10 @@ _processes.set_forkserver_preload(
 
 
 def _run(stage, settings, load_model, prepare, ready):
-    from headrace.pipeline.logs import configure_logging
-    from headrace.pipeline.stage import run_stage
+    from headrace.pipeline.observability.logging import configure_logging
     from headrace.pipeline.startup import start_up
-    from headrace.pipeline.workers.decode import DecodeWorker
+    from headrace.pipeline.workers.decode.worker import DecodeWorker
+    from headrace.pipeline.workers.runner import run_stage
 
     os.setsid()
     os.dup2(ready.fileno(), sys.stdout.fileno())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from headrace.pipeline.broker.private import find_server
+from headrace.pipeline.supervisor.nats_server import find_server
 from support import ROOT
 from support.broker import any_port, wait_until
 

@@ -33,7 +33,7 @@ def logging_to(file):
 
 
 def _redirect(file):
-    from headrace.stages.compile.children.pool import Pool
+    from headrace.stages.isolation.pool import Pool
 
     async def start_with_the_first_grammar(_):
         """The compile stage's children never meet the broker, and take seconds to import torch."""

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from headrace.parsers.dialect import resolve_dialect
+from headrace.parsers.output_format import resolve_output_format
 from headrace.schemas.request import parse_request
 from headrace.stages.admission import Admission
 from headrace.stages.checkpoint import Checkpoint
@@ -146,8 +146,10 @@ class Deployment:
     def __init__(self, checkpoint, reasoning="auto", tools="auto", *, max_model_len=16384):
         self.checkpoint, self.vocabulary = checkpoint, checkpoint.vocabulary
         template = checkpoint.chat_templates.get("default")
-        self.dialect = resolve_dialect(self.vocabulary, template, reasoning_parser=reasoning, tool_call_parser=tools)
-        self.admission = Admission(checkpoint, self.dialect, max_model_len=max_model_len)
+        self.output_format = resolve_output_format(
+            self.vocabulary, template, reasoning_parser=reasoning, tool_call_parser=tools
+        )
+        self.admission = Admission(checkpoint, self.output_format, max_model_len=max_model_len)
         self.encode = self.vocabulary.encode
 
     def admit(self, **body):

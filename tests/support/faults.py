@@ -121,7 +121,7 @@ def break_detokenizer():
 
 def stop_logging_at_the_cut():
     """A request whose id ends in `-N` gets N tokens into its log and no more, so a kill finds it exactly there."""
-    from headrace.pipeline.workers.token_writer import TokenWriter
+    from headrace.pipeline.workers.decode.token_writer import TokenWriter
 
     take, taken = TokenWriter.take, Counter()
 
@@ -138,7 +138,7 @@ def stop_logging_at_the_cut():
 def remove_fences():
     """Appends no longer name the record that they follow."""
     from headrace.pipeline.broker.stream import Stream
-    from headrace.pipeline.workers.token_writer import TokenWriter
+    from headrace.pipeline.workers.decode.token_writer import TokenWriter
 
     append = Stream.append
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from headrace.parsers.vocabulary import Vocabulary
 from headrace.schemas.grammar import Constraint
-from headrace.stages.compile.matchers import Matchers
-from headrace.stages.compile.vetting import Vetter
+from headrace.stages.compile.probe import GrammarProbe
+from headrace.stages.grammar.matchers import Matchers
 
 END, OTHER_END, CALL, PADDING = 256, 257, 258, 259
 BYTES = Vocabulary(
@@ -29,7 +29,7 @@ def constraint_of(value, kind="json", **fields):
 
 @cache
 def _tools(vocabulary):
-    return Vetter(vocabulary), Matchers(vocabulary)
+    return GrammarProbe(vocabulary), Matchers(vocabulary)
 
 
 def vet(value, kind="json", vocabulary=BYTES, **fields):

@@ -2,7 +2,7 @@
 
 import time
 
-from headrace.stages.compile.children import nursery
+from headrace.stages.isolation import forkserver as nursery
 
 
 def hoard(job):

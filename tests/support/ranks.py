@@ -7,7 +7,7 @@ from support.faults import instant_model
 
 
 def check_the_record_often():
-    from headrace.pipeline import stage
+    from headrace.pipeline.workers import runner as stage
 
     stage._RECORD_CHECK_INTERVAL_S = 0.1
 

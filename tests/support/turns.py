@@ -6,10 +6,10 @@ from functools import cache
 
 import numpy as np
 
-from headrace.stages.compile.matchers import Matchers
-from headrace.stages.compile.vetting import Vetter
-from headrace.stages.decode.guide import Guide
+from headrace.stages.compile.probe import GrammarProbe
+from headrace.stages.decode.guidance.guide import Guide
 from headrace.stages.detokenize import Detokenizer
+from headrace.stages.grammar.matchers import Matchers
 
 
 def tool(name, **properties):
@@ -51,7 +51,7 @@ class Reading:
 
 def read(deployment, job, tokens, *, cuts=None, ending="stop"):
     """Detokenize `tokens` in steps that end at `cuts` (by default one a token), and join neighbouring events."""
-    detokenizer = Detokenizer(job, deployment.dialect, call_id_seed="seed")
+    detokenizer = Detokenizer(job, deployment.output_format, call_id_seed="seed")
     edges = [0, *(range(1, len(tokens)) if cuts is None else cuts), len(tokens)]
     events = [event for at in range(1, len(edges)) for event in detokenizer.feed(tokens[edges[at - 1] : edges[at]])]
     events = _join(events + detokenizer.flush())
@@ -84,7 +84,7 @@ def matchers(vocabulary):
 
 @cache
 def _vetter(vocabulary):
-    return Vetter(vocabulary)
+    return GrammarProbe(vocabulary)
 
 
 @cache
@@ -101,7 +101,7 @@ def prepare(deployment, **body):
 
 
 def open_guide(deployment, job):
-    return Guide(job, deployment.dialect, lambda grammar: matchers(deployment.vocabulary).open(grammar))
+    return Guide(job, deployment.output_format, lambda grammar: matchers(deployment.vocabulary).open(grammar))
 
 
 def legal_next(deployment, guide):

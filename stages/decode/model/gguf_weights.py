@@ -14,7 +14,7 @@ from ....schemas.errors import SetupError
 from .weights import STORED_TYPES
 
 if TYPE_CHECKING:
-    from ...gguf import GgufModel, GgufTensor
+    from ...checkpoint.gguf import GgufModel, GgufTensor
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import torch
 from ....schemas.errors import SetupError
 from ...checkpoint import Checkpoint
 from ..batch import Model
-from ..devices import CPU_MEMORY_SHARE
-from ..memory import memory_errors
+from ..device.memory import memory_errors
+from ..device.placement import CPU_MEMORY_SHARE
 from .architecture import read_config, refusal, windows_agree
 from .attention import IMPLEMENTATION, AttentionLayer, survey, values_per_token
 from .backend import Backend

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor, nn
 
 from ..batch import Row
-from ..memory import memory_errors
+from ..device.memory import memory_errors
 from .backend import Backend, Step
 from .cuda.steps import GraphStep
 from .packing import PAGE_SIZE, TableTracker, pack

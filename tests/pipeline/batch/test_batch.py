@@ -11,9 +11,9 @@ from openai.types.chat import ChatCompletion
 
 from headrace import SyncClient
 from headrace.pipeline.batch import runner
-from headrace.pipeline.broker.access import Access
+from headrace.pipeline.broker.auth import Auth
+from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import Streams
-from headrace.pipeline.broker.link import connect
 from headrace.schemas.subjects import Subjects
 from support.broker import wait_until
 from support.client_commands import HEADRACE, run, started
@@ -167,8 +167,10 @@ def test_a_line_that_was_cancelled_between_two_runs_is_tried_by_the_second(files
 
 def test_a_line_whose_result_has_aged_out_before_its_events_runs_again(files):
     async def drop_results():
-        async with connect(Access(files.cluster.url), Subjects(files.cluster.prefix), name="test") as link:
-            assert await Streams(link).results.purge(link.subjects.stored("results", files.tenant, "*")) == 1
+        async with connect(Auth(files.cluster.url), Subjects(files.cluster.prefix), name="test") as connection:
+            assert (
+                await Streams(connection).results.purge(connection.subjects.stored("results", files.tenant, "*")) == 1
+            )
 
     files.write([line("a")])
     for _ in range(2):  # The state of an unfinished batch, so that the second run finds the first one's request.

@@ -13,9 +13,9 @@ import jsonschema
 import pytest
 
 from headrace import SyncClient
-from headrace.pipeline.broker.access import Access
+from headrace.pipeline.broker.auth import Auth
+from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import Streams
-from headrace.pipeline.broker.link import connect
 from headrace.pipeline.cli import display, tail
 from headrace.pipeline.client import calls
 from headrace.schemas.subjects import Subjects
@@ -89,8 +89,8 @@ def subjects_of(cluster, tenant):
     """Every stored subject that names the tenant, in the streams that hold users' text."""
 
     async def look():
-        async with connect(Access(cluster.url), Subjects(cluster.prefix), name="test") as link:
-            streams = [stream for kind, stream in Streams(link).by_kind.items() if kind != "work"]
+        async with connect(Auth(cluster.url), Subjects(cluster.prefix), name="test") as connection:
+            streams = [stream for kind, stream in Streams(connection).by_kind.items() if kind != "work"]
             return {each for stream in streams for each in await stream.counts(">") if tenant in each.split(".")}
 
     return anyio.run(look)

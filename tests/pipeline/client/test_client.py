@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field, field_validator
 import headrace
 from headrace import Client, Content, Done, SyncClient
 from headrace.pipeline.broker import replay
-from headrace.pipeline.broker.bell import Mailbox
 from headrace.pipeline.broker.layout import Streams
+from headrace.pipeline.broker.wakeup import RingBuffer
 from headrace.pipeline.client import calls
 from headrace.pipeline.client.operator import Operator
 from headrace.schemas.results import Message
@@ -125,7 +125,7 @@ async def test_a_wrong_claim_of_freshness_costs_only_a_quiet_spell(client, monke
 
 
 async def test_a_gap_in_the_live_events_is_filled_from_the_record(client, cluster, monkeypatch, never_quiet):
-    put, lost = Mailbox.put, []
+    put, lost = RingBuffer.put, []
 
     def lose_some(self, message):
         if message.subject.startswith("llm.out.") and (seq := json.loads(message.data)["seq"]) in (0, 2):
@@ -133,7 +133,7 @@ async def test_a_gap_in_the_live_events_is_filled_from_the_record(client, cluste
         else:
             put(self, message)
 
-    monkeypatch.setattr(Mailbox, "put", lose_some)
+    monkeypatch.setattr(RingBuffer, "put", lose_some)
     handle = await client.submit(letters(60))
     events = await all_of(handle.events())
     assert lost == [0, 2]
@@ -246,12 +246,12 @@ async def test_a_traceparent_is_passed_on_and_a_malformed_one_is_not(client):
     for given, stored in ((good, good), ("x\r\nNats-Rollup: all", None)):
         handle = await client.submit(letters(1), traceparent=given)
         await handle.result()
-        last = await Streams(client._link).results.last(f"llm.log.results.default.{handle.id}")
+        last = await Streams(client._connection).results.last(f"llm.log.results.default.{handle.id}")
         assert last.header("traceparent") == stored
 
 
 async def test_a_long_record_is_read_in_pages_and_one_with_its_start_gone_says_so(client, consumers):
-    out, subject = Streams(client._link).out, "llm.log.out.default.long"
+    out, subject = Streams(client._connection).out, "llm.log.out.default.long"
     events = [Content(id="long", seq=seq, text=str(seq)) for seq in range(300)]
     events.append(Done(id="long", seq=300, finish_reason="stop", usage=headrace.Usage()))
     seqs = [await out.add(subject, event.encode()) for event in events]
@@ -279,11 +279,11 @@ async def test_a_tenant_with_the_documented_rights_can_do_all_that_is_its_own(ac
     await waiting.cancel()
     assert (await acme.attach(waiting.id).result()).finish_reason == "cancelled"
     assert (await acme.check(letters(1))).ok
-    assert acme._link.last_error is None
+    assert acme._connection.last_error is None
 
 
 async def test_a_message_stored_in_parts_is_joined(acme, client):
-    streams, message = Streams(client._link), Message(content="é" * 700_000)
+    streams, message = Streams(client._connection), Message(content="é" * 700_000)
     small = await client.ask(letters(1))
     parts = await streams.parts.put_parts("llm.log.parts.acme.big", message.encode())
     big = small.model_copy(update={"tenant": "acme", "id": "big", "message": None, "message_parts": parts})
@@ -292,9 +292,9 @@ async def test_a_message_stored_in_parts_is_joined(acme, client):
 
 
 async def test_a_tenant_is_told_that_anothers_requests_are_not_its_own(acme, monkeypatch):
-    link, request = acme._link, acme._link.request
-    monkeypatch.setattr(link, "request", lambda *args, **options: request(*args, **options | {"timeout": 0.2}))
-    other = Client._over(link, "default")
+    connection, request = acme._connection, acme._connection.request
+    monkeypatch.setattr(connection, "request", lambda *args, **options: request(*args, **options | {"timeout": 0.2}))
+    other = Client._over(connection, "default")
     for attempt in (
         lambda: other.submit(letters(1)),
         other.attach("again").cancel,
@@ -322,7 +322,7 @@ async def test_no_cluster_is_said_clearly(cluster, monkeypatch):
 
 async def test_readers_leave_no_subscription_behind(client, monkeypatch):
     monkeypatch.setattr("headrace.pipeline.client.handle._EARLY_LISTENING_S", 0.05)
-    subscriptions = client._link._client._subs
+    subscriptions = client._connection._client._subs
     before = len(subscriptions)
     unread, abandoned = await client.submit(letters(1)), await client.submit(letters(40))
     async for _ in abandoned.events():
@@ -400,11 +400,11 @@ async def test_no_reader_waits_for_ever_on_a_broker_that_came_back_empty(broker,
     async with relay_to(broker.url) as relay, Client(as_user(relay.url, "operator"), tenant="lost") as far:
         awaited = await far.submit(letters(5), id="awaited")
         await far.attach("awaited").result()
-        await Streams(client._link).out.add("llm.log.out.lost.streamed", Content(text="a").encode())
+        await Streams(client._connection).out.add("llm.log.out.lost.streamed", Content(text="a").encode())
         events = far.attach("streamed").events()
         assert (await anext(events)).text == "a"
         relay.cut()
-        await Operator(client._link, "lost").purge()
+        await Operator(client._connection, "lost").purge()
         relay.mend()
         with anyio.fail_after(PATIENCE_S):
             with pytest.raises(headrace.EventsExpired, match="came back without"):

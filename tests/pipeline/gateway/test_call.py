@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from headrace.pipeline.gateway.call import read_call
-from headrace.pipeline.gateway.errors import HttpError
+from headrace.pipeline.api.openai.errors import HttpError
+from headrace.pipeline.api.openai.parser import read_call
 from headrace.schemas.request import parse_request
 from support.http import asking
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.pipeline.gateway.call import read_call
-from headrace.pipeline.gateway.replies import Chunks, Whole
+from headrace.pipeline.api.openai.encoder import Chunks, Whole
+from headrace.pipeline.api.openai.parser import read_call
 from headrace.schemas.events import Accepted, Content, Done, Event, Logprob, Reasoning, ToolCallDelta, Usage
 from support.http import asking, read_events, texts_of
 

@@ -15,12 +15,12 @@ import pytest
 from headrace.schemas.grammar import Grammar
 from headrace.schemas.results import FunctionCall, Message, ToolCall
 from headrace.schemas.turn import Tool, Turn
-from headrace.stages.compile.children.lane import Lane
-from headrace.stages.compile.children.nursery import STACK_BYTES
-from headrace.stages.compile.children.pool import Lost, Pool
 from headrace.stages.compile.compiler import CompileLimits, Compiler
-from headrace.stages.compile.verifier import Verifier
-from headrace.stages.decode.mask_threads import MaskThreads
+from headrace.stages.decode.guidance.mask_threads import MaskThreads
+from headrace.stages.grammar.validator import SchemaValidator
+from headrace.stages.isolation.forkserver import STACK_BYTES
+from headrace.stages.isolation.pool import Pool, WorkerFailure
+from headrace.stages.isolation.slots import Lane
 from support import ROOT
 from support.grammars import BYTES, admits, constraint_of
 
@@ -91,7 +91,7 @@ async def test_the_limit_on_memory_holds_where_the_kernel_ignores_it():
     pool = Pool("support.hoarding_child", None, cpu_s=60, memory_bytes=16 * 2**20)
     await pool.start()
     try:
-        assert await pool.run({"mebibytes": 64, "hold_s": 600}, tenant="", size=0) is Lost.MEMORY
+        assert await pool.run({"mebibytes": 64, "hold_s": 600}, tenant="", size=0) is WorkerFailure.MEMORY
         assert await pool.run({"mebibytes": 1, "hold_s": 0.2}, tenant="", size=0) == 2**20
     finally:
         await pool.stop()
@@ -210,7 +210,7 @@ async def test_the_verifier_passes_only_what_is_valid():
         (Turn(tools=(tool,), tool_required=True), Message(content="no"), "called no tool"),
         (Turn(answer=constraint_of(["a"], "choice")), Message(content="b"), "not one of"),
     ]
-    async with Verifier() as verifier:
+    async with SchemaValidator() as verifier:
         assert await verifier.verify(turn, Message(content='{"tags": [1, true]}')) is None
         assert await verifier.verify(turn, calling(("save", '{"tags": []}'))) is None
         assert await verifier.verify(turn, Message(content='{"tags": [], "note": 1, "note": 2}')) is None
@@ -223,7 +223,7 @@ async def test_the_verifier_passes_only_what_is_valid():
 
 async def test_a_check_that_takes_too_long_is_stopped_and_is_no_success():
     schema = {"items": {"allOf": [{"pattern": f"^(?:(a)\\1?)*$|{index}|!"} for index in range(50)]}}
-    async with Verifier(cpu_s=0.2) as verifier:
+    async with SchemaValidator(cpu_s=0.2) as verifier:
         fault = await verifier.verify(
             Turn(answer=constraint_of(schema)), Message(content=json.dumps(["a" * 20 + "!"] * 9000))
         )

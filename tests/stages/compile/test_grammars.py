@@ -7,10 +7,10 @@ import re
 import llguidance
 import pytest
 
-from headrace.stages.compile import backends
-from headrace.stages.compile.matchers import Matchers
-from headrace.stages.compile.refusal import Refusal
-from headrace.stages.compile.vetting import Vetter
+from headrace.stages.compile.probe import GrammarProbe
+from headrace.stages.grammar import backends
+from headrace.stages.grammar.matchers import Matchers
+from headrace.stages.grammar.refusal import Refusal
 from support.grammars import (
     BYTES,
     CALL,
@@ -249,8 +249,8 @@ def test_requests_that_use_up_a_shared_lexer_do_not_fail_each_other(monkeypatch)
 @pytest.mark.parametrize("tagged", [False, True], ids=["bare", "in a tag"])
 def test_the_trial_walk_visits_rules_that_lie_far_from_the_start(tagged, monkeypatch):
     walked = []
-    monkeypatch.setattr(Vetter, "_walk", lambda _, grammar, *limits: walked.append(grammar))
+    monkeypatch.setattr(GrammarProbe, "_walk", lambda _, grammar, *limits: walked.append(grammar))
     source = 'root ::= "x"{999} tangle\ntangle ::= tangle tangle | "a"'
     tag = {"format": {"type": "grammar", "grammar": source}}
-    Vetter(BYTES).vet(constraint_of(tag, "structural_tag") if tagged else constraint_of(source, "grammar"))
+    GrammarProbe(BYTES).vet(constraint_of(tag, "structural_tag") if tagged else constraint_of(source, "grammar"))
     assert any(admits(grammar, "aaa") for grammar in walked)

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
-from headrace.stages.compile.refusal import Refusal
-from headrace.stages.compile.schema.formats import HELD_FORMATS
-from headrace.stages.compile.verify_child import find_fault
+from headrace.stages.grammar.refusal import Refusal
+from headrace.stages.grammar.schema.formats import HELD_FORMATS
+from headrace.stages.grammar.validator_child import find_fault
 from support import shared_data
 from support.grammars import admits, vet, wander
 

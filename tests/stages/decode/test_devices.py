@@ -2,11 +2,11 @@
 
 import pytest
 
-from headrace.pipeline.settings import Settings
+from headrace.pipeline.config.settings import Settings
 from headrace.pipeline.startup import start_up
-from headrace.pipeline.supervisor import _processes
+from headrace.pipeline.supervisor.cluster import _processes
 from headrace.schemas.errors import SetupError
-from headrace.stages.decode import devices
+from headrace.stages.decode.device import placement as devices
 
 
 def decode_ranks(monkeypatch, gpus, **settings):

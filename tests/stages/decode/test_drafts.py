@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from headrace.stages.decode.draft_policy import _MARGIN, Acceptance, StepCost, pays
-from headrace.stages.decode.drafts import Drafter
+from headrace.stages.decode.speculation.ngram import NgramProposer
+from headrace.stages.decode.speculation.policy import _MARGIN, Acceptance, StepCost, pays
 
 LETTERS = [bytes([byte]) for byte in range(256)]
 
@@ -18,19 +18,19 @@ def continuation(drafter, count):
 def test_a_copy_is_followed_across_another_tokenization(smol):
     vocabulary = smol.vocabulary
     tokens = vocabulary.encode("I am Omar Lindqvist of Quito. ") + vocabulary.encode('{"name": "Omar')
-    guessed = continuation(Drafter(vocabulary.pieces, tokens, 100), len(vocabulary.encode(" Lindqvist")))
+    guessed = continuation(NgramProposer(vocabulary.pieces, tokens, 100), len(vocabulary.encode(" Lindqvist")))
     assert guessed == vocabulary.encode(" Lindqvist")
 
 
 def test_the_longest_match_wins_and_is_of_another_kind():
-    long = Drafter(LETTERS, list(b"the red fox1, a fox2, the red fox"), 100).guess([])
-    short = Drafter(LETTERS, list(b"the red fox1, a fox2, one big fox"), 100).guess([])
+    long = NgramProposer(LETTERS, list(b"the red fox1, a fox2, the red fox"), 100).guess([])
+    short = NgramProposer(LETTERS, list(b"the red fox1, a fox2, one big fox"), 100).guess([])
     assert (long.token, short.token) == (ord("1"), ord("2"))
     assert long.kind != short.kind
 
 
 def test_new_text_gives_no_guess():
-    assert Drafter(LETTERS, list(b"abcdefg"), 100).guess([]) is None
+    assert NgramProposer(LETTERS, list(b"abcdefg"), 100).guess([]) is None
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -39,13 +39,13 @@ def test_reading_in_bulk_equals_reading_token_by_token(seed):
     pieces = [b"", b"a", b"b", b"ab", b"\xff\xfe", b"abcabcabcabc"]
     script = rng.choices(range(len(pieces)), k=600)
     growing = []
-    steady = Drafter(pieces, growing, 600)
+    steady = NgramProposer(pieces, growing, 600)
     for at, token in enumerate(script, 1):
         growing.append(token)
         steady._catch_up()
         if at % 100 == 0:
             grown = script[: at - 60]
-            bulk = Drafter(pieces, grown, 600)
+            bulk = NgramProposer(pieces, grown, 600)
             bulk._catch_up()
             grown += script[at - 60 : at]
             bulk._catch_up()

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from headrace.schemas.errors import SetupError
-from headrace.stages.decode import devices, driver
+from headrace.stages.decode.device import driver
+from headrace.stages.decode.device import placement as devices
 from headrace.stages.decode.model.cuda.backend import has_usable_gpu, require_gpus
 
 TOO_OLD = "torch is built for CUDA 13.0, and the driver supports only 12.8; update the driver"

@@ -11,18 +11,18 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.parsers.dialect import resolve_dialect
+from headrace.parsers.output_format import resolve_output_format
 from headrace.schemas.grammar import Constraint, Grammar
 from headrace.schemas.job import Job, Sampling
 from headrace.schemas.turn import Turn
-from headrace.stages.compile.matchers import Matchers
-from headrace.stages.decode import penalties
-from headrace.stages.decode.choice import choose
-from headrace.stages.decode.draft_policy import StepCost
-from headrace.stages.decode.drafts import Drafter, Guess
 from headrace.stages.decode.engine import Engine, EngineOptions
-from headrace.stages.decode.guide import Guide
-from headrace.stages.decode.sampler import Picks
+from headrace.stages.decode.guidance.guide import Guide
+from headrace.stages.decode.sampling import penalties
+from headrace.stages.decode.sampling.sampler import Picks
+from headrace.stages.decode.sampling.selection import choose
+from headrace.stages.decode.speculation.ngram import Guess, NgramProposer
+from headrace.stages.decode.speculation.policy import StepCost
+from headrace.stages.grammar.matchers import Matchers
 from support.scripted import ScriptedModel, drain, recite
 
 END = 2
@@ -55,7 +55,7 @@ def guesses_always_pay(monkeypatch):
 class Rig:
     def __init__(self, vocabulary):
         self.vocabulary, self.encode = vocabulary, vocabulary.encode
-        self.dialect = resolve_dialect(vocabulary, None, reasoning_parser="deepseek_r1")
+        self.output_format = resolve_output_format(vocabulary, None, reasoning_parser="deepseek_r1")
         self.open = Matchers(vocabulary).open
 
     def job(self, prompt, grammar=None, turn=None, *, max_tokens=40, **sampling):
@@ -83,7 +83,7 @@ class Rig:
 
     def engine(self, model, **options):
         options = EngineOptions(mask_patience_s=60, mask_budget_s=120, **options)
-        return closing(Engine(model, self.dialect, self.open, options))
+        return closing(Engine(model, self.output_format, self.open, options))
 
     def run(self, model, job, tokens=(), **options):
         with self.engine(model, **options) as engine:
@@ -98,7 +98,7 @@ class Rig:
 
     def one_at_a_time(self, model, job):
         """The slow, obvious decoder."""
-        guide, output, sampling = Guide(job, self.dialect, self.open), [], job.sampling
+        guide, output, sampling = Guide(job, self.output_format, self.open), [], job.sampling
         while not guide.finish:
             logits = model.logits_after([*job.prompt, *output])
             for token in {*job.prompt, *output}:
@@ -208,7 +208,7 @@ def test_a_stray_guess_does_not_stop_a_large_batch_from_running_ahead(rig, monke
     model, guesser = running_ahead(rig.rambler()), rig.job("Guess.", max_tokens=6, ignore_eos=True)
     guess = Guess(rig.encode(" of")[0], 0)
     monkeypatch.setattr(
-        Drafter, "guess", lambda self, ahead: None if ahead or self._tokens[0] != guesser.prompt[0] else guess
+        NgramProposer, "guess", lambda self, ahead: None if ahead or self._tokens[0] != guesser.prompt[0] else guess
     )
     with rig.engine(model) as engine:
         for number in range(streams):

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from headrace.stages.decode.forcing import CONTEXT_TOKENS, Speller
+from headrace.stages.decode.guidance.jump_forward import CONTEXT_TOKENS, Retokenizer
 
 
 def spell(vocabulary, before, forced):
-    speller, tokens = Speller(vocabulary), list(before)
+    speller, tokens = Retokenizer(vocabulary), list(before)
     while forced and (token := speller.next_token(tokens[-CONTEXT_TOKENS:], forced)) is not None:
         tokens.append(token)
         forced = forced[len(vocabulary.pieces[token]) :]

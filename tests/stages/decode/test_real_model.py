@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from headrace.parsers.dialect import Dialect
+from headrace.parsers.output_format import OutputFormat
 from headrace.schemas.job import Job, Sampling
-from headrace.stages.decode.draft_policy import StepCost
 from headrace.stages.decode.engine import Engine, EngineOptions
 from headrace.stages.decode.model import ModelOptions, load_model
+from headrace.stages.decode.speculation.policy import StepCost
 from support.scripted import drain
 
 INSTRUCTION = (
@@ -55,7 +55,7 @@ def steady_drafting(monkeypatch):
 
 
 def run(smol, model, jobs, **options):
-    with closing(Engine(model, Dialect(smol.vocabulary, None, None), None, EngineOptions(**options))) as engine:
+    with closing(Engine(model, OutputFormat(smol.vocabulary, None, None), None, EngineOptions(**options))) as engine:
         for key, job in jobs.items():
             engine.add(key, job)
         return drain(engine), engine.totals

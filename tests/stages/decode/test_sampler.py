@@ -8,11 +8,11 @@ import torch
 
 from headrace.parsers.vocabulary import Vocabulary
 from headrace.schemas.job import Sampling
-from headrace.stages.compile.backends import bitmask_of
-from headrace.stages.decode.choice import NO_TOKEN, choose, exponential_noise
-from headrace.stages.decode.masks import allows, legal_tokens
-from headrace.stages.decode.penalties import History, has_penalties
-from headrace.stages.decode.sampler import Draw, Sampler
+from headrace.stages.decode.sampling.penalties import History, has_penalties
+from headrace.stages.decode.sampling.sampler import Draw, Sampler
+from headrace.stages.decode.sampling.selection import NO_TOKEN, choose, exponential_noise
+from headrace.stages.grammar.backends import bitmask_of
+from headrace.stages.grammar.bitmask import allows, legal_tokens
 
 SIZE = 600  # Not a multiple of a mask's word, nor of a block.
 PADDING = range(590, SIZE)

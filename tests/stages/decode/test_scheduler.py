@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from headrace.stages.decode.scheduler import Scheduler, Sequence
+from headrace.stages.decode.scheduling.scheduler import Scheduler, Sequence
 
 
 class Bench:

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from headrace.parsers.dialect import Dialect
+from headrace.parsers.output_format import OutputFormat
 from headrace.parsers.vocabulary import Vocabulary
 from headrace.schemas.grammar import Grammar
 from headrace.schemas.job import Job, Sampling
@@ -52,7 +52,9 @@ def engine_with(hooks, model=None, prompt=(1,), **options):
     hooks = hooks | {"constrained": lambda *_: None}
     model = model or ScriptedModel(len(VOCABULARY), lambda _: A)
     options = EngineOptions(**{"mask_budget_s": 120, "drafts": False} | options)
-    engine = Engine(model, Dialect(VOCABULARY, None, None), lambda grammar: FakeMatcher(hooks[grammar.source]), options)
+    engine = Engine(
+        model, OutputFormat(VOCABULARY, None, None), lambda grammar: FakeMatcher(hooks[grammar.source]), options
+    )
     for key in [*hooks, "free"]:
         grammar = Grammar(backend="xgrammar", syntax="ebnf", source=key) if key in hooks else None
         engine.add(key, Job(prompt=prompt, sampling=Sampling(max_tokens=LENGTH), grammar=grammar))
@@ -154,7 +156,7 @@ def test_an_empty_mask_ends_only_its_own_request():
 
 
 def test_a_dead_end_that_only_a_draft_goes_down_harms_nothing(monkeypatch):
-    monkeypatch.setattr("headrace.stages.decode.planner.pays", lambda *_: True)
+    monkeypatch.setattr("headrace.stages.decode.guidance.lookahead.pays", lambda *_: True)
     visits = []
 
     def dead_after_b(_, tokens):

@@ -13,8 +13,8 @@ import pytest
 
 from headrace.schemas.errors import SetupError
 from headrace.stages.checkpoint import Checkpoint
-from headrace.stages.gguf.names import choose
-from headrace.stages.revision import identify_weights
+from headrace.stages.checkpoint.gguf.names import choose
+from headrace.stages.checkpoint.revision import identify_weights
 from support.gguf_files import build_gguf, write_gguf
 
 REPO, COMMIT = "maker/Tiny-GGUF", "c0ffee" * 6 + "abcd"

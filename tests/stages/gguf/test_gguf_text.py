@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from headrace.schemas.errors import SetupError
 from headrace.stages.checkpoint import Checkpoint
-from headrace.stages.gguf.pre_tokenizers import PRE_TOKENIZERS
+from headrace.stages.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from support import ROOT
 from support.gguf_files import build_gguf, write_gguf
 from support.tiny import CHAT_TEMPLATE, write_tokenizer

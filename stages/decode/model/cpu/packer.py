@@ -23,7 +23,7 @@ from .recipes import format_for
 from .weight_cache import cache_path, load_or_make
 
 if TYPE_CHECKING:
-    from ....gguf import GgufTensor
+    from ....checkpoint.gguf import GgufTensor
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from .....schemas.errors import SetupError
-from ...driver import gpu_obstacle, warn_of_unused_gpu
+from ...device.driver import gpu_obstacle, warn_of_unused_gpu
 from ..attention import AttentionLayer, PagedCache, run_decoder
 from ..backend import Backend, Step
 from ..options import ModelOptions

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...batch import Row
-from ...transfer import upload
+from ...device.transfer import upload
 from ..attention import Attend, AttentionLayer
 from ..packing import PAGE_SIZE, PackedBatch, TableTracker, pages_for
 from . import attention_kernels as kernels

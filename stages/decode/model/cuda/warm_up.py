@@ -9,10 +9,10 @@ from torch import Tensor
 
 from .....parsers.vocabulary import Vocabulary
 from .....schemas.job import Sampling
-from ....compile.matcher import Bitmask
+from ....grammar.matcher import Bitmask
 from ...batch import Model
-from ...penalties import History
-from ...sampler import Draw, Sampler
+from ...sampling.penalties import History
+from ...sampling.sampler import Draw, Sampler
 
 _FEW_TOKENS = 32
 

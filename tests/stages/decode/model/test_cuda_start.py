@@ -15,8 +15,8 @@ from headrace.stages.decode.model import ModelOptions, load, load_model
 from headrace.stages.decode.model.cuda.backend import CudaBackend
 from headrace.stages.decode.model.cuda.reference import float32_logits
 from headrace.stages.decode.model.probe import agree, paged_logits, plain_logits, probe_tokens
-from headrace.stages.decode.penalties import History
-from headrace.stages.decode.sampler import Draw, Sampler
+from headrace.stages.decode.sampling.penalties import History
+from headrace.stages.decode.sampling.sampler import Draw, Sampler
 from support.gguf_files import build_gguf
 from support.gpu import DEVICE, HAS_GPU, SMALL_GPU, cuda_backend, runs_kernels
 from support.tiny import VOCABULARY_SIZE, build_checkpoint

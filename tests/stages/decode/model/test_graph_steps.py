@@ -11,19 +11,19 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.parsers.dialect import Dialect
+from headrace.parsers.output_format import OutputFormat
 from headrace.schemas.errors import SetupError
 from headrace.schemas.job import Job, Sampling
 from headrace.stages.decode.batch import Row
-from headrace.stages.decode.draft_policy import StepCost
 from headrace.stages.decode.engine import Engine
 from headrace.stages.decode.model import ModelOptions, load_model
 from headrace.stages.decode.model.cuda import backend as cuda
 from headrace.stages.decode.model.cuda.capture import GraphRecorder, forbid_waits
 from headrace.stages.decode.model.cuda.steps import EagerStep, GraphStep
 from headrace.stages.decode.model.load import load_share
-from headrace.stages.decode.penalties import History
-from headrace.stages.decode.sampler import Draw, Sampler
+from headrace.stages.decode.sampling.penalties import History
+from headrace.stages.decode.sampling.sampler import Draw, Sampler
+from headrace.stages.decode.speculation.policy import StepCost
 from support.gpu import HAS_GPU, SMALL_GPU, UncapturedBackend, cuda_backend, runs_kernels
 from support.scripted import drain
 from support.tiny import VOCABULARY_SIZE, build_checkpoint
@@ -40,7 +40,7 @@ def load(checkpoint, options=OPTIONS):
 
 
 def generate(checkpoint, model, prompts, count):
-    engine = Engine(model, Dialect(checkpoint.vocabulary, None, None), None)
+    engine = Engine(model, OutputFormat(checkpoint.vocabulary, None, None), None)
     with closing(engine), mock.patch.object(StepCost, "record", lambda self, **_: setattr(self, "break_even", 0.1)):
         for number, prompt in enumerate(prompts):
             sampling = Sampling(max_tokens=count + number, ignore_eos=True, temperature=number / 2, seed=number)
@@ -223,7 +223,7 @@ def test_sampling_after_a_graph_step_makes_one_download_with_the_logprobs_in_it(
         downloads.append(tensors)
         return lambda: [torch.ones(each.shape, dtype=each.dtype).tolist() for each in tensors]
 
-    with mock.patch("headrace.stages.decode.sampler.download", download):
+    with mock.patch("headrace.stages.decode.sampling.sampler.download", download):
         Sampler(model, build_checkpoint(tmp_path, **SMALL).vocabulary).sample(torch.empty(1, 64, device="meta"), draws)
     assert len(downloads) == 1
     assert [draw.token for draw in draws] == [1] * 4

@@ -1,0 +1,1 @@
+"""Wire formats, one folder each. They do no I/O, so the gateway and batch files share them."""

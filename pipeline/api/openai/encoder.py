@@ -1,0 +1,195 @@
+"""A call's events as OpenAI's chunks, or as its whole reply. Both come from the same events, so they agree."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from json.encoder import encode_basestring_ascii as quoted
+from typing import Any
+
+from ....schemas.events import Accepted, Content, Done, Event, Logprob, Reasoning, ToolCallDelta, Usage
+from .errors import HttpError
+from .parser import Call, to_json
+
+END_OF_STREAM = b"data: [DONE]\n\n"
+# Splitters such as Python's `splitlines` break at these, though server-sent events do not.
+_LINE_BREAKS = [(char.encode(), quoted(char)[1:-1].encode()) for char in "\x85\u2028\u2029"]
+
+
+def data_line(value: Any) -> bytes:
+    data = to_json(value)
+    for char, escape in _LINE_BREAKS:
+        data = data.replace(char, escape)
+    return b"data: %b\n\n" % data
+
+
+def error_chunk(error: HttpError) -> bytes:
+    return data_line(error.body) + END_OF_STREAM
+
+
+class Chunks:
+    """Keeps no text. A text delta, the common case, is one string joined to two that were made beforehand."""
+
+    def __init__(self, call: Call, model: str, created: int) -> None:
+        self._call, self._chat = call, call.endpoint == "chat"
+        kind = "chat.completion.chunk" if self._chat else "text_completion"
+        self._head = {"id": call.id, "object": kind, "created": created, "model": model}
+        marker = quoted("\0").encode()
+        templates = (self._line(choice, {"content": "\0"}) for choice in call.choices)
+        self._around_text = [template.rpartition(marker)[::2] for template in templates]
+        self._has_spoken = [False for _ in call.choices]
+        self._text_offsets = [0 for _ in call.choices]
+        self._usages: dict[int, Usage] = {}
+        self._counts = list(call.seen or (0 for _ in call.choices))
+
+    def take(self, choice: int, event: Event) -> bytes:
+        """Give every event from the first on. What the caller has seen, or has no use for, yields nothing."""
+        data = self._encode(choice, event)
+        if not self._call.keyed:
+            return data
+        if event.seq < self._counts[choice]:
+            return b""
+        self._counts[choice] = event.seq + 1
+        return data and b"id: %b\n%b" % (".".join(map(str, self._counts)).encode(), data)
+
+    def finish(self) -> bytes:
+        if not self._call.include_usage:
+            return END_OF_STREAM
+        return data_line(self._head | {"choices": [], "usage": _usage(self._call, self._usages)}) + END_OF_STREAM
+
+    def _encode(self, choice: int, event: Event) -> bytes:
+        if type(event) is Content:
+            self._has_spoken[choice] = True
+            if event.logprobs:
+                return self._line(choice, {"content": event.text}, logprobs=self._logprobs(choice, event.logprobs))
+            before, after = self._around_text[choice]
+            return before + quoted(event.text).encode() + after
+        match event:
+            case Reasoning():
+                return self._line(choice, _reasoning(event.text))
+            case ToolCallDelta():
+                self._has_spoken[choice] = True
+                return self._line(choice, {"tool_calls": [{"index": event.index, **_tool_call(event)}]})
+            case Accepted() if self._chat:
+                return self._line(choice, {"role": "assistant"})
+            case Done():
+                self._usages[choice] = event.usage
+                delta = {} if self._has_spoken[choice] else {"content": ""}
+                return self._line(choice, delta, finish_reason=event.finish_reason)
+        return b""
+
+    def _line(
+        self, choice: int, delta: dict[str, Any], *, logprobs: Any = None, finish_reason: str | None = None
+    ) -> bytes:
+        said = {"delta": delta} if self._chat else _as_text(delta)
+        fields = {"index": choice, **said, "logprobs": logprobs, "finish_reason": finish_reason}
+        return data_line(self._head | {"choices": [fields]})
+
+    def _logprobs(self, choice: int, entries: Sequence[Logprob]) -> dict[str, Any]:
+        if self._chat:
+            return _chat_logprobs(entries)
+        offset = self._text_offsets[choice]
+        self._text_offsets[choice] += sum(map(_characters, entries))
+        return _legacy_logprobs(entries, offset)
+
+
+@dataclass
+class _Choice:
+    content: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    tool_calls: dict[int, list[ToolCallDelta]] = field(default_factory=dict)
+    finish_reason: str | None = None
+
+    def message(self) -> dict[str, Any]:
+        content = "".join(self.content)
+        message = {"content": content if content or not self.tool_calls else None}
+        calls = [
+            _tool_call(pieces[0].model_copy(update={"arguments": "".join(piece.arguments for piece in pieces)}))
+            for pieces in self.tool_calls.values()
+        ]
+        return message | _reasoning("".join(self.reasoning) or None) | ({"tool_calls": calls} if calls else {})
+
+
+class Whole:
+    def __init__(self, call: Call, model: str, created: int) -> None:
+        self._call, self._chat = call, call.endpoint == "chat"
+        kind = "chat.completion" if self._chat else "text_completion"
+        self._head = {"id": call.id, "object": kind, "created": created, "model": model}
+        self._choices = [_Choice() for _ in call.choices]
+        self._usages: dict[int, Usage] = {}
+
+    def take(self, choice: int, event: Event) -> bytes:
+        """Yields nothing: all comes with `finish`."""
+        kept = self._choices[choice]
+        match event:
+            case Content():
+                kept.content.append(event.text)
+                kept.logprobs += event.logprobs or ()
+            case Reasoning():
+                kept.reasoning.append(event.text)
+            case ToolCallDelta():
+                kept.tool_calls.setdefault(event.index, []).append(event)
+            case Done():
+                kept.finish_reason, self._usages[choice] = event.finish_reason, event.usage
+        return b""
+
+    def finish(self) -> bytes:
+        choices = [self._describe(index, choice) for index, choice in enumerate(self._choices)]
+        return to_json(self._head | {"choices": choices, "usage": _usage(self._call, self._usages)})
+
+    def _describe(self, index: int, choice: _Choice) -> dict[str, Any]:
+        said = {"message": {"role": "assistant"} | choice.message()} if self._chat else _as_text(choice.message())
+        logprobs = None
+        if self._call.logprobs:
+            logprobs = _chat_logprobs(choice.logprobs) if self._chat else _legacy_logprobs(choice.logprobs, 0)
+        return {"index": index, **said, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+
+
+def _reasoning(text: str | None) -> dict[str, Any]:
+    """Under both names: vLLM's clients read the first, and SGLang's and DeepSeek's the second."""
+    return {"reasoning": text, "reasoning_content": text}
+
+
+def _as_text(message: dict[str, Any]) -> dict[str, Any]:
+    return {"text": ""} | {"text" if name == "content" else name: value for name, value in message.items()}
+
+
+def _tool_call(piece: ToolCallDelta) -> dict[str, Any]:
+    if piece.name is None:
+        return {"function": {"arguments": piece.arguments}}
+    return {"id": piece.call_id, "type": "function", "function": {"name": piece.name, "arguments": piece.arguments}}
+
+
+def _chat_logprobs(entries: Iterable[Logprob]) -> dict[str, Any]:
+    return {"content": [entry.model_dump() for entry in entries]}
+
+
+def _legacy_logprobs(entries: Sequence[Logprob], offset: int) -> dict[str, Any]:
+    offsets = []
+    for entry in entries:
+        offsets.append(offset)
+        offset += _characters(entry)
+    return {
+        "tokens": [entry.token for entry in entries],
+        "token_logprobs": [entry.logprob for entry in entries],
+        "top_logprobs": [{each.token: each.logprob for each in (*entry.top_logprobs, entry)} for entry in entries],
+        "text_offset": offsets,
+    }
+
+
+def _characters(entry: Logprob) -> int:
+    """How many characters begin in the token. One may go on in the next."""
+    return sum(byte & 0xC0 != 0x80 for byte in entry.bytes)
+
+
+def _usage(call: Call, usages: dict[int, Usage]) -> dict[str, Any]:
+    """As OpenAI counts: a prompt once, however many choices it has."""
+    prompts = [usages[choice] for choice in call.choices[:: call.n]]
+    prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+    completion_tokens = sum(usage.completion_tokens for usage in usages.values())
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
+        "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages.values())},
+    }

@@ -1,0 +1,187 @@
+"""An HTTP call read as requests, one for each choice. HTTP's own fields are judged here, the rest by admission."""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ....schemas.aliases import SPELLINGS
+from ....schemas.errors import RequestError, failure
+from ....schemas.request import load_body
+from .errors import HttpError, bad_request, unknown_model
+
+Endpoint = Literal["chat", "text"]
+
+MAX_CHOICES = 128
+_LEGACY_MAX_TOKENS = 16
+_MAX_TOP_LOGPROBS = 20
+_MAX_KEY_CHARS = 255
+_RANK = re.compile(r"[0-9]{1,9}")
+_EVENT_ID = re.compile(r"[0-9]{1,10}(\.[0-9]{1,10})*")
+
+
+@dataclass(frozen=True)
+class Call:
+    endpoint: Endpoint
+    id: str
+    stream: bool
+    include_usage: bool
+    logprobs: bool
+    constrained: bool
+    n: int
+    """Choices for each prompt."""
+    keyed: bool
+    """With an Idempotency-Key, the requests outlive the connection."""
+    seen: tuple[int, ...] | None
+    """From Last-Event-ID: how many events of each choice the caller has."""
+    own_fields: tuple[dict[str, Any], ...]
+    shared_json: bytes
+
+    @property
+    def choices(self) -> range:
+        return range(len(self.own_fields))
+
+    def request_id(self, choice: int) -> str:
+        return f"{self.id}-{choice}" if choice else self.id
+
+    def request_body(self, choice: int) -> bytes:
+        # Spliced, so that a large body is encoded once however many choices there are.
+        own = self.own_fields[choice]
+        return to_json(own)[:-1] + b"," + self.shared_json[1:] if own else self.shared_json
+
+
+def to_json(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def read_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], model: str) -> Call:
+    """Raises `HttpError`. The headers' names are in lower case."""
+    try:
+        fields = {name: value for name, value in load_body(body).items() if value is not None}
+    except RequestError as error:
+        raise HttpError.of(error.failure) from None
+    if isinstance(fields.get("model"), str) and fields["model"] != model:
+        raise unknown_model(model)
+    _add_rank(fields, headers)
+    key = _idempotency_key(headers)
+    call_sha256 = hashlib.sha256(to_json([endpoint, sorted(fields.items())])).hexdigest() if key else None
+
+    stream = fields.setdefault("stream", False)
+    if not isinstance(stream, bool):
+        raise bad_request("`stream` must be true or false.", "stream")
+    include_usage = _take_stream_options(fields)
+    n = _take_n(fields)
+    prompts = _chat_prompts(fields) if endpoint == "chat" else _take_legacy_fields(fields)
+    if n * len(prompts) > MAX_CHOICES:
+        raise bad_request(f"The number of prompts times `n` must be at most {MAX_CHOICES}.", "prompt")
+    seeds = _seeds(fields.pop("seed", None), n)
+    if key:
+        # In a field that admission ignores: the stored request's hash then tells this whole call from any other.
+        fields["stream_options"] = {"call_sha256": call_sha256}
+    name = hashlib.sha256(key.encode()).hexdigest()[:32] if key else secrets.token_hex(16)
+    return Call(
+        endpoint=endpoint,
+        id=f"chatcmpl-{name}" if endpoint == "chat" else f"cmpl-{name}",
+        stream=stream,
+        include_usage=include_usage,
+        logprobs=fields.get("logprobs") is True,
+        constrained="tools" in fields or not SPELLINGS.isdisjoint(fields),
+        n=n,
+        keyed=key is not None,
+        seen=_last_event_id(headers, n * len(prompts), resumable=stream and key is not None),
+        own_fields=tuple(prompt | seed for prompt in prompts for seed in seeds),
+        shared_json=to_json(dict(sorted(fields.items()))),
+    )
+
+
+def _add_rank(fields: dict[str, Any], headers: Mapping[str, str]) -> None:
+    name = "X-data-parallel-rank"
+    if (text := headers.get(name.lower())) is None:
+        return
+    if not _RANK.fullmatch(text):
+        raise bad_request(f"The header `{name}` must be an integer, from 0 up.", name)
+    if fields.setdefault("data_parallel_rank", int(text)) != int(text):
+        raise bad_request(f"The header `{name}` and `data_parallel_rank` differ. Give one.", name)
+
+
+def _idempotency_key(headers: Mapping[str, str]) -> str | None:
+    key = headers.get("idempotency-key")
+    if key is not None and not 1 <= len(key) <= _MAX_KEY_CHARS:
+        raise bad_request(f"`Idempotency-Key` must have 1 to {_MAX_KEY_CHARS} characters.", "Idempotency-Key")
+    return key
+
+
+def _last_event_id(headers: Mapping[str, str], choices: int, *, resumable: bool) -> tuple[int, ...] | None:
+    name = "Last-Event-ID"
+    if not (text := headers.get(name.lower())):
+        return None
+    if not resumable:
+        raise bad_request(f"`{name}` needs `stream: true` and the first call's `Idempotency-Key`.", name)
+    if not _EVENT_ID.fullmatch(text) or text.count(".") + 1 != choices:
+        raise bad_request(f"`{name}` must be the `id` of an event of this call's stream.", name)
+    return tuple(map(int, text.split(".")))
+
+
+def _take_stream_options(fields: dict[str, Any]) -> bool:
+    options = fields.pop("stream_options", {})
+    if not isinstance(options, dict):
+        raise bad_request("`stream_options` must be an object.", "stream_options")
+    for name, value in options.items():
+        if value is None or (name == "continuous_usage_stats" and value is False):
+            continue
+        param = f"stream_options.{name}"
+        if name not in ("include_usage", "include_obfuscation"):
+            message = f"Unknown field `{param}`. The nearest known one is `include_usage`."
+            raise HttpError.of(failure("invalid_request", "admission", message, param))
+        if not isinstance(value, bool):
+            raise bad_request(f"`{param}` must be true or false.", param)
+    return bool(options.get("include_usage"))
+
+
+def _take_n(fields: dict[str, Any]) -> int:
+    n = fields.pop("n", 1)
+    if type(n) is not int or not 1 <= n <= MAX_CHOICES:
+        raise bad_request(f"`n` must be an integer from 1 to {MAX_CHOICES}.", "n")
+    if fields.pop("best_of", n) not in (1, n):
+        raise bad_request("`best_of` can only equal `n`: every answer made is returned.", "best_of")
+    return n
+
+
+def _chat_prompts(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    if "prompt" in fields:
+        raise bad_request("`prompt` belongs to /v1/completions. Give `messages` here.", "prompt")
+    if "messages" not in fields:
+        raise bad_request("`messages` is required.", "messages")
+    return [{}]
+
+
+def _take_legacy_fields(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """Put /v1/completions' own fields in the request's terms, and return the prompts."""
+    for name in ("messages", "tools"):
+        if name in fields:
+            raise bad_request(f"`{name}` belongs to /v1/chat/completions.", name)
+    if fields.pop("suffix", "") != "":
+        raise bad_request("`suffix` is not supported. Write the model's own infill markers in `prompt`.", "suffix")
+    if "max_completion_tokens" not in fields:
+        fields.setdefault("max_tokens", _LEGACY_MAX_TOKENS)
+    if not isinstance(count := fields.get("logprobs", False), bool):
+        if type(count) is not int or not 0 <= count <= _MAX_TOP_LOGPROBS:
+            raise bad_request(f"`logprobs` must be an integer from 0 to {_MAX_TOP_LOGPROBS}.", "logprobs")
+        if fields.setdefault("top_logprobs", count) != count:
+            raise bad_request("`logprobs` and `top_logprobs` differ. Give one.", "top_logprobs")
+        fields["logprobs"] = True
+    if (prompt := fields.pop("prompt", None)) is None:
+        raise bad_request("`prompt` is required.", "prompt")
+    several = isinstance(prompt, list) and prompt and all(isinstance(each, str | list) for each in prompt)
+    return [{"prompt": each} for each in (prompt if several else [prompt])]
+
+
+def _seeds(seed: Any, n: int) -> list[dict[str, Any]]:
+    """The first choice keeps the seed. Those of the others are hashed, so that seeds 1 and 2 share no choice."""
+    if seed is None:
+        return [{}] * n  # Admission draws one for each request.
+    derived = (int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) for choice in range(1, n))
+    return [{"seed": each} for each in (seed, *derived)]

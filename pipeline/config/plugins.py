@@ -1,0 +1,64 @@
+"""Loads the operator's reasoning formats: files, modules, and packages that declare an entry point."""
+
+import hashlib
+import importlib
+import importlib.metadata
+import importlib.util
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+from ...parsers import ReasoningFormat, register
+from ...parsers.output_format import known_parser_names
+from ...schemas.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+ENTRY_POINT_GROUP = "headrace.reasoning_parsers"
+
+
+def load_plugins(plugins: Iterable[str]) -> None:
+    """Loading one twice is harmless."""
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        _attempt(entry.value, partial(_load_entry_point, entry))
+    for plugin in plugins:
+        is_file = plugin.endswith(".py") or "/" in plugin
+        _attempt(plugin, partial(_load_file if is_file else importlib.import_module, plugin))
+
+
+def _attempt(name: str, load: Callable[[], object]) -> None:
+    try:
+        load()
+    except (Exception, SystemExit) as error:
+        log.debug("the plugin failed", exc_info=True)
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        known = ", ".join(known_parser_names())
+        raise SetupError(f"the plugin {name} failed to load ({cause}); the known parsers are {known}") from error
+
+
+def _load_entry_point(entry: importlib.metadata.EntryPoint) -> None:
+    """It names a module that registers on import, a format, or a function that registers."""
+    loaded = entry.load()
+    if isinstance(loaded, ReasoningFormat):
+        register(loaded)
+    elif callable(loaded):
+        loaded()
+
+
+def _load_file(file: str) -> None:
+    path = Path(file).expanduser().resolve(strict=True)
+    # Named by its path, so that a plugin called json.py shadows nothing and two called p.py both load.
+    name = f"headrace_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name in sys.modules:
+        return
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError("not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise

@@ -1,0 +1,69 @@
+"""Who may call, and as which tenant."""
+
+import hashlib
+import hmac
+import re
+from collections.abc import Iterable, Mapping
+
+from ...schemas.errors import SetupError
+from ...schemas.subjects import NAME_RULE, is_name
+from ..api.openai.errors import HttpError
+
+_DEFAULT_TENANT = "default"
+_KEY = re.compile(r"[!-~]+")
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#*\s]+")
+
+
+class Authenticator:
+    def __init__(self, api_keys: Iterable[str], origins: Iterable[str]) -> None:
+        self.origins = [_checked_origin(origin) for origin in origins]
+        self._tenants: dict[bytes, str] = {}
+        for tenant, key in map(_split_key, api_keys):
+            if self._tenants.setdefault(_digest(key), tenant) != tenant:
+                raise SetupError("--api-key gives one key to two tenants")
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._tenants)
+
+    def tenant_of(self, headers: Mapping[str, str]) -> str:
+        """Raises `HttpError` for a caller who may not come in. The headers' names are in lower case."""
+        if self.has_keys:
+            return self._owner_of(headers.get("authorization", ""))
+        # Any page can make a browser post to loopback, with no preflight. The browser names the page's origin.
+        origin = headers.get("origin")
+        if origin is not None and origin not in self.origins and "*" not in self.origins:
+            message = "Pages of this origin may not call the gateway. Its operator can allow one with --cors-origin."
+            raise HttpError(403, "origin_not_allowed", message)
+        return _DEFAULT_TENANT
+
+    def _owner_of(self, authorization: str) -> str:
+        scheme, _, key = authorization.partition(" ")
+        offered = _digest(key.strip())
+        owners = [tenant for known, tenant in self._tenants.items() if hmac.compare_digest(known, offered)]
+        if scheme.lower() != "bearer" or not owners:
+            raise HttpError(401, "invalid_api_key", "Send a valid key in the header `Authorization: Bearer KEY`.")
+        return owners[0]
+
+
+def _digest(key: str) -> bytes:
+    """Of one length, so that a comparison's time does not tell the key's."""
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _split_key(text: str) -> tuple[str, str]:
+    # No message quotes the text: any part of it may be the secret.
+    tenant, key = text.split(":", 1) if ":" in text else (_DEFAULT_TENANT, text)
+    if not is_name(tenant):
+        raise SetupError(f"--api-key is KEY or TENANT:KEY, and a tenant is {NAME_RULE}")
+    if not _KEY.fullmatch(key):
+        raise SetupError("--api-key needs a key of one or more ASCII characters, with no spaces")
+    return tenant, key
+
+
+def _checked_origin(text: str) -> str:
+    """As a browser would write it."""
+    origin = text.lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(origin):
+        raise SetupError(f"--cors-origin is * or an origin such as https://app.example.com, not {text!r}")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))

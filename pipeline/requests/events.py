@@ -1,0 +1,166 @@
+"""Writes a request's events and its result, each exactly once however many workers try.
+
+The events are a function of the `tokens` log, so two writers need no fence between them: each append names the one it
+follows, and whoever loses that race skips what the winner has written.
+"""
+
+import json
+from collections import deque
+from collections.abc import Iterable
+
+from ...schemas.events import Accepted, Content, Done, Error, Event, Reasoning, ToolCallDelta
+from ...schemas.results import Result
+from ...schemas.work import RequestHeader
+from ..broker.layout import Streams
+from ..broker.stream import PART_BYTES, Conflict, Stored
+from ..observability.metrics import ENDINGS
+
+# How many of the detokenizer's pieces the log covers up to this event. Pieces are merged when a writer lags.
+_COVERED = "Headrace-Covered"
+# Both keep an event under the broker's message limit, even if every character needs escaping.
+_MAX_EVENT_CHARS = 32 * 1024
+_MAX_MERGED_LOGPROBS = 64
+
+
+class EventWriter:
+    def __init__(self, streams: Streams, ticket: RequestHeader) -> None:
+        self._streams, self._ticket = streams, ticket
+        self._subjects = streams.connection.subjects
+        self._subject = self._subjects.stored("out", ticket.tenant, ticket.id)
+        self._results_subject = self._subjects.stored("results", ticket.tenant, ticket.id)
+        self._last = 0
+        self._next_seq = 0
+        self._covered = 0
+        self._offered = 0
+        self._purged = False
+        self.ended = False
+        """Whether the log holds the ending."""
+
+    async def catch_up(self) -> None:
+        self._adopt(await self._streams.out.last(self._subject))
+
+    async def prompt_tokens(self) -> int:
+        """As `accepted` gave them, or 0."""
+        find = self._streams.out.next if self._next_seq > 1 else self._streams.out.last
+        first = await find(self._subject) if self._last else None
+        return int(json.loads(first.data).get("prompt_tokens", 0)) if first else 0
+
+    async def has_result(self) -> bool:
+        return self._own(await self._streams.results.last(self._results_subject)) is not None
+
+    async def accept(self, event: Accepted) -> None:
+        if self._next_seq == 0:
+            await self._append(event, covered=0)
+
+    async def emit(self, events: Iterable[Event]) -> None:
+        """Offer the next events, always from the request's very first. Those that the log has are skipped."""
+        waiting = deque(piece for event in events for piece in split(event))
+        self._offered += len(waiting)
+        while self._is_open and (unwritten := self._offered - self._covered) > 0:
+            while len(waiting) > unwritten:
+                waiting.popleft()
+            event, count = merge(waiting)
+            await self._append(event, covered=self._covered + count)
+
+    async def end(self, result: Result) -> None:
+        """Store the result and then the last event. If a result already stands, the event follows that one."""
+        if not self._is_open:
+            return  # Its result may have aged out or been purged, and must not come back.
+        result = await self._store(result)
+        ending: Event = Done(finish_reason=result.finish_reason, usage=result.usage)
+        if result.error:
+            ending = Error(**result.error.model_dump())
+        while self._is_open:
+            await self._append(ending, covered=self._covered)
+
+    @property
+    def _is_open(self) -> bool:
+        return not (self.ended or self._purged)
+
+    async def _append(self, event: Event, *, covered: int) -> None:
+        ticket = self._ticket
+        stamp = {
+            "id": ticket.id,
+            "seq": self._next_seq,
+            "request_sha256": None if self._next_seq else ticket.request_sha256,
+        }
+        data = event.model_copy(update=stamp).encode()
+        try:
+            headers = {_COVERED: str(covered), **self._trace_headers()}
+            self._last = await self._streams.out.append(self._subject, data, after=self._last, headers=headers)
+        except Conflict as conflict:
+            self._adopt(conflict.tail)
+            self._purged = conflict.tail is None
+        else:
+            self._next_seq, self._covered, self.ended = self._next_seq + 1, covered, isinstance(event, Done | Error)
+
+    def _adopt(self, tail: Stored | None) -> None:
+        if tail:
+            event = json.loads(tail.data)
+            self._last, self._next_seq = tail.seq, event["seq"] + 1
+            self._covered = int(tail.header(_COVERED) or 0)
+            self.ended = event["type"] in ("done", "error")
+
+    async def _store(self, result: Result) -> Result:
+        ticket = self._ticket
+        data = result.encode()
+        if len(data) > 2 * PART_BYTES - 4096 and result.message:
+            subject = self._subjects.result_part(ticket.tenant, ticket.id)
+            parts = await self._streams.parts.put_parts(subject, result.message.encode())
+            data = result.model_copy(update={"message": None, "message_parts": parts}).encode()
+        subject, after = self._results_subject, 0
+        while True:
+            try:
+                await self._streams.results.append(subject, data, after=after, headers=self._trace_headers())
+            except Conflict as conflict:
+                if standing := self._own(conflict.tail):
+                    return standing
+                after = conflict.tail.seq if conflict.tail else 0
+            else:
+                ENDINGS.labels(result.error.code if result.error else result.finish_reason).inc()
+                return result
+
+    def _own(self, stored: Stored | None) -> Result | None:
+        # Results outlive events, so the subject may hold one from an earlier use of the id.
+        result = Result.model_validate_json(stored.data) if stored else None
+        return result if result and result.result_id == self._ticket.run else None
+
+    def _trace_headers(self) -> dict[str, str]:
+        return {"traceparent": self._ticket.traceparent} if self._ticket.traceparent else {}
+
+
+def split(event: Event) -> list[Event]:
+    """The event in pieces that each fit a message. What comes once stays on the first."""
+    field = "arguments" if isinstance(event, ToolCallDelta) else "text"
+    text = getattr(event, field, "")
+    if len(text) <= _MAX_EVENT_CHARS:
+        return [event]
+    once = {name: None for name in ("call_id", "name", "logprobs") if hasattr(event, name)}
+    return [
+        event.model_copy(update={field: text[at : at + _MAX_EVENT_CHARS], **(once if at else {})})
+        for at in range(0, len(text), _MAX_EVENT_CHARS)
+    ]
+
+
+def merge(pieces: Iterable[Event]) -> tuple[Event, int]:
+    """Join as many of the first pieces as make one event, and say how many that was."""
+    rest = iter(pieces)
+    merged, count = next(rest), 1
+    for piece in rest:
+        if (joined := _join(merged, piece)) is None:
+            break
+        merged, count = joined, count + 1
+    return merged, count
+
+
+def _join(first: Event, second: Event) -> Event | None:
+    match first, second:
+        case Reasoning(), Reasoning() if len(text := first.text + second.text) <= _MAX_EVENT_CHARS:
+            return Reasoning(text=text)
+        case Content(), Content() if len(text := first.text + second.text) <= _MAX_EVENT_CHARS:
+            logprobs = (first.logprobs or ()) + (second.logprobs or ())
+            return Content(text=text, logprobs=logprobs or None) if len(logprobs) <= _MAX_MERGED_LOGPROBS else None
+        case ToolCallDelta(), ToolCallDelta() if first.index == second.index:
+            text = first.arguments + second.arguments
+            return first.model_copy(update={"arguments": text}) if len(text) <= _MAX_EVENT_CHARS else None
+    return None

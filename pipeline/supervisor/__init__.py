@@ -1,0 +1,1 @@
+"""`headrace up`: runs the broker and every stage as child processes, and restarts those that die."""

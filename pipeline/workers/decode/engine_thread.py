@@ -1,0 +1,73 @@
+"""Steps the engine on a thread of its own, so that the model never waits for the broker, nor a lease for the model."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import anyio
+from anyio.abc import TaskStatus
+
+from ....schemas.job import Job
+from ....stages.decode.engine import Engine, Update
+
+_Command = Callable[[Engine], None] | None
+
+
+class EngineThread:
+    def __init__(self, build: Callable[[], Engine], on_updates: Callable[[list[Update]], None]) -> None:
+        """`build` runs on the thread, and `on_updates` on the event loop."""
+        self._build, self._on_updates = build, on_updates
+        # Bounded by the worker's capacity: two commands for each request that it holds.
+        self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
+        self._error: BaseException | None = None
+        self.load = (0, 0, 0, 0)
+        """Running, waiting, pages used and pages in all, after the last step."""
+
+    def add(self, key: str, job: Job, tokens: Sequence[int]) -> None:
+        self._commands.put(lambda engine: engine.add(key, job, tokens))
+
+    def remove(self, key: str) -> None:
+        self._commands.put(lambda engine: engine.remove(key))
+
+    async def serve(self, *, task_status: TaskStatus[None]) -> None:
+        """Run until cancelled, or raise what the engine raised."""
+        loop, built, stopped = asyncio.get_running_loop(), anyio.Event(), anyio.Event()
+
+        def run() -> None:
+            try:
+                self._step_for_ever(loop, built)
+            except BaseException as error:  # noqa: BLE001 - raised again on the event loop.
+                self._error = error
+            with suppress(RuntimeError):  # The loop may be gone.
+                loop.call_soon_threadsafe(built.set)
+                loop.call_soon_threadsafe(stopped.set)
+
+        threading.Thread(target=run, name="engine", daemon=True).start()
+        try:
+            await built.wait()
+            if self._error is None:
+                task_status.started()
+            await stopped.wait()
+        finally:
+            self._commands.put(None)
+        assert self._error is not None
+        raise self._error
+
+    def _step_for_ever(self, loop: asyncio.AbstractEventLoop, built: anyio.Event) -> None:
+        engine = self._build()
+        self.load = engine.load()
+        loop.call_soon_threadsafe(built.set)
+        while True:
+            while engine.idle or not self._commands.empty():
+                self.load = engine.load()
+                command = self._commands.get()
+                if command is None:
+                    engine.close()
+                    return
+                command(engine)
+            updates = engine.step()
+            self.load = engine.load()
+            if updates:
+                loop.call_soon_threadsafe(self._on_updates, updates)

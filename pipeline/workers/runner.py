@@ -1,0 +1,137 @@
+"""Runs one stage in this process, from joining the deployment to handing its work over."""
+
+import gc
+import importlib
+import logging
+import secrets
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+
+from ...schemas.errors import SetupError
+from ..broker.connection import Connection, Unavailable, connect
+from ..broker.layout import Streams
+from ..broker.timers import Timers
+from ..config.deployment import hold_to_record, join
+from ..observability.health import serve_health_and_metrics
+from ..observability.metrics import HELD, export_for
+from ..observability.tracing import Spans
+from ..requests.log import RequestLog
+from ..startup import Startup
+from .base import Context, Worker
+from .control import Control
+
+log = logging.getLogger(__name__)
+
+# By name, so that a process imports only its own stage's libraries.
+_WORKERS = {
+    "admission": (".admission", "AdmissionWorker"),
+    "compile": (".compile", "CompileWorker"),
+    "decode": (".decode.worker", "DecodeWorker"),
+    "detokenize": (".detokenize", "DetokenizeWorker"),
+    "gateway": ("..gateway.worker", "GatewayWorker"),
+}
+_HAND_OVER_S = 3.0
+_RECORD_CHECK_INTERVAL_S = 10.0
+# Above what a thousand streams have in flight. At Python's 700, those objects are walked again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+async def run_stage(stage: str, startup: Startup, make_worker: Callable[[Context], Worker] | None = None) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    stop = anyio.Event()
+
+    async def stop_on_signal() -> None:
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            async for _ in signals:
+                stop.set()
+
+    def announce(detail: str) -> None:
+        print(f"ready: {stage} {detail}".strip(), flush=True)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(stop_on_signal)
+        await serve_stage(stage, startup, stop, announce, make_worker)
+        tasks.cancel_scope.cancel()
+
+
+async def serve_stage(
+    stage: str,
+    startup: Startup,
+    stop: anyio.Event,
+    on_ready: Callable[[str], None],
+    make_worker: Callable[[Context], Worker] | None = None,
+) -> None:
+    settings, name = startup.settings, f"{stage}-{secrets.token_hex(4)}"
+    _ = startup.deployment, startup.max_model_len  # A faulty model is reported before any socket opens.
+    if stage != "gateway":
+        startup.checkpoint.vocabulary.encode("")  # Builds a GGUF file's tokenizer, so that no request waits for it.
+    if make_worker is None:
+        module, kind = _WORKERS[stage]
+        make_worker = getattr(importlib.import_module(module, __package__), kind)
+    export_for(stage)
+    spans = Spans(stage)
+    connection: Connection | None = None
+    worker: Worker | None = None
+    ready = anyio.Event()
+
+    async def work(streams: Streams) -> None:
+        nonlocal worker
+        await join(streams, startup)
+        worker = started = make_worker(await _context(name, startup, streams, spans))
+        HELD.labels(stage).set_function(lambda: started.held)
+        detail = await tasks.start(started.serve)
+        await tasks.start(Control(started, stage).serve)
+        with suppress(Unavailable):
+            await streams.connection.flush()
+        gc.freeze()  # What start-up made is here to stay, and walking it would stall every collection.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        ready.set()
+        on_ready(detail)
+        while not streams.connection.closed.is_set():
+            with anyio.move_on_after(_RECORD_CHECK_INTERVAL_S):
+                await hold_to_record(streams, startup, started.weights)
+                await streams.connection.closed.wait()
+        raise SetupError("the broker closed the connection for good; check its log and our credentials")
+
+    async def stop_connecting() -> None:
+        await stop.wait()
+        if connection is None:
+            connecting.cancel_scope.cancel()
+
+    def is_ready() -> bool:
+        return ready.is_set() and connection is not None and connection.connected and not stop.is_set()
+
+    if settings.metrics_port is not None:
+        serve_health_and_metrics(settings.host, settings.metrics_port, is_ready)
+    async with anyio.create_task_group() as connecting:
+        connecting.start_soon(stop_connecting)
+        async with (
+            connect(settings.auth, settings.subjects, name=name, wait_s=settings.nats_wait) as connection,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(work, Streams(connection))
+            await stop.wait()
+            if worker:
+                with anyio.move_on_after(_HAND_OVER_S):
+                    await worker.drain()
+            tasks.cancel_scope.cancel()
+    spans.close()
+
+
+async def _context(name: str, startup: Startup, streams: Streams, spans: Spans) -> Context:
+    events_s = await streams.retention_s("out")
+    log_s = min(await streams.retention_s("tokens"), await streams.retention_s("jobs"))
+    return Context(
+        startup=startup,
+        streams=streams,
+        request_log=RequestLog(
+            streams, model=startup.deployment.model, events_retention_s=events_s, log_retention_s=log_s
+        ),
+        timers=Timers(streams.timers),
+        spans=spans,
+        name=name,
+        timeout_limit_s=startup.settings.timeout_limit_s(min(events_s, log_s)),
+    )

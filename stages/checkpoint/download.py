@@ -1,0 +1,60 @@
+"""Fetches a folder in transformers' layout from the Hugging Face hub, or finds it in the cache."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from ...schemas.errors import SetupError
+from .model_folder import has_tokenizer, safetensors_files
+
+log = logging.getLogger(__name__)
+
+Role = Literal["model", "tokenizer"]
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+_WEIGHTS = ["model*.safetensors"]
+_SKIPPED = ["*/*"]  # Subfolders hold other formats of the same weights.
+_FIRST_FILE = {"model": "config.json", "tokenizer": "tokenizer_config.json"}
+
+
+def find_folder(role: Role, name: str, *, weights: bool = False, tokenizer: bool = True) -> Path:
+    """`name` is a folder or a hub name. The switches say what a copy in the cache must hold."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    usable = None
+    try:
+        # A complete copy on disk is used as it is: start-up needs no network, and every stage gets one revision.
+        first = try_to_load_from_cache(name, _FIRST_FILE[role])
+        cached = Path(first).parent if isinstance(first, str) else None
+        if cached and (not tokenizer or has_tokenizer(cached)) and (not weights or safetensors_files(cached)):
+            usable = cached
+            if _receipt(cached).exists():
+                return cached
+        log.info("downloading %s", name)
+        patterns = _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES
+        revision = cached.name if cached else None
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_SKIPPED))
+    except Exception as error:
+        log.debug("the download failed", exc_info=True)
+        if usable:
+            log.warning("the hub did not answer for %s, so the copy on disk is taken as complete", name)
+            return usable
+        raise not_fetched(role, name, error) from error
+    with suppress(OSError):  # The cache may be read-only.
+        _receipt(folder).touch()
+    return folder
+
+
+def not_fetched(role: Role, name: str, error: Exception) -> SetupError:
+    return SetupError(
+        f"the {role} {name} is not a folder, and could not be fetched from the Hugging Face hub "
+        f"({type(error).__name__}); check --{role}, the network, and HF_TOKEN for a gated model"
+    )
+
+
+def _receipt(folder: Path) -> Path:
+    """Says that a download finished. Until then, a chat template or a generation config may be on its way."""
+    return folder / ".headrace-complete"

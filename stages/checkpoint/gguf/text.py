@@ -1,0 +1,112 @@
+"""What a file says about text: its tokenizer, special tokens and chat templates.
+
+Nothing here is kept until it is asked for, and a process that encodes no text never builds the tokenizer.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from ....parsers.vocabulary import Vocabulary
+from .architectures import Architecture
+from .faults import blaming, damaged
+from .metadata import Metadata
+from .tokenizer import Recipe, build_tokenizer, listed_merges, needs_original, read_recipe
+from .tokens import Tokens
+
+_SPECIAL = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown", "sep": "seperator", "mask": "mask"}
+_END_KEYS = ("eos", "eot", "eom")
+# A file keeps one end token where a generation config lists several. These count too if the chat template writes them.
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+
+
+class GgufText:
+    def __init__(self, file: Path, metadata: Metadata, architecture: Architecture, size: int) -> None:
+        """`size` is the number of the model's logits. Raises `Fault`."""
+        self._file, self._architecture, self._size = file, architecture, size
+        self._all, self._keys = metadata, metadata.under("tokenizer.ggml")
+        self.has_tokens = "tokens" in self._keys
+        if self.has_tokens and (count := self._keys.length("tokens")) != size:
+            raise damaged(f"it lists {count} tokens, and has embeddings for {size}")
+        self._ids = {name: self._token_id(name) for name in (*_SPECIAL.values(), *_END_KEYS)}
+
+    @property
+    def token_ids(self) -> dict[str, int | None]:
+        """As config.json names them."""
+        return {f"{name}_token_id": self._ids[_SPECIAL[name]] for name in ("bos", "eos", "pad")}
+
+    @cached_property
+    def chat_templates(self) -> dict[str, str]:
+        prefix = "tokenizer.chat_template"
+        keys = [key for key in self._all.fields if key == prefix or key.startswith(f"{prefix}.")]
+        with blaming(self._file):
+            found = {key[len(prefix) + 1 :] or "default": self._all.text(key) for key in keys}
+        return {name: source for name, source in found.items() if source}
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        ids = {f"{name}_token": token for name, key in _SPECIAL.items() if (token := self._ids[key]) is not None}
+        if not self.has_tokens or not ids:
+            return {}
+        with blaming(self._file):
+            texts = list(islice(self._keys.texts("tokens"), max(ids.values()) + 1))
+        return {name: texts[token] for name, token in ids.items()}
+
+    def end_tokens(self, added: dict[str, int]) -> set[int]:
+        """`added` has the added tokens' ids by their text."""
+        templates = "".join(self.chat_templates.values())
+        texts = [self._architecture.end_of_text, *(text for text in _TURN_ENDS if text in templates)]
+        declared = {token for key in _END_KEYS if (token := self._ids[key]) is not None}
+        return declared | {added[text] for text in texts if text in added}
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        with blaming(self._file):
+            prefixed, tokens = self._recipe.prefix_scheme is not None, Tokens.read(self._keys)
+            if not (end_tokens := self.end_tokens(tokens.added())):
+                raise needs_original("it names no end-of-text token")
+        return tokens.vocabulary(end_tokens, self._encode, adds_prefix_space=prefixed)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        with blaming(self._file):
+            return self._build(self._recipe)
+
+    def check_merges(self) -> None:
+        """Finds what building the tokenizer would, at a fraction of the cost."""
+        with blaming(self._file):
+            if self._recipe.pre:
+                for _ in listed_merges(self._keys, Tokens.read(self._keys)):
+                    pass
+
+    def difference(self, tokenizer: Tokenizer) -> str | None:
+        """How another tokenizer departs from the file's tokens, if it does."""
+        with blaming(self._file):
+            return Tokens.read(self._keys).difference(tokenizer)
+
+    def _encode(self, text: str) -> list[int]:
+        tokens: list[int] = self._unprefixed.encode(text, add_special_tokens=False).ids
+        return tokens
+
+    @cached_property
+    def _unprefixed(self) -> Tokenizer:
+        if self._recipe.prefix_scheme is None:
+            return self.tokenizer
+        with blaming(self._file):
+            return self._build(replace(self._recipe, prefix_scheme=None))
+
+    @cached_property
+    def _recipe(self) -> Recipe:
+        return read_recipe(self._keys, self._architecture, self._size)
+
+    def _build(self, recipe: Recipe) -> Tokenizer:
+        return build_tokenizer(self._keys, Tokens.read(self._keys), recipe)
+
+    def _token_id(self, name: str) -> int | None:
+        key = f"{name}_token_id"
+        if self._keys.fields.get(self._keys.prefix + key) in (None, -1, 2**32 - 1):  # Some files write -1 for none.
+            return None
+        return self._keys.whole(key, least=0, most=self._size - 1)

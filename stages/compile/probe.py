@@ -1,0 +1,151 @@
+"""Picks the grammar for a constraint by doing what decode will do: build it, and walk a little way through it."""
+
+import random
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+
+import numpy as np
+
+from ...parsers.vocabulary import Vocabulary
+from ...schemas.grammar import Constraint, Grammar
+from ..grammar.backends import BackendError, bitmask_of
+from ..grammar.language.terms import Term
+from ..grammar.matchers import Matchers
+from ..grammar.refusal import Refusal, invalid, quoted, too_complex
+from .tags import from_tag
+from .translation import (
+    ebnf_term,
+    for_xgrammar,
+    from_choice,
+    from_grammar,
+    from_regex,
+    from_schema,
+    is_lark,
+    regex_term,
+    risky_parts,
+)
+
+MAX_GRAMMAR_CHARS = 4 * 2**20
+# Processor seconds for a step, at 50,000 tokens. A state's first mask may cost more than its later ones.
+_MAX_FIRST_MASK_S = 0.25
+_MAX_STEP_S = 0.04
+_REFERENCE_TOKENS = 50_000
+# For tools and parts, which have no second grammar to fall back on: a busy host stretches even processor time.
+_SLACK = 4
+# Steps and seconds. Only a grammar that a user wrote can be ambiguous, which shows as the text grows.
+_SHORT_WALK = (16, 0.03)
+_LONG_WALK = (160, 1.0)
+_PART_WALK = (12, 0.1)
+_ALL_PARTS_S = 1.0
+_LARK_PLACE = re.compile(r"at ([0-9]+)\(([0-9]+)\)")
+_LARK_NAME = re.compile(r'unknown name: "([\w-]+)"')
+_OVER_A_LIMIT = re.compile(r"too (?:big|many|complex|deep|expensive)|fuel|limit|exceed", re.IGNORECASE)
+
+
+class GrammarProbe:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._matchers = Matchers(vocabulary)
+        self._scale = max(1.0, len(vocabulary) / _REFERENCE_TOKENS)
+        self._ends = bitmask_of(vocabulary.end_tokens, len(vocabulary))
+
+    def vet(self, constraint: Constraint) -> Grammar:
+        """Raises `Refusal`. It can also hang or crash, so it belongs in a child."""
+        if constraint.source.encode(errors="ignore").decode() != constraint.source:
+            raise invalid("it holds half of a UTF-16 surrogate pair, which is not text")
+        is_free_form = constraint.kind == "grammar" or (constraint.kind == "structural_tag" and not constraint.composed)
+        scale = self._scale * (_SLACK if constraint.composed else 1)
+        refusals = []
+        try:
+            for grammar, as_written in self._candidates(constraint):
+                try:
+                    self._walk(grammar, scale, *(_LONG_WALK if is_free_form else _SHORT_WALK))
+                    self._walk_parts(as_written)
+                    return grammar
+                except BackendError as error:
+                    refusals.append(_explain(constraint, str(error)))
+                except Refusal as refusal:
+                    refusals.append(refusal)
+        except RecursionError:
+            raise too_complex("its parts refer to each other too deeply. Flatten it") from None
+        raise refusals[0]
+
+    def _candidates(self, constraint: Constraint) -> Iterable[tuple[Grammar, list[Term]]]:
+        """Each grammar, with what xgrammar would run of it as a user wrote it."""
+        source = constraint.source
+        match constraint.kind:
+            case "json":
+                return ((each, []) for each in from_schema(source, constraint.layout))
+            case "choice":
+                return ((each, []) for each in from_choice(source))
+            case "regex":
+                return _beside_its_term(from_regex(source), partial(regex_term, source))
+            case "grammar":
+                return _beside_its_term(from_grammar(source), partial(ebnf_term, source))
+            case "structural_tag":
+                return [from_tag(constraint, self._vocabulary)]
+
+    def _walk_parts(self, terms: list[Term]) -> None:
+        """A walk from the start seldom gets past free text, and decode cannot stop a mask that takes minutes."""
+        deadline = time.process_time() + _ALL_PARTS_S
+        for part in chain.from_iterable(map(risky_parts, terms)):
+            self._walk(part, self._scale * _SLACK, *_PART_WALK)
+            if time.process_time() > deadline:
+                return
+
+    def _walk(self, grammar: Grammar, scale: float, steps: int, budget_s: float) -> None:
+        if len(grammar.source) > MAX_GRAMMAR_CHARS:
+            raise too_complex(f"its grammar is over {MAX_GRAMMAR_CHARS} characters long")
+        matcher = self._matchers.open(grammar)
+        mask = np.empty_like(self._ends)
+        chooser = random.Random(0)
+        deadline = time.process_time() + budget_s
+        for _ in range(steps):
+            started = time.process_time()
+            matcher.fill_mask(mask)
+            filled = time.process_time()
+            if not mask.any():
+                raise invalid("it leads to a point where no token of this model can follow")
+            legal = np.flatnonzero(np.unpackbits((mask & ~self._ends).view(np.uint8), bitorder="little"))
+            if not len(legal):
+                return
+            if filled - started > _MAX_FIRST_MASK_S * scale:
+                raise _too_slow()
+            if filled - started > _MAX_STEP_S * scale:
+                matcher.fill_mask(mask)
+            matcher.forced_bytes()
+            if not matcher.accept(int(legal[chooser.randrange(len(legal))])):
+                raise BackendError("a token in the mask was refused")
+            if time.process_time() - filled > _MAX_STEP_S * scale:
+                raise _too_slow()
+            if time.process_time() > deadline:
+                return
+
+
+def _beside_its_term(grammars: Iterable[Grammar], read: Callable[[], Term]) -> Iterator[tuple[Grammar, list[Term]]]:
+    for grammar in grammars:
+        terms = [read()] if grammar.backend == "xgrammar" else []
+        yield grammar, [term for term in terms if for_xgrammar(term) is term]
+
+
+def _too_slow() -> Refusal:
+    return too_complex("each token would take too long to check. Remove nested repeats and ambiguous rules")
+
+
+def _explain(constraint: Constraint, detail: str) -> Refusal:
+    """We wrote every other source ourselves, so only Lark and the frame of a tag can be malformed here."""
+    if "bad_alloc" in detail:
+        raise MemoryError
+    if not _OVER_A_LIMIT.search(detail.partition("\n")[0]):
+        if constraint.kind == "structural_tag":
+            return invalid("its parts do not fit together. Check its triggers, tokens, counts and Lark", detail)
+        if constraint.kind == "grammar" and is_lark(constraint.source):
+            if name := _LARK_NAME.search(detail):
+                return invalid(f"the undefined rule {quoted(name[1])} is used", detail)
+            if at := _LARK_PLACE.search(detail):
+                return invalid(f"the Lark at line {at[1]}, column {at[2]} is malformed or not supported", detail)
+            return invalid("the Lark is malformed, or no text can match it", detail)
+    return too_complex("it is beyond the grammar engines' limits. Shorten its lists, counts and patterns", detail)

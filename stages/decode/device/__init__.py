@@ -1,0 +1,1 @@
+"""Choosing devices, copying to them, and reporting their failures."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: proposes draft tokens, and decides when they are worth verifying."""

@@ -1,0 +1,208 @@
+"""Runs JSON jobs in a nursery's children, under limits on time and memory."""
+
+import enum
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import anyio
+
+from ...schemas.errors import SetupError
+from .forkserver import COMMAND, OUT_OF_MEMORY, STATUS, TOO_LARGE, Operation
+from .slots import Lane
+
+log = logging.getLogger(__name__)
+
+QUICK_S = 0.5
+"""Every job first gets this long. One that needs more starts again in the slow lane, out of the others' way."""
+_SLOTS = 2
+_MAX_SLOW_WAITING = 12
+_QUICK_NICENESS = 2
+_SLOW_NICENESS = 7
+_SLOW_S = 60.0
+_CHUNK_BYTES = 2**18
+
+
+class WorkerFailure(enum.Enum):
+    """Why a job has no answer. The first three are the job's own doing, and would happen again."""
+
+    CPU = enum.auto()
+    MEMORY = enum.auto()
+    STACK = enum.auto()
+    BUSY = enum.auto()
+    CRASHED = enum.auto()
+
+
+_CAUSES = {
+    -signal.SIGPROF: WorkerFailure.CPU,
+    -signal.SIGSEGV: WorkerFailure.STACK,
+    -signal.SIGABRT: WorkerFailure.MEMORY,  # Rust aborts where an allocation fails.
+    -TOO_LARGE: WorkerFailure.MEMORY,
+    OUT_OF_MEMORY: WorkerFailure.MEMORY,
+}
+
+
+class Pool:
+    """`module` calls `nursery.serve`, and `setup` is the JSON value that it prepares from."""
+
+    def __init__(self, module: str, setup: Any, *, cpu_s: float, memory_bytes: int) -> None:
+        self._module = module
+        self._setup = json.dumps(setup).encode()
+        self._cpu_s = cpu_s
+        self._memory_bytes = memory_bytes
+        self._quick = Lane(_SLOTS)
+        self._slow = Lane(_SLOTS)
+        self._nursery: _Nursery | None = None
+        self._starting = anyio.Lock()
+        self._tickets = count()
+
+    async def start(self) -> None:
+        if await self._live_nursery() is None:
+            raise SetupError("the grammar libraries failed to load; install headrace[server] again")
+
+    async def stop(self) -> None:
+        if self._nursery:
+            await self._nursery.stop()
+
+    async def run(self, job: Any, *, tenant: str, size: int) -> Any | WorkerFailure:
+        async with self._quick.slot(tenant, size):
+            outcome = await self._attempt(job, _QUICK_NICENESS, QUICK_S)
+        if outcome is WorkerFailure.BUSY and self._slow.waiting(tenant) < _MAX_SLOW_WAITING:
+            async with self._slow.slot(tenant, size):
+                return await self._attempt(job, _SLOW_NICENESS, _SLOW_S)
+        return outcome
+
+    async def _live_nursery(self) -> "_Nursery | None":
+        async with self._starting:
+            if self._nursery and self._nursery.is_alive():
+                return self._nursery
+            await self.stop()
+            self._nursery = await _Nursery.start(self._module, self._setup, self._memory_bytes)
+            return self._nursery
+
+    async def _attempt(self, job: Any, niceness: int, wall_s: float) -> Any | WorkerFailure:
+        order = {"job": job, "niceness": niceness, "cpu_s": self._cpu_s}
+        ticket = next(self._tickets)
+        try:
+            nursery = await self._live_nursery()
+            return await nursery.run(ticket, json.dumps(order).encode(), wall_s) if nursery else WorkerFailure.CRASHED
+        except OSError:
+            log.warning("could not reach a child of %s", self._module, exc_info=True)
+            return WorkerFailure.CRASHED
+
+
+class _Nursery:
+    def __init__(self, process: subprocess.Popen[bytes], control: socket.socket) -> None:
+        self._process = process
+        self._control = control
+        self._collecting = anyio.Lock()
+
+    @classmethod
+    async def start(cls, module: str, setup: bytes, memory_bytes: int) -> "_Nursery | None":
+        ours, theirs = _socket_pair()
+        with theirs:
+            nursery = cls(_spawn(module, setup, memory_bytes, theirs), ours)
+        is_ready = False
+        try:
+            with suppress(OSError):
+                is_ready = bool(await _receive(ours, STATUS.size))
+        finally:
+            if not is_ready:
+                await nursery.stop()
+        return nursery if is_ready else None
+
+    def is_alive(self) -> bool:
+        try:
+            return self._control.recv(1, socket.MSG_PEEK) != b""
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+
+    async def stop(self) -> None:
+        with anyio.CancelScope(shield=True):
+            if self._process.returncode is None:
+                with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                await anyio.to_thread.run_sync(self._process.wait)
+            async with self._collecting:
+                self._control.close()
+
+    async def run(self, ticket: int, order: bytes, wall_s: float) -> Any | WorkerFailure:
+        ours, theirs = _socket_pair()
+        with ours:
+            with theirs:
+                # A few commands at most are unread, so sending one never has to wait.
+                socket.send_fds(self._control, [COMMAND.pack(Operation.START, ticket)], [theirs.fileno()])
+            is_running = True
+            try:
+                with anyio.move_on_after(wall_s) as deadline:
+                    answer = await _exchange(ours, order)
+                    is_running = answer.endswith(b"\n")
+            finally:
+                if is_running:
+                    with suppress(OSError):
+                        self._control.send(COMMAND.pack(Operation.KILL, ticket))
+        if not self.is_alive():
+            await self.stop()  # Its children would run on otherwise.
+            return WorkerFailure.CRASHED
+        if deadline.cancelled_caught:
+            return WorkerFailure.BUSY
+        return json.loads(answer) if is_running else await self._cause_of_death(ticket)
+
+    async def _cause_of_death(self, ticket: int) -> WorkerFailure:
+        with anyio.CancelScope(shield=True):
+            async with self._collecting:
+                self._control.send(COMMAND.pack(Operation.COLLECT, ticket))
+                reply = await _receive(self._control, STATUS.size)
+        status = STATUS.unpack(reply)[0] if reply else 0
+        if status not in _CAUSES:
+            log.warning("a child ended with status %s", status)
+        return _CAUSES.get(status, WorkerFailure.CRASHED)
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    return ours, theirs
+
+
+async def _receive(channel: socket.socket, size: int) -> bytes:
+    await anyio.wait_readable(channel)
+    return channel.recv(size)
+
+
+async def _exchange(channel: socket.socket, order: bytes) -> bytes:
+    """The child's answer. It lacks its closing newline where the child died first."""
+    answer = bytearray()
+    with suppress(OSError):
+        unsent = memoryview(order)
+        while unsent:
+            await anyio.wait_writable(channel)
+            unsent = unsent[channel.send(unsent) :]
+        channel.shutdown(socket.SHUT_WR)
+        while not answer.endswith(b"\n") and (chunk := await _receive(channel, _CHUNK_BYTES)):
+            answer += chunk
+    return bytes(answer)
+
+
+def _spawn(module: str, setup: bytes, memory_bytes: int, control: socket.socket) -> subprocess.Popen[bytes]:
+    # A process that forks must have no threads.
+    single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
+    with tempfile.TemporaryFile() as file:
+        file.write(setup)
+        file.seek(0)
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(control.fileno()), str(memory_bytes)],
+            stdin=file,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[control.fileno()],
+            env=os.environ | single | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            process_group=0,  # Ctrl-C does not reach it, and one signal ends it with all its children.
+        )
