@@ -1,12 +1,12 @@
 """How one model writes its turn: a reasoning format and a tool format, bound to its vocabulary."""
 
-import hashlib
 import logging
 from collections.abc import Collection, Mapping
 from itertools import chain
 
 from ..schemas.errors import SetupError
 from .alphabet import Alphabet
+from .fingerprint import format_fingerprint
 from .formats import REASONING_FORMATS, ReasoningFormat
 from .phases import PhaseTable
 from .tool_formats import TOOL_FORMATS, ToolFormat
@@ -53,7 +53,7 @@ class OutputFormat:
         self.tools = tools
         self.reasoning_name = reasoning.name if reasoning else "none"
         self.tool_name = tools.name if tools else "none"
-        self.fingerprint = hashlib.sha256(repr((vocabulary.fingerprint, reasoning, tools)).encode()).hexdigest()[:16]
+        self.fingerprint = format_fingerprint(vocabulary.fingerprint, reasoning, tools)
         markers = (*reasoning.markers, reasoning.forced_closing) if reasoning else ()
         self.alphabet = Alphabet(vocabulary, (*markers, *(tools.implicit if tools else ())))
         self._tables = {
