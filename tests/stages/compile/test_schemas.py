@@ -259,17 +259,28 @@ def _combined(inner):
 LEAVES = [INT, TEXT, True, False, {"minimum": 2}, {"enum": [1, "a", None]}, {"maxLength": 1}, {"pattern": "^a"}]
 
 
-@settings(max_examples=150)
-@given(st.recursive(st.sampled_from([*LEAVES, {"minItems": 1}, {"maxProperties": 1}]), _combined, max_leaves=6))
-def test_any_text_of_a_wholly_held_schema_is_valid(schema):
-    try:
-        grammar = vet(schema)
-    except Refusal as refusal:
-        grammar, reason = None, refusal.reason
-        assert "no value" in reason
-    for seed in range(4 if grammar and not grammar.checked_at_end else 0):
-        if text := wander(grammar, seed, limit=150):
-            jsonschema.Draft202012Validator(schema).validate(json.loads(text))
+SCHEMAS = st.recursive(st.sampled_from([*LEAVES, {"minItems": 1}, {"maxProperties": 1}]), _combined, max_leaves=6)
+
+
+def test_any_text_of_a_fully_enforced_schema_is_valid():
+    """A schema gives no text if it is refused, is not fully enforced, or runs long, so count those that give one."""
+    checked = set()
+
+    @settings(max_examples=150)
+    @given(SCHEMAS)
+    def check(schema):
+        try:
+            grammar = vet(schema)
+        except Refusal as refusal:
+            grammar, reason = None, refusal.reason
+            assert "no value" in reason
+        for seed in range(4 if grammar and not grammar.checked_at_end else 0):
+            if text := wander(grammar, seed, limit=150):
+                jsonschema.Draft202012Validator(schema).validate(json.loads(text))
+                checked.add(json.dumps(schema))
+
+    check()
+    assert len(checked) >= 60
 
 
 def _assert_no_invalid_instance_succeeds(group, grammar):
