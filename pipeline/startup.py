@@ -1,17 +1,22 @@
-"""The one way in. Every entry point calls `start_up` before it opens a socket or loads weights."""
+"""Checks the settings. Every serving command calls `start_up` before it opens a socket or loads weights.
+
+The gateway comes through here too and has no tokenizer installed, so `stages` is imported only to read the model.
+"""
 
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from ..parsers.output_format import OutputFormat, check_parser_names, resolve_output_format
 from ..schemas.errors import SetupError
 from ..schemas.status import Deployment, Weights
-from ..stages.checkpoint import Checkpoint
-from ..stages.checkpoint.revision import identify_weights
 from .config.plugins import load_plugins
 from .config.settings import Settings
 from .topology import Topology
+
+if TYPE_CHECKING:
+    from ..stages.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -22,13 +27,15 @@ class Startup:
     topology: Topology
 
     @cached_property
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self) -> "Checkpoint":
         return self._open(weights=False)
 
-    def checkpoint_with_weights(self) -> Checkpoint:
+    def checkpoint_with_weights(self) -> "Checkpoint":
         return self._open(weights=True)
 
-    def _open(self, *, weights: bool) -> Checkpoint:
+    def _open(self, *, weights: bool) -> "Checkpoint":
+        from ..stages.checkpoint import Checkpoint
+
         given = self.settings
         return Checkpoint.open(
             given.model, weights=weights, chat_template=given.chat_template, tokenizer=given.tokenizer
@@ -65,11 +72,13 @@ class Startup:
         )
 
     def describe_weights(self) -> Weights:
-        """Downloads none: the revision and the format are left open unless the weights are on this machine."""
+        """This downloads nothing, so the revision and the format are unset unless the weights are on this machine."""
+        from ..stages.checkpoint.revision import identify_weights
+
         settings = self.settings
         if settings.quantization and self.checkpoint.gguf:
             raise SetupError("--quantization is for safetensors checkpoints; a GGUF file is served in its own types")
-        # They may have arrived since the checkpoint was opened.
+        # The weights may have been downloaded since the checkpoint was opened.
         identity = identify_weights(self.checkpoint if self.checkpoint.weight_files else self._open(weights=False))
         return Weights(
             **(identity._asdict() if identity else {}),
@@ -80,11 +89,9 @@ class Startup:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that gives a job's tokens their meaning."""
-        deployment = self.deployment
-        return hashlib.sha256(f"{deployment.model} {deployment.tokenizer} {deployment.format}".encode()).hexdigest()[
-            :16
-        ]
+        """A hash of what gives a job's tokens their meaning. Stored work items carry it, so it must stay stable."""
+        parts = f"{self.deployment.model} {self.deployment.tokenizer} {self.deployment.format}"
+        return hashlib.sha256(parts.encode()).hexdigest()[:16]
 
 
 def start_up(settings: Settings) -> Startup:

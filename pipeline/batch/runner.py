@@ -111,8 +111,7 @@ def _call(entry: Entry, id: str) -> Call:
     fields = json.loads(entry.body) | {"stream": False}
     endpoint = entry.endpoint or ("chat" if fields.get("prompt") is None else "text")
     try:
-        # Its own `model` is passed as the served one: admission is the judge of that.
-        call = read_call(endpoint, to_json(fields), {}, fields.get("model"))
+        call = read_call(endpoint, to_json(fields), {}, model=None)
     except HttpError as error:
         why = Failure(code=error.code, stage="admission", message=str(error), retryable=False, param=error.param)
         raise RequestFailed(why) from None

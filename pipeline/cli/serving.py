@@ -24,13 +24,18 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 STAGES = ("admission", "compile", "decode", "detokenize", "gateway")
+_PACKAGES_OF_EXTRA = {
+    "http": ("starlette", "uvicorn", "prometheus_client"),
+    "server": ("tokenizers", "torch", "xgrammar", "prometheus_client"),
+}
 _EPILOG = "Each flag is also an environment variable: --max-model-len is HEADRACE_MAX_MODEL_LEN."
 
 
 def begin(name: str, flags: dict[str, Any], **defaults: Any) -> "Startup":
     """Every serving command's first step."""
-    if not all(map(importlib.util.find_spec, ("tokenizers", "torch", "xgrammar", "prometheus_client"))):
-        raise SetupError(f"`{name}` needs the server's packages; install Headrace with its [server] extra")
+    extra = "http" if name == "gateway" else "server"
+    if not all(map(importlib.util.find_spec, _PACKAGES_OF_EXTRA[extra])):
+        raise SetupError(f"`{name}` needs the server's packages; install Headrace with its [{extra}] extra")
     from ..startup import start_up
 
     settings = resolve(Settings, flags)

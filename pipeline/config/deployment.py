@@ -1,9 +1,14 @@
-"""The deployment's record in the broker: written by the first stage or by `headrace init`, and obeyed by all."""
+"""The deployment's record in the broker: the model, formats and sizes that every stage must agree on.
+
+The first stage to start writes it, and only `headrace init` replaces it. Each other write is a compare-and-set, so
+when stages with different settings race, one is recorded and the others exit. The gateway only reads it.
+"""
 
 import json
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from pydantic import ValidationError
 
@@ -13,30 +18,111 @@ from ...schemas.status import Deployment, Weights
 from ..broker.layout import Streams
 from ..broker.stream import Conflict, Stored
 from ..startup import Startup
-from .settings import flag
+from .settings import Settings, flag
 
 log = logging.getLogger(__name__)
 
-_CALLED = {"tokenizer": "the tokenizer", "format": "the definition of the reasoning and tool formats"}
-_WEIGHTS_CALLED = {"format": "the weights' format", "revision": "the weights' revision"}
+_LABELS = {"tokenizer": "the tokenizer", "format": "the definition of the reasoning and tool formats"}
+_WEIGHT_LABELS = {"format": "the weights' format", "revision": "the weights' revision"}
+_SIZES = {"data_parallel_size", "tensor_parallel_size"}
+_RECORD_GONE = "the deployment's record is gone from the broker; run `headrace init`"
+
+
+class DeploymentRecord(Deployment):
+    max_model_len: int | None = None
+    """For the gateway to report. Stages need not agree on it, and a record from release 1 lacks it."""
+
+
+class StageView:
+    """The deployment as a stage knows it: from its own flags and model files, which must match the record."""
+
+    def __init__(self, streams: Streams, startup: Startup) -> None:
+        self._streams, self._startup = streams, startup
+        self.current, self.topology = _record_for(startup), startup.topology
+
+    async def join(self) -> None:
+        await join(self._streams, self._startup)
+
+    async def check(self, weights: Weights | None) -> None:
+        await hold_to_record(self._streams, self._startup, weights)
+
+
+class GatewayView:
+    """The deployment as the gateway knows it: from the record, or from its own flags until a stage has written one."""
+
+    def __init__(self, streams: Streams, startup: Startup) -> None:
+        self._streams, self._settings, self._own_topology = streams, startup.settings, startup.topology
+        self._record: DeploymentRecord | None = None
+        self.topology = startup.topology
+        self.current = DeploymentRecord(
+            model=self._settings.model_name,
+            tokenizer="",
+            format="",
+            **self._settings.model_dump(include={"reasoning_parser", "tool_call_parser", "max_model_len"}),
+            **{name: getattr(self.topology, name) for name in _SIZES},
+        )
+        given = {"model" if name == "served_model_name" else name for name in self._settings.model_fields_set}
+        self._given = self.current.model_dump(include=given & {"model", *_SIZES})
+
+    @property
+    def known_model(self) -> str | None:
+        """None while neither the record nor a flag names the model."""
+        return self.current.model if self._record or "model" in self._given else None
+
+    @property
+    def has_record(self) -> bool:
+        return self._record is not None
+
+    async def join(self) -> None:
+        await _create_streams(self._streams, self._settings)
+        await self.check()
+
+    async def check(self, weights: Weights | None = None) -> None:
+        """Read the record again. Raises `SetupError` if it contradicts a flag that the operator gave."""
+        stored = await self._streams.deployment.last(_subject(self._streams))
+        if stored is None:
+            if self._record:
+                raise SetupError(_RECORD_GONE)
+            return
+        ours = Deployment.model_construct(**dict.fromkeys(Deployment.model_fields) | self._given)
+        if difference := contradiction(stored.data, ours):
+            raise SetupError(difference)
+        if (record := DeploymentRecord.model_validate_json(stored.data)) != self._record:
+            self._record = self.current = record
+            self.topology = replace(self._own_topology, **record.model_dump(include=_SIZES))
+            self.learn_max_model_len(record.max_model_len)
+
+    def learn_max_model_len(self, length: int | None) -> None:
+        """The gateway's own --max-model-len wins over what the record or a stage says."""
+        if length := self._settings.max_model_len or length:
+            self.current = self.current.model_copy(update={"max_model_len": length})
+
+
+def _record_for(startup: Startup, weights: Weights | None = None) -> DeploymentRecord:
+    length = startup.settings.max_model_len or startup.checkpoint.context_length
+    return DeploymentRecord(**dict(startup.deployment) | {"weights": weights, "max_model_len": length})
 
 
 async def initialize(streams: Streams, startup: Startup) -> None:
     """Create or update the streams, and replace the record."""
     weights = startup.describe_weights()
-    if "dtype" not in startup.settings.model_fields_set:  # Many give it to their decode workers alone.
+    if "dtype" not in startup.settings.model_fields_set:  # Operators often give --dtype to decode workers only.
         weights = weights.model_copy(update={"dtype": None})
     await streams.create(startup.settings.storage, replace=True)
-    await streams.deployment.add(_subject(streams), startup.deployment.model_copy(update={"weights": weights}).encode())
+    await streams.deployment.add(_subject(streams), _record_for(startup, weights).encode())
 
 
 async def join(streams: Streams, startup: Startup) -> None:
-    """Create what nobody has created yet, change nothing, and refuse to go on against the record."""
-    settings = startup.settings
-    await streams.create(settings.storage, replace=False)
+    """Create the streams and the record if they are missing. Raises `SetupError` if the record contradicts us."""
+    await _create_streams(streams, startup.settings)
     with suppress(Conflict):
-        await streams.deployment.append(_subject(streams), startup.deployment.encode(), after=0)
+        await streams.deployment.append(_subject(streams), _record_for(startup).encode(), after=0)
     await check_record(streams, startup)
+
+
+async def _create_streams(streams: Streams, settings: Settings) -> None:
+    """Streams that exist keep their settings, with a warning for each flag that asks for something else."""
+    await streams.create(settings.storage, replace=False)
     kept = {
         "events_retention": (await streams.retention_s("out"), "s"),
         "results_retention": (await streams.retention_s("results"), "s"),
@@ -48,17 +134,17 @@ async def join(streams: Streams, startup: Startup) -> None:
 
 
 async def check_record(streams: Streams, startup: Startup, weights: Weights | None = None) -> Stored:
-    """Only a stage that gives its weights is held to the record's."""
+    """Raises `SetupError` if the record contradicts this stage. Weights are compared only if they are passed."""
     stored = await streams.deployment.last(_subject(streams))
     if stored is None:
-        raise SetupError("the deployment's record is gone from the broker; run `headrace init`")
+        raise SetupError(_RECORD_GONE)
     if difference := contradiction(stored.data, startup.deployment.model_copy(update={"weights": weights})):
         raise SetupError(difference)
     return stored
 
 
 async def hold_to_record(streams: Streams, startup: Startup, weights: Weights | None) -> None:
-    """Check the record, and fill in what it leaves open of the weights. Of unlike workers that race, one wins."""
+    """Check the record, and add the fields of `weights` that it lacks."""
     while True:
         stored = await check_record(streams, startup, weights)
         if weights is None or (filled := with_weights(stored.data, weights)) is None:
@@ -77,7 +163,7 @@ async def recorded_weights(streams: Streams) -> Weights | None:
 
 
 def with_weights(record: bytes, weights: Weights) -> bytes | None:
-    """None if there is nothing to add. It works on the JSON itself, so that a newer writer's fields survive."""
+    """The record with those fields added, or None if it has them all. Editing the JSON keeps a newer writer's."""
     fields = json.loads(record)
     recorded = {name: value for name, value in (fields.get("weights") or {}).items() if value is not None}
     filled = weights.model_dump(exclude_none=True) | recorded
@@ -91,16 +177,16 @@ def _subject(streams: Streams) -> str:
 
 def contradiction(record: bytes, ours: Deployment) -> str | None:
     try:
-        # The version first, as a newer format may have other fields.
+        # Read the version first, because a newer format may have other fields.
         if (version := Record.model_validate_json(record).v) > FORMAT_VERSION:
             return f"the deployment is in format {version}, and this Headrace reads up to {FORMAT_VERSION}; upgrade it"
         recorded = Deployment.model_validate_json(record)
     except ValidationError:
         return "the deployment's record in the broker cannot be read; replace it by running `headrace init`"
-    for called, mine, theirs in _comparisons(ours, recorded):
+    for label, mine, theirs in _comparisons(ours, recorded):
         if mine is not None and theirs is not None and mine != theirs:
             return (
-                f"{called} is {mine} here but {theirs} in the deployment's record; "
+                f"{label} is {mine} here but {theirs} in the deployment's record; "
                 "match the record, use another --prefix, or replace it by running `headrace init` with these flags"
             )
     return None
@@ -109,7 +195,7 @@ def contradiction(record: bytes, ours: Deployment) -> str | None:
 def _comparisons(ours: Deployment, recorded: Deployment) -> Iterator[tuple[str, object, object]]:
     for name in Deployment.model_fields:
         if name not in ("v", "weights"):
-            yield _CALLED.get(name, flag(name)), getattr(ours, name), getattr(recorded, name)
+            yield _LABELS.get(name, flag(name)), getattr(ours, name), getattr(recorded, name)
     if ours.weights and recorded.weights:
-        for name in reversed(Weights.model_fields):  # The revision last, as it says the least.
-            yield _WEIGHTS_CALLED.get(name, flag(name)), getattr(ours.weights, name), getattr(recorded.weights, name)
+        for name in reversed(Weights.model_fields):  # A differing revision is the least helpful message.
+            yield _WEIGHT_LABELS.get(name, flag(name)), getattr(ours.weights, name), getattr(recorded.weights, name)

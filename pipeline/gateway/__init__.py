@@ -1,4 +1,1 @@
-"""The OpenAI-compatible HTTP gateway: a stage that is only a client of the others. It starts in `worker`.
-
-`call`, `errors` and `replies` need the base install alone, as batch files use them too.
-"""
+"""The OpenAI-compatible HTTP gateway. It is a client of the stages, and needs no model files. Start at `worker`."""

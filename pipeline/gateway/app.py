@@ -1,7 +1,8 @@
-"""The routes."""
+"""The gateway's HTTP routes."""
 
 import logging
 import time
+from contextlib import suppress
 from functools import partial
 
 import anyio
@@ -14,35 +15,40 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ...schemas.errors import SetupError
 from ..api.openai.errors import HttpError, bad_request, hung_up, internal, unavailable, unknown_model
 from ..api.openai.parser import Call, Endpoint, read_call
+from ..broker.connection import ApiError
 from ..client import Client
+from ..config.deployment import GatewayView
 from ..observability.logging import about_request
 from ..observability.metrics import HTTP_CALLS
 from ..observability.tracing import traceparent_in
 from ..workers.base import Context
 from . import metrics
 from .auth import Authenticator
-from .completions import Relay
-from .registry import BROKER, WorkerRegistry, absence
+from .completions import CompletionHandler
+from .discovery import BROKER, WorkerRegistry, describe_missing
 
 log = logging.getLogger(__name__)
 
-_BODY_S = 60.0
-# Checking a larger body takes long enough to make the other streams stutter.
+_BODY_TIMEOUT_S = 60.0
+# A larger body is parsed on a thread, because parsing it would stall the other streams.
 _SMALL_BODY_BYTES = 32 * 1024
+_RECORD_TIMEOUT_S = 1.0
+_MODEL_CARD_MAX_AGE_S = 10.0
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-_LEAVING = "The gateway is shutting down."
+_DRAINING = "The gateway is shutting down."
 
 
 class Gateway:
-    def __init__(self, context: Context, door: Authenticator) -> None:
-        self._context, self._door = context, door
-        self._connection, self._model = context.streams.connection, context.startup.settings.model_name
-        self._roll = WorkerRegistry(self._connection)
+    def __init__(self, context: Context, auth: Authenticator, deployment: GatewayView) -> None:
+        self._context, self._auth, self._deployment = context, auth, deployment
+        self._connection = context.streams.connection
+        self._registry = WorkerRegistry(self._connection, deployment)
         self._started_at = int(time.time())
-        self._leaving = False
-        self.relays: set[Relay] = set()
+        self._draining = False
+        self.handlers: set[CompletionHandler] = set()
 
     def application(self) -> ASGIApp:
         routes = [
@@ -54,13 +60,13 @@ class Gateway:
             Route("/metrics", self._metrics),
             Route("/get_world_size", self._world_size),
         ]
-        handlers = dict.fromkeys((HttpError, HTTPException, Exception), _refuse)
+        handlers = dict.fromkeys((HttpError, HTTPException, Exception), _error_response)
         application = Starlette(routes=routes, exception_handlers=handlers)
-        if not self._door.origins:
+        if not self._auth.origins:
             return application
         return CORSMiddleware(
             application,
-            allow_origins=self._door.origins,
+            allow_origins=self._auth.origins,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),
             allow_private_network=True,
@@ -68,62 +74,78 @@ class Gateway:
         )
 
     def end_calls(self) -> None:
-        self._leaving = True
-        for relay in self.relays:
-            relay.end(unavailable(_LEAVING))
+        self._draining = True
+        for handler in self.handlers:
+            handler.end(unavailable(_DRAINING))
 
     async def _complete(self, endpoint: Endpoint, request: Request) -> ASGIApp:
         try:
-            tenant = self._door.tenant_of(request.headers)
+            tenant = self._auth.tenant_of(request.headers)
             body = await _read_body(request, self._connection.max_payload)
-            read = partial(read_call, endpoint, body, request.headers, self._model)
+            await self._served_model()
+            read = partial(read_call, endpoint, body, request.headers, self._deployment.known_model)
             call = read() if len(body) <= _SMALL_BODY_BYTES else await anyio.to_thread.run_sync(read)
-            if self._leaving or not self._connection.connected:
-                raise unavailable(_LEAVING if self._leaving else absence(BROKER))
+            if self._draining or not self._connection.connected:
+                raise unavailable(_DRAINING if self._draining else describe_missing(BROKER))
         except HttpError as error:
             HTTP_CALLS.labels(error.status).inc()
             log.info("%s %d %s", request.scope["path"], error.status, error.code)
             raise
-        return partial(self._relay, call, tenant, traceparent_in(request.headers))
+        return partial(self._handle, call, tenant, traceparent_in(request.headers))
 
-    async def _relay(
+    async def _handle(
         self, call: Call, tenant: str, parent: str | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
         context, began = self._context, time.monotonic()
         with context.spans.under(parent, tenant, call.id) as traceparent, about_request(tenant, call.id, traceparent):
-            relay = Relay(
-                call, Client._over(self._connection, tenant), context.streams, self._roll, self._model, traceparent
-            )
-            self.relays.add(relay)
+            client = Client._over(self._connection, tenant)
+            handler = CompletionHandler(call, client, context.streams, self._registry, self._served_model, traceparent)
+            self.handlers.add(handler)
             try:
-                await relay(scope, receive, send)
+                await handler(scope, receive, send)
             finally:
-                self.relays.remove(relay)
-            HTTP_CALLS.labels(relay.status).inc()
-            log.info("%s %d in %.3fs", scope["path"], relay.status, time.monotonic() - began)
+                self.handlers.remove(handler)
+            HTTP_CALLS.labels(handler.status).inc()
+            log.info("%s %d in %.3fs", scope["path"], handler.status, time.monotonic() - began)
 
     async def _list_models(self, request: Request) -> Response:
-        self._door.tenant_of(request.headers)
-        return JSONResponse({"object": "list", "data": [self._describe_model()]})
+        self._auth.tenant_of(request.headers)
+        return JSONResponse({"object": "list", "data": [await self._model_card()]})
 
     async def _one_model(self, request: Request) -> Response:
-        self._door.tenant_of(request.headers)
-        if request.path_params["name"] != self._model:
-            raise unknown_model(self._model)
-        return JSONResponse(self._describe_model())
+        self._auth.tenant_of(request.headers)
+        card = await self._model_card()
+        if request.path_params["name"] != card["id"]:
+            raise unknown_model(str(card["id"]))
+        return JSONResponse(card)
 
-    def _describe_model(self) -> dict[str, object]:
-        card = {"id": self._model, "object": "model", "created": self._started_at, "owned_by": "headrace"}
-        return card | {"max_model_len": self._context.startup.max_model_len}
+    async def _model_card(self) -> dict[str, object]:
+        card = {
+            "id": await self._served_model(),
+            "object": "model",
+            "created": self._started_at,
+            "owned_by": "headrace",
+        }
+        # Discovery brings the running stages' context length, which the record may lack or have out of date.
+        await self._registry.workers(_MODEL_CARD_MAX_AGE_S if self._deployment.current.max_model_len else 0)
+        return card | {"max_model_len": self._deployment.current.max_model_len}
+
+    async def _served_model(self) -> str:
+        """A gateway that started first looks for the record on each call, so that it never lags behind the stages."""
+        if not self._deployment.has_record and self._connection.connected:
+            # The runner's periodic check reports a record that contradicts our flags, and stops the process.
+            with anyio.move_on_after(_RECORD_TIMEOUT_S), suppress(SetupError, ApiError):
+                await self._deployment.check()
+        return self._deployment.current.model
 
     async def _health(self, _: Request) -> Response:
-        if missing := await self._roll.missing():
-            raise unavailable(" ".join(map(absence, missing)))
+        if missing := await self._registry.missing():
+            raise unavailable(" ".join(map(describe_missing, missing)))
         return JSONResponse({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:
-        self._door.tenant_of(request.headers)
-        workers = await self._roll.workers()
+        self._auth.tenant_of(request.headers)
+        workers = await self._registry.workers()
         pages = await metrics.gather(self._connection, [each.worker for each in workers]) if workers else {}
         if (own := ("gateway", self._context.name)) not in pages:
             pages[own] = generate_latest()
@@ -131,10 +153,11 @@ class Gateway:
         return Response(page, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     async def _world_size(self, request: Request) -> Response:
-        self._door.tenant_of(request.headers)
+        self._auth.tenant_of(request.headers)
         if (include_dp := _BOOLEANS.get(request.query_params.get("include_dp", "true").lower())) is None:
             raise bad_request("`include_dp` must be true or false.", "include_dp")
-        return JSONResponse({"world_size": self._context.startup.topology.world_size(include_dp=include_dp)})
+        await self._served_model()
+        return JSONResponse({"world_size": self._deployment.topology.world_size(include_dp=include_dp)})
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
@@ -143,7 +166,7 @@ async def _read_body(request: Request, limit: int) -> bytes:
         raise too_large
     body = bytearray()
     try:
-        with anyio.fail_after(_BODY_S):
+        with anyio.fail_after(_BODY_TIMEOUT_S):
             async for piece in request.stream():
                 body += piece
                 if len(body) > limit:
@@ -151,11 +174,13 @@ async def _read_body(request: Request, limit: int) -> bytes:
     except ClientDisconnect:
         raise hung_up() from None
     except TimeoutError:
-        raise HttpError(408, "timeout", f"The body did not arrive within {_BODY_S:g} s.", retryable=True) from None
+        raise HttpError(
+            408, "timeout", f"The body did not arrive within {_BODY_TIMEOUT_S:g} s.", retryable=True
+        ) from None
     return bytes(body)
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _error_response(_: Request, error: Exception) -> Response:
     headers = {}
     if isinstance(error, HTTPException):
         headers = dict(error.headers or {})

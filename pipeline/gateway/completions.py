@@ -1,8 +1,13 @@
-"""One call from start to end: submit its requests, pass their events on, and cancel what nobody waits for."""
+"""Serves one completion call: submits a request for each choice, writes their events, and cancels abandoned ones.
+
+The caller's disconnect, a missing stage, a failed choice and shutdown race to end a call. The first `end` decides the
+status, and the response is finished once, after every task of the call has stopped.
+"""
 
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
 import anyio
@@ -15,15 +20,15 @@ from ..api.openai.errors import HUNG_UP, HttpError, hung_up, internal, unavailab
 from ..api.openai.parser import Call
 from ..broker.layout import Streams
 from ..client import Client, EventsExpired, HeadraceError, IdReused, NoCluster, RequestFailed
-from .registry import BROKER, WorkerRegistry, absence
+from .discovery import BROKER, WorkerRegistry, describe_missing
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 _KEEP_ALIVE_S = 10.0
-_PATIENCE_UNTIL_ACCEPTED_S = 5.0
+_MISSING_BEFORE_ACCEPTED_S = 5.0
 # Long enough for a restarted decode worker to load its weights and resume the request.
-_PATIENCE_ONCE_ACCEPTED_S = 300.0
+_MISSING_AFTER_ACCEPTED_S = 300.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -31,53 +36,58 @@ _STREAM_HEADERS = [
 ]
 
 
-class Relay:
+class CompletionHandler:
     def __init__(
-        self, call: Call, client: Client, streams: Streams, roll: WorkerRegistry, model: str, traceparent: str | None
+        self,
+        call: Call,
+        client: Client,
+        streams: Streams,
+        registry: WorkerRegistry,
+        served_model: Callable[[], Awaitable[str]],
+        traceparent: str | None,
     ) -> None:
-        self._call, self._client, self._streams, self._roll = call, client, streams, roll
-        self._traceparent = traceparent
-        self._reply = (Chunks if call.stream else Whole)(call, model, int(time.time()))
-        self._relaying = anyio.CancelScope()
+        self._call, self._client, self._streams, self._registry = call, client, streams, registry
+        self._served_model, self._traceparent, self._created = served_model, traceparent, int(time.time())
+        self._scope = anyio.CancelScope()
         self._first_events: dict[int, Event] = {}
         self._accepted = anyio.Event()
         self._unfinished, self._running = len(call.choices), set[int]()
         self._quiet_ticks = 0
         self._streaming = False
-        self._writing = asyncio.Lock()  # An event's id promises that all earlier ones were written.
+        self._writing = asyncio.Lock()  # An SSE id promises that all earlier events were written.
         self._error: HttpError | None = None
-        self._doomed = False
+        self._choice_failed = False
         self.status = 200
         """How the call ended. A stream that fails after its headers counts as that failure's status."""
 
     def end(self, error: HttpError) -> None:
-        if not self._relaying.cancel_called:
+        if not self._scope.cancel_called:
             self._error, self.status = error, error.status
-            self._relaying.cancel()
+            self._scope.cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
         try:
-            with self._relaying:
+            with self._scope:
                 async with anyio.create_task_group() as self._tasks:
-                    self._tasks.start_soon(self._notice_hang_up, receive)
-                    self._tasks.start_soon(self._mind_the_silence)
+                    self._tasks.start_soon(self._watch_disconnect, receive)
+                    self._tasks.start_soon(self._keepalive)
                     await self._follow(0)
         except Exception:
-            log.exception("ended by a fault of ours")
+            log.exception("the call ended with an internal error")
             self._error, self.status = internal(), 500
         async with anyio.create_task_group() as tasks:
-            if self._doomed or not self._call.keyed:
+            if self._choice_failed or not self._call.keyed:
                 for choice in self._running:
                     tasks.start_soon(self._cancel, choice)
             if self.status != HUNG_UP:
-                await self._conclude(scope, receive, send)
+                await self._finish_response(scope, receive, send)
 
     async def _follow(self, choice: int) -> None:
         call, id = self._call, self._call.request_id(choice)
         try:
             if call.seen and not await self._is_stored(id):
-                raise EventsExpired  # Submitting would splice another answer onto the part that the caller has.
+                raise EventsExpired  # Submitting again would append another answer to what the caller has.
             self._running.add(choice)
             body, fresh = call.request_body(choice), not call.keyed
             handle = await self._client.submit(body, id=id, traceparent=self._traceparent, fresh=fresh)
@@ -89,82 +99,85 @@ class Relay:
                     if isinstance(event, Error):
                         self._fail(event)
                         return
-                    await (self._pass_on if event.seq else self._open_with_the_others)(choice, event)
+                    await (self._write_event if event.seq else self._on_accepted)(choice, event)
         except HeadraceError as error:
             if isinstance(error, RequestFailed):
-                self._running.remove(choice)  # It was never stored.
-            self.end(_explain(error))
+                self._running.remove(choice)  # The request was never stored.
+            self.end(_http_error(error))
             return
         self._unfinished -= 1
         if not self._unfinished:
-            self._relaying.cancel()
+            self._scope.cancel()
 
-    async def _open_with_the_others(self, choice: int, first: Event) -> None:
+    async def _on_accepted(self, choice: int, first: Event) -> None:
         """No header goes out until every choice is accepted, so that any refusal can still be the status."""
         if choice == 0:
-            # Only now: a bad body is refused once, and a reused key starts nothing.
+            # The other choices wait for the first, so that a bad body or a reused key starts nothing more.
             for other in self._call.choices[1:]:
                 self._tasks.start_soon(self._follow, other)
         self._first_events[choice] = first
         if len(self._first_events) < len(self._call.choices):
             await self._accepted.wait()
             return
+        # A stage has accepted the requests, so by now the deployment's record names the model.
+        encoder = Chunks if self._call.stream else Whole
+        self._encoder = encoder(self._call, await self._served_model(), self._created)
         if self._call.stream:
             self._streaming = True
             headers = [*_STREAM_HEADERS, (b"x-request-id", self._call.id.encode())]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         for each in self._call.choices:  # In order, because the openai package builds its list as choices appear.
-            await self._pass_on(each, self._first_events[each])
+            await self._write_event(each, self._first_events[each])
         self._accepted.set()
 
-    async def _pass_on(self, choice: int, event: Event) -> None:
+    async def _write_event(self, choice: int, event: Event) -> None:
         async with self._writing:
-            if data := self._reply.take(choice, event):
+            if data := self._encoder.take(choice, event):
                 await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     def _fail(self, event: Error) -> None:
-        error, self._doomed = HttpError.of(event), True
+        error, self._choice_failed = HttpError.of(event), True
         if self._call.keyed and error.retryable:
-            # This ending is stored under the key, so the same call would only read it again.
+            # The error is stored under the key, so repeating the call would only read it again.
             message = f"{error} A retry needs a new `Idempotency-Key`."
             error = HttpError(error.status, error.code, message, error.param, stage=error.stage)
         self.end(error)
 
-    async def _conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _finish_response(self, scope: Scope, receive: Receive, send: Send) -> None:
         error, headers = self._error, {"x-request-id": self._call.id}
         if self._streaming:
-            await send({"type": "http.response.body", "body": error_chunk(error) if error else self._reply.finish()})
+            await send({"type": "http.response.body", "body": error_chunk(error) if error else self._encoder.finish()})
         elif error:
             await JSONResponse(error.body, error.status, headers | error.headers)(scope, receive, send)
         else:
-            await Response(self._reply.finish(), 200, headers, "application/json")(scope, receive, send)
+            await Response(self._encoder.finish(), 200, headers, "application/json")(scope, receive, send)
 
-    async def _notice_hang_up(self, receive: Receive) -> None:
+    async def _watch_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self.end(hung_up())
 
-    async def _mind_the_silence(self) -> None:
-        """Keep a quiet stream alive, and give up on a call that waits for something which is not there."""
+    async def _keepalive(self) -> None:
+        """Keep a quiet stream alive, and fail a call that waits too long for a missing stage or broker."""
         missing_since = None
         while True:
             await anyio.sleep(_TICK_S)
             self._quiet_ticks += 1
-            missing = await self._awaited_but_missing() if self._quiet_ticks > 1 else None
+            missing = await self._missing_dependency() if self._quiet_ticks > 1 else None
             missing_since = (missing_since or anyio.current_time()) if missing else None
-            patience_s = _PATIENCE_ONCE_ACCEPTED_S if self._accepted.is_set() else _PATIENCE_UNTIL_ACCEPTED_S
-            if missing and missing_since and anyio.current_time() - missing_since >= patience_s:
-                self.end(unavailable(absence(missing)))
+            limit_s = _MISSING_AFTER_ACCEPTED_S if self._accepted.is_set() else _MISSING_BEFORE_ACCEPTED_S
+            if missing and missing_since and anyio.current_time() - missing_since >= limit_s:
+                self.end(unavailable(describe_missing(missing)))
                 return
             if self._streaming and self._quiet_ticks and self._quiet_ticks % round(_KEEP_ALIVE_S / _TICK_S) == 0:
-                comment = f": {absence(missing) if missing else 'keep-alive'}\n\n"
+                comment = f": {describe_missing(missing) if missing else 'keep-alive'}\n\n"
                 await self._send({"type": "http.response.body", "body": comment.encode(), "more_body": True})
 
-    async def _awaited_but_missing(self) -> str | None:
+    async def _missing_dependency(self) -> str | None:
         awaited = [BROKER, "decode", "detokenize"]
         if not self._accepted.is_set():
             awaited = [BROKER, "admission", *(["compile"] if self._call.constrained else [])]
-        return next((part for part in await self._roll.missing(max_age_s=2 * _TICK_S) if part in awaited), None)
+        return next((part for part in await self._registry.missing(max_age_s=2 * _TICK_S) if part in awaited), None)
 
     async def _is_stored(self, id: str) -> bool:
         subject = self._streams.connection.subjects.stored("out", self._client.tenant, id)
@@ -174,10 +187,10 @@ class Relay:
         try:
             await self._client.attach(self._call.request_id(choice)).cancel()
         except HeadraceError as error:
-            log.warning("could not cancel, so the request runs on: %s", error)
+            log.warning("could not cancel the request, so it keeps running: %s", error)
 
 
-def _explain(error: HeadraceError) -> HttpError:
+def _http_error(error: HeadraceError) -> HttpError:
     match error:
         case RequestFailed():
             return HttpError.of(error.failure)
@@ -187,5 +200,5 @@ def _explain(error: HeadraceError) -> HttpError:
         case EventsExpired():
             message = "The call's events are not stored, or no longer. Send it anew, with a new `Idempotency-Key`."
             return HttpError(410, "events_expired", message)
-    log.error("%s", error)  # It may name the broker's address.
-    return unavailable(absence(BROKER)) if isinstance(error, NoCluster) else internal()
+    log.error("%s", error)  # The text may name the broker's address, so the caller does not get it.
+    return unavailable(describe_missing(BROKER)) if isinstance(error, NoCluster) else internal()

@@ -1,4 +1,4 @@
-"""The gateway as a stage: its socket, its server, and its orderly end."""
+"""Runs the gateway's HTTP server as a worker: opens the socket, serves, and drains."""
 
 import ipaddress
 import logging
@@ -11,6 +11,7 @@ import anyio
 import uvicorn
 from anyio.abc import TaskStatus
 
+from ..config.deployment import GatewayView
 from ..supervisor.process import listen
 from ..workers.base import Context, Worker
 from .app import Gateway
@@ -26,15 +27,15 @@ _OPEN_FILES = 65_536
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Generator[None]:
-        """The stage has them."""
+        """Leave signals to the stage's runner, which drains the worker."""
         yield
 
 
 class GatewayWorker(Worker):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, deployment: GatewayView) -> None:
         super().__init__(context)
-        self._door = Authenticator((key.get_secret_value() for key in self.settings.api_key), self.settings.cors_origin)
-        self._gateway = Gateway(context, self._door)
+        self._auth = Authenticator((key.get_secret_value() for key in self.settings.api_key), self.settings.cors_origin)
+        self._gateway = Gateway(context, self._auth, deployment)
         config = uvicorn.Config(
             self._gateway.application(),
             http="h11",  # It bounds the size of a request's head, and httptools does not.
@@ -51,15 +52,15 @@ class GatewayWorker(Worker):
 
     @property
     def held(self) -> int:
-        return len(self._gateway.relays)
+        return len(self._gateway.handlers)
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
         _allow_many_connections()
         with listen(self.settings.host, self.settings.port, "--port") as listener:
-            # Connections inherit it. Without it a chunk can wait 40 ms for the last one's acknowledgement.
+            # Connections inherit TCP_NODELAY. Without it, a chunk can wait 40 ms for the last one's acknowledgement.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             address, port = listener.getsockname()[:2]
-            if not (self._door.has_keys or ipaddress.ip_address(address).is_loopback):
+            if not (self._auth.has_keys or ipaddress.ip_address(address).is_loopback):
                 log.warning("listening on %s with no --api-key: whoever reaches it can use the model", address)
             host = self.settings.host
             task_status.started(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")

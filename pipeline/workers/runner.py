@@ -1,4 +1,4 @@
-"""Runs one stage in this process, from joining the deployment to handing its work over."""
+"""Runs one stage in this process, from joining the deployment to draining."""
 
 import gc
 import importlib
@@ -14,18 +14,18 @@ from ...schemas.errors import SetupError
 from ..broker.connection import Connection, Unavailable, connect
 from ..broker.layout import Streams
 from ..broker.timers import Timers
-from ..config.deployment import hold_to_record, join
+from ..config.deployment import GatewayView, StageView
 from ..observability.health import serve_health_and_metrics
 from ..observability.metrics import HELD, export_for
 from ..observability.tracing import Spans
 from ..requests.log import RequestLog
 from ..startup import Startup
 from .base import Context, Worker
-from .control import Control
+from .control import ControlService
 
 log = logging.getLogger(__name__)
 
-# By name, so that a process imports only its own stage's libraries.
+# Workers are named as text, so that a process imports only its own stage's libraries.
 _WORKERS = {
     "admission": (".admission", "AdmissionWorker"),
     "compile": (".compile", "CompileWorker"),
@@ -33,13 +33,13 @@ _WORKERS = {
     "detokenize": (".detokenize", "DetokenizeWorker"),
     "gateway": ("..gateway.worker", "GatewayWorker"),
 }
-_HAND_OVER_S = 3.0
+_DRAIN_S = 3.0
 _RECORD_CHECK_INTERVAL_S = 10.0
-# Above what a thousand streams have in flight. At Python's 700, those objects are walked again and again.
+# More than a thousand streams have in flight. At Python's default of 700, the collector walks those objects repeatedly.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
-async def run_stage(stage: str, startup: Startup, make_worker: Callable[[Context], Worker] | None = None) -> None:
+async def run_stage(stage: str, startup: Startup, make_worker: Callable[..., Worker] | None = None) -> None:
     """Serve until SIGTERM or SIGINT."""
     stop = anyio.Event()
 
@@ -48,25 +48,16 @@ async def run_stage(stage: str, startup: Startup, make_worker: Callable[[Context
             async for _ in signals:
                 stop.set()
 
-    def announce(detail: str) -> None:
-        print(f"ready: {stage} {detail}".strip(), flush=True)
-
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(stop_on_signal)
-        await serve_stage(stage, startup, stop, announce, make_worker)
+        await _serve(stage, startup, stop, make_worker)
         tasks.cancel_scope.cancel()
 
 
-async def serve_stage(
-    stage: str,
-    startup: Startup,
-    stop: anyio.Event,
-    on_ready: Callable[[str], None],
-    make_worker: Callable[[Context], Worker] | None = None,
-) -> None:
+async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: Callable[..., Worker] | None) -> None:
     settings, name = startup.settings, f"{stage}-{secrets.token_hex(4)}"
-    _ = startup.deployment, startup.max_model_len  # A faulty model is reported before any socket opens.
     if stage != "gateway":
+        _ = startup.deployment, startup.max_model_len  # A faulty model is reported before any socket opens.
         startup.checkpoint.vocabulary.encode("")  # Builds a GGUF file's tokenizer, so that no request waits for it.
     if make_worker is None:
         module, kind = _WORKERS[stage]
@@ -79,20 +70,22 @@ async def serve_stage(
 
     async def work(streams: Streams) -> None:
         nonlocal worker
-        await join(streams, startup)
-        worker = started = make_worker(await _context(name, startup, streams, spans))
+        deployment = GatewayView(streams, startup) if stage == "gateway" else StageView(streams, startup)
+        await deployment.join()
+        context = await _context(name, startup, streams, spans)
+        worker = started = make_worker(context, deployment) if stage == "gateway" else make_worker(context)
         HELD.labels(stage).set_function(lambda: started.held)
         detail = await tasks.start(started.serve)
-        await tasks.start(Control(started, stage).serve)
+        await tasks.start(ControlService(started, stage, deployment).serve)
         with suppress(Unavailable):
             await streams.connection.flush()
-        gc.freeze()  # What start-up made is here to stay, and walking it would stall every collection.
+        gc.freeze()  # Start-up's objects live for ever, and walking them would slow every collection.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         ready.set()
-        on_ready(detail)
+        print(f"ready: {stage} {detail}".strip(), flush=True)
         while not streams.connection.closed.is_set():
             with anyio.move_on_after(_RECORD_CHECK_INTERVAL_S):
-                await hold_to_record(streams, startup, started.weights)
+                await deployment.check(started.weights)
                 await streams.connection.closed.wait()
         raise SetupError("the broker closed the connection for good; check its log and our credentials")
 
@@ -115,7 +108,7 @@ async def serve_stage(
             tasks.start_soon(work, Streams(connection))
             await stop.wait()
             if worker:
-                with anyio.move_on_after(_HAND_OVER_S):
+                with anyio.move_on_after(_DRAIN_S):
                     await worker.drain()
             tasks.cancel_scope.cancel()
     spans.close()
@@ -128,7 +121,7 @@ async def _context(name: str, startup: Startup, streams: Streams, spans: Spans) 
         startup=startup,
         streams=streams,
         request_log=RequestLog(
-            streams, model=startup.deployment.model, events_retention_s=events_s, log_retention_s=log_s
+            streams, model=startup.settings.model_name, events_retention_s=events_s, log_retention_s=log_s
         ),
         timers=Timers(streams.timers),
         spans=spans,

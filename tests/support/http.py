@@ -59,6 +59,6 @@ def texts_of(events):
 
 def impatient():
     """A `prepare` for a gateway that soon gives up on a missing stage, and sends keep-alives often."""
-    from headrace.pipeline.gateway import completions as relay
+    from headrace.pipeline.gateway import completions
 
-    relay._TICK_S, relay._KEEP_ALIVE_S, relay._PATIENCE_UNTIL_ACCEPTED_S = 0.05, 0.1, 0.5
+    completions._TICK_S, completions._KEEP_ALIVE_S, completions._MISSING_BEFORE_ACCEPTED_S = 0.05, 0.1, 0.5

@@ -57,13 +57,13 @@ def to_json(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 
-def read_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], model: str) -> Call:
-    """Raises `HttpError`. The headers' names are in lower case."""
+def read_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], model: str | None) -> Call:
+    """Raises `HttpError`. Header names are in lower case. With no `model`, admission checks the body's."""
     try:
         fields = {name: value for name, value in load_body(body).items() if value is not None}
     except RequestError as error:
         raise HttpError.of(error.failure) from None
-    if isinstance(fields.get("model"), str) and fields["model"] != model:
+    if model is not None and isinstance(fields.get("model"), str) and fields["model"] != model:
         raise unknown_model(model)
     _add_rank(fields, headers)
     key = _idempotency_key(headers)

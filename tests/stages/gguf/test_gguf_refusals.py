@@ -167,5 +167,5 @@ def test_a_stage_exits_with_status_2(good, tmp_path):
 
 
 def test_other_models_do_not_import_the_gguf_package(original):
-    code = f"import sys, headrace.pipeline.startup as s; s.Checkpoint.open({str(original.folder)!r}).vocabulary\n"
+    code = f"import sys, headrace.stages.checkpoint as s; s.Checkpoint.open({str(original.folder)!r}).vocabulary\n"
     subprocess.run([sys.executable, "-P", "-c", code + "assert 'gguf' not in sys.modules"], check=True)

@@ -1,0 +1,54 @@
+"""Which workers are alive. Concurrent callers share one status request."""
+
+import math
+from typing import get_args
+
+import anyio
+
+from ...schemas.errors import Stage
+from ...schemas.status import WorkerStatus
+from ..broker.connection import Connection
+from ..client import Client, HeadraceError
+from ..config.deployment import GatewayView
+
+BROKER = "broker"
+_STATUS_TIMEOUT_S = 3.0
+
+
+class WorkerRegistry:
+    def __init__(self, connection: Connection, deployment: GatewayView) -> None:
+        self._connection, self._client, self._deployment = connection, Client._over(connection), deployment
+        self._lock = anyio.Lock()
+        self._discovered_at = -math.inf
+        self._workers: tuple[WorkerStatus, ...] | None = None
+
+    async def workers(self, max_age_s: float = 0) -> tuple[WorkerStatus, ...] | None:
+        """The live workers, as of at most `max_age_s` ago. None if the broker does not answer."""
+        asked_at = anyio.current_time()
+        async with self._lock:
+            if self._discovered_at < asked_at - max_age_s:
+                started_at = anyio.current_time()
+                self._workers, self._discovered_at = await self._discover(), started_at
+        return self._workers
+
+    async def missing(self, max_age_s: float = 0) -> list[str]:
+        """The stages that have no worker, or `BROKER` alone."""
+        if (workers := await self.workers(max_age_s)) is None:
+            return [BROKER]
+        running = {worker.stage for worker in workers}
+        return [stage for stage in get_args(Stage) if stage not in running]
+
+    async def _discover(self) -> tuple[WorkerStatus, ...] | None:
+        if not self._connection.connected:
+            return None
+        try:
+            with anyio.fail_after(_STATUS_TIMEOUT_S):
+                status = await self._client.status()
+        except (HeadraceError, TimeoutError):
+            return None
+        self._deployment.learn_max_model_len(status.max_model_len)
+        return status.workers
+
+
+def describe_missing(part: str) -> str:
+    return "The gateway cannot reach the broker." if part == BROKER else f"No {part} stage is running."
