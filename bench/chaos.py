@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import _paths  # noqa: F401
@@ -28,13 +29,13 @@ from checker import Evidence, violations
 
 from support import faults
 from support.broker import Broker
-from support.cluster import STAGES, Cluster
-from support.proxy import relay_to
+from support.cluster import STAGES, Cluster, Stage
+from support.proxy import Relay, relay_to
 from support.tiny import build_checkpoint
 from support.wire import wire_to
 
 LEASE_S = 2
-SECONDS_A_FAULT = 2.0
+FAULT_INTERVAL_S = 2.0
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -106,61 +107,84 @@ async def consume_results(wire, evidence, online):
         await anyio.sleep(0.1)
 
 
-class Saboteur:
-    """Holds two of each stage, each behind a relay that can be cut."""
+@dataclass
+class Replica:
+    """One process of a stage, and its successors."""
+
+    name: str
+    relay: Relay
+    stage: Stage | None = None
+    under_fault: bool = False
+
+
+class FaultInjector:
+    """Runs two replicas of each stage, each behind a relay that can be cut."""
 
     def __init__(self, broker, cluster, prepare):
         self._broker, self._cluster, self._prepare = broker, cluster, prepare
-        self._seats, self._one_broker_fault = [], anyio.Lock()
-        self.inflicted = Counter()
+        self._replicas, self._one_broker_fault = [], anyio.Lock()
+        self.injected = Counter()
 
-    async def seat_stages(self, stack):
+    async def start_stages(self, stack):
         for name in STAGES * 2:
-            seat = {"name": name, "relay": await stack.enter_async_context(relay_to(self._broker.url)), "busy": False}
-            self._seats.append(seat)
-            await self._fill(seat)
+            self._replicas.append(Replica(name, await stack.enter_async_context(relay_to(self._broker.url))))
+            await self._start(self._replicas[-1])
 
-    async def inflict(self, kind, seat_number, seconds):
-        seat = self._seats[seat_number]
-        while seat["busy"]:  # noqa: ASYNC110
+    async def inject(self, kind, replica_number, seconds):
+        replica = self._replicas[replica_number]
+        while replica.under_fault:  # noqa: ASYNC110
             await anyio.sleep(0.1)
-        seat["busy"] = True
-        self.inflicted[kind if kind == "broker" else f"{kind} {seat['name']}"] += 1
+        replica.under_fault = True
+        self.injected[kind if kind == "broker" else f"{kind} {replica.name}"] += 1
         if kind == "broker":
             async with self._one_broker_fault:
                 self._broker.kill()
                 await anyio.sleep(seconds / 4)
                 await anyio.to_thread.run_sync(self._broker.start)
         elif kind == "cut":
-            seat["relay"].cut()
+            replica.relay.cut()
             await anyio.sleep(seconds)
-            seat["relay"].mend()
+            replica.relay.mend()
         elif kind == "freeze":
-            seat["stage"].send(signal.SIGSTOP)
+            replica.stage.send(signal.SIGSTOP)
             await anyio.sleep(seconds)
-            seat["stage"].send(signal.SIGCONT)
+            replica.stage.send(signal.SIGCONT)
         else:
-            seat["stage"].send(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
-            await anyio.to_thread.run_sync(seat["stage"].wait)
-            await self._fill(seat)
-        seat["busy"] = False
+            replica.stage.send(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+            await anyio.to_thread.run_sync(replica.stage.wait)
+            await self._start(replica)
+        replica.under_fault = False
 
-    def dead_unharmed(self):
-        return [seat["name"] for seat in self._seats if not seat["stage"].alive]
+    def dead_stages(self):
+        """Each stage that a fault ends is started again, so these have died by themselves."""
+        return [replica.name for replica in self._replicas if not replica.stage.alive]
 
-    async def _fill(self, seat):
-        seat["stage"] = self._cluster.launch(seat["name"], nats_url=seat["relay"].url, prepare=self._prepare)
-        await anyio.to_thread.run_sync(seat["stage"].wait_ready)
+    async def _start(self, replica):
+        replica.stage = self._cluster.launch(replica.name, nats_url=replica.relay.url, prepare=self._prepare)
+        await anyio.to_thread.run_sync(replica.stage.wait_ready)
+
+
+@dataclass
+class Report:
+    evidence: Evidence
+    faults: Counter
+    takeovers: int
+    """How many requests changed decode workers."""
+
+    @property
+    def endings(self):
+        firsts = [results[0] for results in self.evidence.stored_results.values() if results]
+        return Counter(each.get("error", {}).get("code", each["finish_reason"]) for each in firsts)
 
 
 async def run_with_faults(broker, cluster, evidence, bodies, options):
     rng = random.Random(options.seed)
-    duration_s = options.faults * SECONDS_A_FAULT
-    saboteur = Saboteur(broker, cluster, faults.remove_fences if options.no_fencing else None)
+    duration_s = options.faults * FAULT_INTERVAL_S
+    injector = FaultInjector(broker, cluster, faults.remove_fences if options.no_fencing else None)
     # Decode and detokenize hold requests the longest, so they are harmed the most.
-    seat_weights = [1, 1, 4, 3] * 2
+    replica_weights = [1, 1, 4, 3] * 2
     kinds = rng.choices(["kill", "freeze", "cut", "term", "broker"], [6, 6, 3, 2, 2], k=options.faults)
-    plan = [(kind, rng.choices(range(8), seat_weights)[0], rng.uniform(0.5, 2.5) * LEASE_S) for kind in kinds]
+    plan = [(kind, rng.choices(range(8), replica_weights)[0], rng.uniform(0.5, 2.5) * LEASE_S) for kind in kinds]
     evidence.cancelled = set(rng.sample(sorted(bodies), len(bodies) // 50))
 
     async def hear(message):
@@ -179,7 +203,7 @@ async def run_with_faults(broker, cluster, evidence, bodies, options):
         await wire.cancel(id, tenant_of(id))
 
     async with AsyncExitStack() as stack:
-        await saboteur.seat_stages(stack)
+        await injector.start_stages(stack)
         wire = await stack.enter_async_context(wire_to(cluster))
         await wire.client.subscribe(f"{wire.prefix}.out.>", cb=hear)
         started = anyio.current_time()
@@ -190,8 +214,8 @@ async def run_with_faults(broker, cluster, evidence, bodies, options):
             async with anyio.create_task_group() as load:
                 load.start_soon(submit_all)
                 for fault in plan:
-                    await anyio.sleep(SECONDS_A_FAULT)
-                    load.start_soon(saboteur.inflict, *fault)
+                    await anyio.sleep(FAULT_INTERVAL_S)
+                    load.start_soon(injector.inject, *fault)
             with anyio.move_on_after(90):
                 while sum(map(bool, evidence.consumed_results.values())) < len(bodies):  # noqa: ASYNC110
                     await anyio.sleep(0.2)
@@ -200,12 +224,12 @@ async def run_with_faults(broker, cluster, evidence, bodies, options):
         evidence.replayed, evidence.stored_results = await replay(wire, "out"), await replay(wire, "results")
         records = [record for log in (await replay(wire, "tokens")).values() for record in log]
         claims = Counter(record["run"] for record in records if record["type"] == "claim")
-        assert not saboteur.dead_unharmed(), saboteur.dead_unharmed()
-    print("faults:", dict(sorted(saboteur.inflicted.items())))
-    print("requests that changed decode workers:", sum(count > 1 for count in claims.values()))
+        assert not injector.dead_stages(), injector.dead_stages()
+    return Report(evidence, injector.injected, sum(count > 1 for count in claims.values()))
 
 
-async def chaos(broker, model, options):
+async def run(broker, model, options):
+    """The same requests without faults and then with them. `make test` runs a short one."""
     bodies, evidence = make_bodies(random.Random(options.seed), options.requests), Evidence()
     settings = {"lease": LEASE_S, "storage_size": "4GiB", "nats_wait": 60, "log_level": "error"}
     with Cluster(broker.url, model, load_model=faults.instant_model, **settings) as calm:
@@ -215,9 +239,15 @@ async def chaos(broker, model, options):
             results = await replay(wire, "results")
             evidence.unbroken_text = {id: result["message"]["content"] or "" for id, (result,) in results.items()}
     with Cluster(broker.url, model, load_model=faults.paced_model, **settings) as cluster:
-        await run_with_faults(broker, cluster, evidence, bodies, options)
-    firsts = [results[0] for results in evidence.stored_results.values() if results]
-    print("endings:", dict(Counter(each.get("error", {}).get("code", each["finish_reason"]) for each in firsts)))
+        return await run_with_faults(broker, cluster, evidence, bodies, options)
+
+
+async def chaos(broker, model, options):
+    report = await run(broker, model, options)
+    evidence = report.evidence
+    print("faults:", dict(sorted(report.faults.items())))
+    print("requests that changed decode workers:", report.takeovers)
+    print("endings:", dict(report.endings))
     stored, heard = (sum(map(len, events.values())) for events in (evidence.replayed, evidence.heard))
     print(f"events: {stored} stored, {heard} heard live")
     found = Counter(kind for kind, _ in violations(evidence))

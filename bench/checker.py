@@ -17,15 +17,18 @@ def _by_id():
 
 @dataclass
 class Evidence:
-    """Each but `bodies` maps an id to messages, in the order in which they came."""
+    """What was sent and what was seen, by request id. Messages are listed in the order in which they came."""
 
     bodies: dict = field(default_factory=dict)
     """The bytes of every request for which the broker gave a receipt."""
     cancelled: set = field(default_factory=set)
     replayed: dict = field(default_factory=_by_id)
+    """The events in the stream at the end."""
     stored_results: dict = field(default_factory=_by_id)
     heard: dict = field(default_factory=_by_id)
+    """The events that a live subscription got."""
     consumed_results: dict = field(default_factory=_by_id)
+    """The results that a durable consumer got."""
     unbroken_text: dict = field(default_factory=dict)
     """What a run without faults gave, where that is known."""
 
