@@ -1,9 +1,11 @@
 """Writes the folder release_1/ by running release 1's own code against a real broker.
 
-    python tests/upgrade/record_release_1.py
+    python tests/upgrade/record_release_1.py [write_surface] [write_data] [check_reading]
 
-It needs the git history; the tests do not. Only this folder's modules are today's: `headrace` and `support` are
-release 1's. Run it again only to record more, never to make a failing test pass.
+It runs the named programs of on_release_1/, or all three. It needs the git history; the tests do not.
+
+Only this folder's modules are today's: `headrace` and `support` are release 1's. Run it again only to record more,
+never to make a failing test pass.
 """
 
 import os

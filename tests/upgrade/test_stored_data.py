@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 
 from headrace import Client
-from support import client_commands
 from support.broker import Broker
+from support.client_commands import HEADRACE, environment_for
 from support.cluster import Cluster
 from support.wire import eventually, wire_to
 from upgrade import snapshot
@@ -97,7 +97,7 @@ async def test_an_ended_request_is_replayed_and_does_not_run_again(cluster, wire
     async with Client(cluster.url, prefix=cluster.prefix) as client:
         for id in REQUESTS["ended"]:
             events, (result,) = (snapshot.stored(SAVED, log, id) for log in ("out", "results"))
-            handle = await client.attach(id)
+            handle = client.attach(id)
             assert [json.loads(event.encode()) async for event in handle.events()] == events
             assert json.loads((await handle.result(check=False)).encode()) == result
             assert await wire.stored("out", id) == events
@@ -115,9 +115,9 @@ async def test_a_half_done_batch_runs_no_line_twice_and_leaves_the_queues_empty(
     sent = {id for each in SAVED["messages"] if (id := each["subject"].rpartition(".")[2]).startswith("batch-")}
     assert (len(answered), len(sent), len(lines_of("in.jsonl"))) == (2, 4, 6)
 
-    arguments = ["batch", folder / "in.jsonl", "-o", folder / "out.jsonl"]
-    ran = await anyio.to_thread.run_sync(client_commands.run, cluster, *arguments)
-    assert ran.status == 0, ran.err
+    command = [*HEADRACE, "batch", folder / "in.jsonl", "-o", folder / "out.jsonl"]
+    ran = await anyio.run_process(command, env=environment_for(cluster), check=False)
+    assert ran.returncode == 0, ran.stderr
     replies = lines_of("out.jsonl")
     assert replies[:2] == answered
     assert {reply["response"]["request_id"] for reply in replies[:4]} == sent

@@ -24,12 +24,14 @@ DOCUMENTED = [
     "headrace.stages.decode.model.backend:Backend",
     "headrace.stages.decode.model.plain_cache:PlainCache",
 ]
+# A program gets these from a client, and never calls their constructors.
+HANDLES = ["headrace:Handle", "headrace:SyncHandle"]
 
 if __name__ == "__main__":
     exported = [f"{package.__name__}:{name}" for package in (headrace, headrace.parsers) for name in package.__all__]
     paths = [each for path in exported + DOCUMENTED for each in (path, *surface.members(path))]
     sections = {
-        "python": {path: surface.parameters(path) for path in paths},
+        "python": {path: None if path in HANDLES else surface.parameters(path) for path in paths},
         "commands": surface.commands(),
         "variables": surface.variables(settings),
         "metrics": surface.metrics(telemetry),
