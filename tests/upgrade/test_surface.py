@@ -42,8 +42,8 @@ def test_the_comparison_of_signatures(new, compatible):
 
 def test_every_name_imports_from_its_path_and_takes_the_same_calls():
     today = {path: surface.parameters(path) for path in RELEASE_1["python"]}
-    changed = {path: (old, today[path]) for path, old in RELEASE_1["python"].items()}
-    assert {path: pair for path, pair in changed.items() if not takes_every_call_of(*pair)} == {}
+    called = {path: (old, today[path]) for path, old in RELEASE_1["python"].items() if old is not None}
+    assert {path: pair for path, pair in called.items() if not takes_every_call_of(*pair)} == {}
 
 
 def test_every_command_keeps_its_flags():
