@@ -6,15 +6,15 @@ The names here, and those of `headrace.parsers`, are the public API.
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .pipeline.public import *  # noqa: F403
+    from .pipeline.client import *  # noqa: F403
 else:
-    # On first use, because every stage and each of its children imports this package too.
+    # The client is imported on first use, because every stage and each of its children imports this package too.
     def __getattr__(name: str) -> object:
         if name[0].isupper() or name == "__all__":
-            from .pipeline import public
+            from .pipeline import client
 
-            if hasattr(public, name):
-                return getattr(public, name)
+            if hasattr(client, name):
+                return getattr(client, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The deployment's shape. This value is its one owner: ask it, and keep no copy."""
+"""The deployment's sizes and ranks. Other code asks a `Topology` for them, and never reads the settings' own."""
 
 from dataclasses import asdict, dataclass
 
@@ -45,7 +45,7 @@ class Topology:
 
     @property
     def effective_data_parallel_size(self) -> int:
-        """How many engines step together. Each of ours holds a whole model and steps alone."""
+        """How many engines step together. It is always 1, because each engine holds a whole model and steps alone."""
         return 1
 
     def has_rank(self, rank: int) -> bool:

@@ -1,1 +1,1 @@
-"""A file of requests to a file of replies, in a way that can be interrupted."""
+"""`headrace batch`: runs a file of requests and writes a file of replies. An interrupted run can be resumed."""

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from ...schemas.errors import Failure, RequestError, invalid_request
 from ...schemas.request import load_body
-from ..api.openai.parser import Endpoint, to_json
+from ..api.openai.parser import Endpoint, to_json, to_json_line
 from ..config.text_files import chunks_of, is_readable
 from .splitting import MAX_ENTRY_CHARS, Piece, pieces_of
 
@@ -30,7 +30,7 @@ class Entry:
 
     @property
     def key(self) -> str:
-        """The output line's `id`. It follows from what is asked, so a reply is never taken for another request's."""
+        """The output line's `id`. It is a hash of the request, so a reply never matches an edited line."""
         asked = [self.custom_id, self.endpoint, self.line if self.problem else None, str(self.problem)]
         return KEY_PREFIX + hashlib.sha256(json.dumps(asked).encode() + self.body).hexdigest()[:32]
 
@@ -44,15 +44,12 @@ class Entry:
 
     def as_repeat_of(self, line: int) -> "Entry":
         why = invalid_request(f"Line {line} has the same `custom_id`. Give each line its own.", "custom_id")
-        # With no `custom_id`, so that a reader who indexes the output by it keeps the first line's reply.
+        # Drop the `custom_id`, so that a reader who indexes the output by it keeps the first line's reply.
         return replace(self, custom_id=None, problem=why.failure)
 
 
 def output_line(fields: dict[str, Any]) -> bytes:
-    data = to_json(fields)
-    for char in "\x85\u2028\u2029":  # Python's `splitlines`, for one, would break the line at these.
-        data = data.replace(char.encode(), json.dumps(char)[1:-1].encode())
-    return data + b"\n"
+    return to_json_line(fields) + b"\n"
 
 
 def entries_in(file: BinaryIO, *, any_model: bool = False) -> Iterator[Entry]:

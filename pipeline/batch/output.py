@@ -1,4 +1,7 @@
-"""The output file, which is also the record of what is finished, and the small state file beside it."""
+"""The output file, which is also the record of what is finished, and the small state file beside it.
+
+A lock on the state file keeps a second run out. A kill leaves at worst a cut last line, which the next run skips.
+"""
 
 import fcntl
 import json
@@ -15,7 +18,7 @@ from pydantic import ValidationError
 from ...schemas.base import Record
 from ...schemas.errors import SetupError
 from .entries import KEY_PREFIX, output_line
-from .plan import Plan
+from .table import EntryTable
 
 _LINE_START = output_line({"id": KEY_PREFIX}).removesuffix(b'"}\n')
 
@@ -24,36 +27,36 @@ class State(Record):
     """Kept while a batch is unfinished, so that the next run finds the requests that this one left in the cluster."""
 
     secret: str
-    """In every request's id. Being random, it is shared with no other batch."""
+    """A random value that is hashed into every request's id, so that no two batches share an id."""
     runs: int
 
 
-class Output:
-    def __init__(self, path: Path, plan: Plan, state: State) -> None:
+class OutputFile:
+    def __init__(self, path: Path, table: EntryTable, state: State) -> None:
         self.state = state
-        self.set_aside = 0
-        self.aside_path = _beside(path, ".unmatched")
-        self._path, self._plan = path, plan
+        self.unmatched = 0
+        self.unmatched_path = _beside(path, ".unmatched")
+        self._path, self._table = path, table
 
-    def take_over(self) -> None:
-        """Keep the earlier lines that still stand. Replies to what is no longer asked were paid for, so they move."""
+    def resume(self) -> None:
+        """Keep an earlier run's lines. Replies that match no entry are moved to another file, never deleted."""
         with ExitStack() as files:
-            aside = None
+            unmatched_file = None
             for earlier in _lines_of(self._path):
-                if not self._plan.adopt(earlier) and not earlier.get("error"):
-                    aside = aside or files.enter_context(self.aside_path.open("ab"))
-                    aside.write(output_line(earlier))
-                    self.set_aside += 1
+                if not self._table.reuse(earlier) and not earlier.get("error"):
+                    unmatched_file = unmatched_file or files.enter_context(self.unmatched_path.open("ab"))
+                    unmatched_file.write(output_line(earlier))
+                    self.unmatched += 1
         self.rewrite()
 
     def rewrite(self) -> None:
-        """All that is finished, in the input's order. A kill at any moment leaves the old file or the new."""
+        """Write the finished lines in the input's order. A kill at any moment leaves the old file or the new."""
         draft = _beside(self._path, f".{self.state.secret[:8]}.tmp")
         try:
             with draft.open("wb") as file:
                 with suppress(FileNotFoundError):
                     shutil.copymode(self._path, draft)
-                file.writelines(self._plan.outputs())
+                file.writelines(self._table.outputs())
                 _sync(file)
             draft.replace(self._path)
         finally:
@@ -62,12 +65,12 @@ class Output:
     def add(self, number: int, line: bytes, *, failed: bool) -> None:
         with self._path.open("ab") as file:
             file.write(line)
-        self._plan.finish(number, line, failed=failed)
+        self._table.finish(number, line, failed=failed)
 
 
 @contextmanager
-def open_output(path: Path, plan: Plan) -> Iterator[Output]:
-    """Leaving without an exception says that the batch is complete."""
+def open_output(path: Path, table: EntryTable) -> Iterator[OutputFile]:
+    """Leaving the block without an exception marks the batch as complete, and deletes the state file."""
     if path.exists() and not path.is_file():
         raise SetupError(f"the output must be a regular file, so that a second run can go on from it; {path} is not")
     path = path.resolve()
@@ -80,8 +83,8 @@ def open_output(path: Path, plan: Plan) -> Iterator[Output]:
         state_file.seek(0)
         saved = state_file.read()
         try:
-            output = Output(path, plan, _next_state(saved, state_path, resumed=path.exists()))
-            output.take_over()
+            output = OutputFile(path, table, _next_state(saved, state_path, resumed=path.exists()))
+            output.resume()
         except BaseException:
             if not saved:
                 state_path.unlink()
@@ -99,7 +102,7 @@ def _next_state(saved: bytes, path: Path, *, resumed: bool) -> State:
         last = State.model_validate_json(saved) if saved else None
     except ValidationError:
         raise SetupError(f"{path} is not a batch's state file; move it away, or choose another output") from None
-    # Whoever deleted the output wants new answers.
+    # If the output was deleted, the user wants new answers, so the ids must be new too.
     if last and resumed:
         return State(secret=last.secret, runs=last.runs + 1)
     return State(secret=secrets.token_hex(16), runs=1)

@@ -1,4 +1,4 @@
-"""Runs a plan's pending entries, a bounded number at a time."""
+"""Runs a batch's pending entries, a bounded number at a time."""
 
 import hashlib
 import json
@@ -11,42 +11,44 @@ import anyio
 
 from ...schemas.errors import Failure, failure
 from ...schemas.events import Done, Error
-from ..api.openai.encoder import Whole
+from ..api.openai.encoder import ResponseEncoder
 from ..api.openai.errors import HttpError
-from ..api.openai.parser import Call, read_call, to_json
+from ..api.openai.parser import Call, parse_call, to_json
 from ..client import Client, EventsExpired, Handle, RequestFailed
 from .entries import Entry
-from .output import Output
-from .plan import Pending, Plan
+from .output import OutputFile
+from .table import EntryTable, Pending
 
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30.0
-# Someone wanted it stopped, so only the next run tries it again.
+# A cancel was deliberate, so this run does not retry the entry. The next run does.
 _CANCELLED = Failure(code="cancelled", stage="decode", message="The request was cancelled.", retryable=True)
 
 
-class Runner:
-    def __init__(self, client: Client, plan: Plan, output: Output, *, concurrency: int, retries: int) -> None:
-        self._client, self._plan, self._output = client, plan, output
+class BatchRunner:
+    def __init__(
+        self, client: Client, table: EntryTable, output: OutputFile, *, concurrency: int, retries: int
+    ) -> None:
+        self._client, self._table, self._output = client, table, output
         self._concurrency, self._retries = concurrency, retries
         self._model: str | None = None
         self._learning_model = anyio.Lock()
         self._started_at = datetime.now(UTC)
 
     async def run(self) -> None:
-        shared = enumerate(self._plan.pending())
+        shared = enumerate(self._table.pending())
         async with anyio.create_task_group() as tasks:
-            for _ in range(min(self._concurrency, self._plan.total)):
+            for _ in range(min(self._concurrency, self._table.total)):
                 tasks.start_soon(self._work, shared)
 
     async def _work(self, shared: Iterator[tuple[int, Pending]]) -> None:
         for taken, pending in shared:
-            # What an interrupted run left in the cluster is at the head of what is pending.
-            line, failed = await self._outcome(pending, maybe_sent=taken < self._concurrency)
+            # Only the first pending entries can have been left in the cluster by an interrupted run.
+            line, failed = await self._run_entry(pending, maybe_sent=taken < self._concurrency)
             self._output.add(pending.number, line, failed=failed)
             await anyio.lowlevel.checkpoint()
 
-    async def _outcome(self, pending: Pending, *, maybe_sent: bool) -> tuple[bytes, bool]:
+    async def _run_entry(self, pending: Pending, *, maybe_sent: bool) -> tuple[bytes, bool]:
         entry, state, failed_before, attempt = pending.entry, self._output.state, pending.failed_before, 0
         while True:
             # A first try has the same id in every run, and so runs once. A retry never has an id that has failed.
@@ -58,7 +60,7 @@ class Runner:
                 return entry.answered(id, reply), False
             except RequestFailed as error:
                 why = error.failure
-                if not is_retry and state.runs > 1 and self._is_an_old_failure(error):
+                if not is_retry and state.runs > 1 and self._failed_before_this_run(error):
                     failed_before = True
                     continue
             except EventsExpired:
@@ -68,8 +70,8 @@ class Runner:
             await anyio.sleep(min(_FIRST_PAUSE_S * 2**attempt, _LONGEST_PAUSE_S))
             attempt += 1
 
-    def _is_an_old_failure(self, error: RequestFailed) -> bool:
-        """It timed out or was cancelled while no run was listening, so this run has yet to try it."""
+    def _failed_before_this_run(self, error: RequestFailed) -> bool:
+        """Whether the request failed before this run began, in which case this run has not tried it yet."""
         return error.retryable and error.result is not None and error.result.finished_at < self._started_at
 
     async def _reply(self, call: Call, *, fresh: bool) -> bytes:
@@ -90,14 +92,14 @@ class Runner:
             for other in handles[number + 1 :]:
                 await other.cancel()
             raise RequestFailed(why, await handle._result_so_far() if why.retryable else None)
-        whole = Whole(call, await self._model_of(handles[0]), int(time.time()))
+        encoder = ResponseEncoder(call, await self._model_of(handles[0]), int(time.time()))
         for choice, events in enumerate(choices):
             for event in events:
-                whole.take(choice, event)
-        return whole.finish()
+                encoder.take(choice, event)
+        return encoder.finish()
 
     async def _model_of(self, finished: Handle) -> str:
-        """From a result, which unlike the status every tenant may read."""
+        """Read the model's name from a result, because a tenant may lack the right to ask for the status."""
         async with self._learning_model:
             if self._model is None:
                 if (result := await finished._result_so_far()) is None:
@@ -107,11 +109,11 @@ class Runner:
 
 
 def _call(entry: Entry, id: str) -> Call:
-    """The entry as the gateway would read it, so that a line means what it would over HTTP."""
+    """Parse the entry as the gateway would, so that a line means what it would over HTTP."""
     fields = json.loads(entry.body) | {"stream": False}
     endpoint = entry.endpoint or ("chat" if fields.get("prompt") is None else "text")
     try:
-        call = read_call(endpoint, to_json(fields), {}, model=None)
+        call = parse_call(endpoint, to_json(fields), {}, model=None)
     except HttpError as error:
         why = Failure(code=error.code, stage="admission", message=str(error), retryable=False, param=error.param)
         raise RequestFailed(why) from None

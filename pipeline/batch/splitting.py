@@ -1,4 +1,4 @@
-"""Cuts a file's text into entries without holding it: JSON lines, a JSON array, or indented objects in a row."""
+"""Splits a file into entries as it is read: JSON lines, a JSON array, or indented objects in a row."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ _STRUCTURE = re.compile(r'\\.?|["\[\]{},\n]')
 class Piece(NamedTuple):
     line: int
     text: str | None
-    """None for one that is over the limit."""
+    """None if the entry is over `MAX_ENTRY_CHARS`."""
 
 
 def pieces_of(chunks: Iterable[str]) -> Iterator[Piece]:
@@ -42,7 +42,7 @@ class _Buffer:
             self._parts.append(text)
 
     def take(self, next_line: int) -> Iterator[Piece]:
-        """What was added, unless that is blank."""
+        """Yield the text added so far, unless it is blank, and start the next entry."""
         if self._chars > MAX_ENTRY_CHARS:
             yield Piece(self._line, None)
         elif text := "".join(self._parts).strip(_PADDING).removesuffix(","):
@@ -63,7 +63,7 @@ def _lines(chunks: Iterable[str]) -> Iterator[Piece]:
 
 
 def _values(chunks: Iterable[str], line: int) -> Iterator[Piece]:
-    """Brackets are only counted, so an entry with any other fault leaves its neighbours whole."""
+    """Split by counting brackets, without parsing, so that a malformed entry does not affect its neighbours."""
     buffer, depth, in_string, escaped = _Buffer(line), 0, False, False
     for chunk in filter(None, chunks):
         copied = 0
@@ -71,7 +71,7 @@ def _values(chunks: Iterable[str], line: int) -> Iterator[Piece]:
         for found in marks:
             mark = found[0]
             if mark == "\n":
-                line, in_string = line + 1, False  # No string holds one: a quote is missing.
+                line, in_string = line + 1, False  # JSON strings hold no newline, so a quote is missing.
             if mark[0] == "\\":
                 escaped = mark == "\\" and found.end() == len(chunk)
             elif mark == '"':

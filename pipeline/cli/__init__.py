@@ -27,19 +27,15 @@ def main() -> None:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(error.exit_code)
-    except click.ClickException as error:
-        _fail(error.format_message(), error.exit_code)
-    except (click.Abort, KeyboardInterrupt):
-        sys.exit(130)
-    except (SetupError, BaseExceptionGroup) as error:
-        cause = next(leaves_of(error))
-        if isinstance(cause, KeyboardInterrupt):
-            sys.exit(130)
-        if isinstance(cause, click.ClickException):
-            _fail(cause.format_message(), cause.exit_code)
-        if not isinstance(cause, SetupError):
-            raise
-        _fail(str(cause), 2)
+    except (click.ClickException, click.Abort, KeyboardInterrupt, SetupError, BaseExceptionGroup) as error:
+        match next(leaves_of(error)):
+            case click.Abort() | KeyboardInterrupt():
+                sys.exit(130)
+            case click.ClickException() as cause:
+                _fail(cause.format_message(), cause.exit_code)
+            case SetupError() as cause:
+                _fail(str(cause), 2)
+        raise
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -10,12 +10,13 @@ import click
 
 from ...schemas.aliases import BUDGET_SPELLINGS, SPELLINGS, take_constraint
 from ..client import HeadraceError
+from .common import leaves_of
 from .display import show_request
 from .inputs import is_request, name_of, read_json, read_text, under_schema
 from .session import CannotStart, Session, name_option, note, note_missing_stages, run_connected, tenant_flags
 
 _BODY_FLAGS = ("max_tokens", "temperature", "seed", "thinking_token_budget", "timeout_s")
-_OTHER_SPELLINGS = {
+_ALIASES_OF = {
     "max_tokens": {"max_completion_tokens"},
     "thinking_token_budget": BUDGET_SPELLINGS,
     "response_format": SPELLINGS,
@@ -47,7 +48,7 @@ def ask(prompt: str | None, system: str | None, id: str | None, as_json: bool, *
     """
     given = _constraint(flags["schema"], flags["regex"], flags["choice"], flags["grammar"])
     given |= {name: flags[name] for name in _BODY_FLAGS if flags[name] is not None}
-    overridden = {other for name in given for other in _OTHER_SPELLINGS.get(name, ())}
+    overridden = {other for name in given for other in _ALIASES_OF.get(name, ())}
     fields = _conversation(_fields_in(flags["body"]), prompt, system)
     body = {name: value for name, value in fields.items() if value is not None and name not in overridden} | given
 
@@ -60,7 +61,8 @@ def ask(prompt: str | None, system: str | None, id: str | None, as_json: bool, *
                 done = await show_request(handle.events(), as_json=as_json)
                 tasks.cancel_scope.cancel()
         except BaseException as error:
-            if id is None and _leaves_it_running(error):
+            interruptions = anyio.get_cancelled_exc_class() | BrokenPipeError  # Ctrl-C, or our reader has gone.
+            if id is None and any(isinstance(cause, interruptions) for cause in leaves_of(error)):
                 with anyio.move_on_after(2, shield=True), suppress(HeadraceError):
                     await client.attach(name).cancel()
             raise
@@ -71,13 +73,6 @@ def ask(prompt: str | None, system: str | None, id: str | None, as_json: bool, *
             note(cut)
 
     run_connected(flags, main)
-
-
-def _leaves_it_running(error: BaseException) -> bool:
-    """Ctrl-C, or a reader of our output that has gone."""
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(_leaves_it_running, error.exceptions))
-    return isinstance(error, anyio.get_cancelled_exc_class() | BrokenPipeError)
 
 
 def _fields_in(file: BinaryIO | None) -> dict[str, Any]:

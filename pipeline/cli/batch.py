@@ -10,8 +10,8 @@ import click
 
 from ..batch.entries import entries_in
 from ..batch.output import open_output
-from ..batch.plan import Plan
-from ..batch.runner import Runner
+from ..batch.runner import BatchRunner
+from ..batch.table import EntryTable
 from .common import leaves_of
 from .inputs import name_of
 from .session import CannotStart, Session, note, note_missing_stages, run_connected, tenant_flags
@@ -36,37 +36,37 @@ def batch(file: BinaryIO, output: Path, concurrency: int, retries: int, any_mode
         raise CannotStart("the output must be a file, so that a second run can go on from it")
 
     async def main(session: Session) -> None:
-        with open_output(output, plan) as written:
-            if written.set_aside:
-                note(f"{written.set_aside} earlier replies match no line of this input; see {written.aside_path}")
-            if kept := plan.answered:
-                note(f"going on from {output}, which has {kept} of {plan.total} replies")
+        with open_output(output, table) as written:
+            if written.unmatched:
+                note(f"{written.unmatched} earlier replies match no line of this input; see {written.unmatched_path}")
+            if kept := table.answered:
+                note(f"going on from {output}, which has {kept} of {table.total} replies")
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(note_missing_stages, session)
-                tasks.start_soon(_show_progress, plan)
-                await Runner(session.client, plan, written, concurrency=concurrency, retries=retries).run()
+                tasks.start_soon(_show_progress, table)
+                await BatchRunner(session.client, table, written, concurrency=concurrency, retries=retries).run()
                 tasks.cancel_scope.cancel()
 
-    with closing(Plan()) as plan:
+    with closing(EntryTable()) as table:
         try:
-            plan.load(entries_in(file, any_model=any_model))
-            if not plan.total:
+            table.load(entries_in(file, any_model=any_model))
+            if not table.total:
                 raise CannotStart(f"{name_of(file)} holds no requests")
             run_connected(flags, main)
         except click.Abort:
-            note(f"interrupted at {_tally(plan)}; run the same command to go on")
+            note(f"interrupted at {_tally(table)}; run the same command to go on")
             raise
         except (OSError, sqlite3.OperationalError, ExceptionGroup) as error:
             _explain_file_trouble(error, output)
             raise
-        if error_line := plan.first_error():
+        if error_line := table.first_error():
             first = f"the first is on line {error_line['line']}: {error_line['message']}"
-            raise click.ClickException(f"{_tally(plan)}, in {output}; {first}")
-        note(f"{_tally(plan)}, in {output}")
+            raise click.ClickException(f"{_tally(table)}, in {output}; {first}")
+        note(f"{_tally(table)}, in {output}")
 
 
-def _tally(plan: Plan) -> str:
-    return f"{plan.answered} of {plan.total} answered, {plan.failed} failed"
+def _tally(table: EntryTable) -> str:
+    return f"{table.answered} of {table.total} answered, {table.failed} failed"
 
 
 def _explain_file_trouble(error: Exception, output: Path) -> None:
@@ -77,7 +77,7 @@ def _explain_file_trouble(error: Exception, output: Path) -> None:
             raise CannotStart("cannot keep the batch in a temporary file; point TMPDIR at a folder with room") from None
 
 
-async def _show_progress(plan: Plan) -> None:
+async def _show_progress(table: EntryTable) -> None:
     """A bar on a terminal, and an occasional line in a log."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
@@ -85,11 +85,11 @@ async def _show_progress(plan: Plan) -> None:
     console = Console(stderr=True)
     while not console.is_terminal:
         await anyio.sleep(_LOG_LINE_S)
-        note(_tally(plan))
+        note(_tally(table))
     columns = (BarColumn(), MofNCompleteColumn(), "{task.description}", TimeElapsedColumn(), TimeRemainingColumn())
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
-        bar = progress.add_task("", total=plan.total, completed=plan.answered + plan.failed)
+        bar = progress.add_task("", total=table.total, completed=table.answered + table.failed)
         while True:
-            progress.update(bar, completed=plan.answered + plan.failed, description=f"{plan.failed} failed")
+            progress.update(bar, completed=table.answered + table.failed, description=f"{table.failed} failed")
             progress.refresh()
             await anyio.sleep(_REDRAW_S)

@@ -14,7 +14,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """A model's or a user's text, with what could steer a terminal spelled out."""
+    """A model's or a user's text, with terminal control characters escaped."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -32,7 +32,7 @@ def flags_of(kind: type[BrokerSettings]) -> Callable[[F], F]:
                 options = {"multiple": True, "metavar": "VALUE"}
             elif field.default is not None:
                 help += f" Default: {field.default}."
-            for choices in (field.annotation, *get_args(field.annotation)):  # It may be optional.
+            for choices in (field.annotation, *get_args(field.annotation)):  # The Literal may be inside an Optional.
                 if get_origin(choices) is Literal:
                     options["metavar"] = "|".join(get_args(choices))
             command = click.option(declared, name, help=help, **options)(command)
@@ -42,7 +42,7 @@ def flags_of(kind: type[BrokerSettings]) -> Callable[[F], F]:
 
 
 def leaves_of(error: BaseException) -> Iterator[BaseException]:
-    """Task groups wrap what their tasks raise."""
+    """The exceptions inside the nested groups that task groups raise."""
     if isinstance(error, BaseExceptionGroup):
         for inner in error.exceptions:
             yield from leaves_of(inner)

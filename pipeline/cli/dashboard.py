@@ -1,4 +1,4 @@
-"""A status as tables."""
+"""Draws the deployment's status as tables."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ _PIPE_WIDTH = 160
 
 @contextmanager
 def dashboard(*, live: bool) -> Iterator[Callable[[Status], None]]:
-    """Yields what draws a status: in place if `live` on a terminal, else one below the other."""
+    """Yields a function that draws a status. With `live`, on a terminal, each replaces the last."""
     console = Console()
     if not console.is_terminal:
         console.width = _PIPE_WIDTH

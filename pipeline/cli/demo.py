@@ -15,7 +15,17 @@ from .display import Transcript, explain, write
 from .serving import begin, run_or_exit_on_signal
 
 # The other variables describe the user's own deployment, which the demo must neither join nor collide with.
-_HEEDED = ("model", "tokenizer", "device", "dtype", "quantization", "compute_dtype", "threads", "kernels", "log_level")
+_KEPT_VARIABLES = (
+    "model",
+    "tokenizer",
+    "device",
+    "dtype",
+    "quantization",
+    "compute_dtype",
+    "threads",
+    "kernels",
+    "log_level",
+)
 _PRIVATE = {"nats_port": 0, "storage_size": "256MiB", "reasoning_parser": "deepseek_r1"}
 _THINKING_BUDGET = 32
 _PERSON = {
@@ -35,7 +45,7 @@ _PERSON = {
 @click.option("--device", help="auto, cpu, cuda or cuda:N. Default: auto.")
 def demo(**flags: Any) -> None:
     """Start a private cluster, stream a few requests through it, and stop it."""
-    for name in Settings.model_fields.keys() - _HEEDED:
+    for name in Settings.model_fields.keys() - _KEPT_VARIABLES:
         os.environ.pop(variable(name), None)
     startup = begin("demo", flags | _PRIVATE, log_level="warning")
     from ..supervisor.cluster import cluster
@@ -74,8 +84,8 @@ async def _reasoning_then_json(client: Client) -> bool:
     )
     body = _chat(question, max_tokens=160, thinking_token_budget=_THINKING_BUDGET, structured_outputs={"json": _PERSON})
     body["messages"].append({"role": "assistant", "content": "<think>\n"})
-    ending = await _stream(client, body | {"continue_final_message": True})
-    return isinstance(ending, Done) and ending.finish_reason == "stop"
+    terminal = await _stream(client, body | {"continue_final_message": True})
+    return isinstance(terminal, Done) and terminal.finish_reason == "stop"
 
 
 async def _broken_grammar(client: Client) -> bool:
@@ -104,11 +114,11 @@ def _chat(question: str, **fields: Any) -> dict[str, Any]:
 
 
 async def _stream(client: Client, body: dict[str, Any]) -> Done | Error:
-    ending = await Transcript(aside=sys.stdout).show((await client.submit(body)).events())
-    if isinstance(ending, Error):
-        write(f"({explain(ending)})\n")
+    terminal = await Transcript(aside=sys.stdout).show((await client.submit(body)).events())
+    if isinstance(terminal, Error):
+        write(f"({explain(terminal)})\n")
     else:
-        usage = ending.usage
+        usage = terminal.usage
         reasoning = f", {usage.reasoning_tokens} of them reasoning" if usage.reasoning_tokens else ""
-        write(f"({ending.finish_reason}: {usage.completion_tokens} tokens{reasoning})\n", dim=True)
-    return ending
+        write(f"({terminal.finish_reason}: {usage.completion_tokens} tokens{reasoning})\n", dim=True)
+    return terminal

@@ -1,4 +1,4 @@
-"""A request's events on a terminal, or in a pipe."""
+"""Prints a request's events to a terminal or a pipe."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from .common import printable
 
 
 def write(text: str, file: TextIO | None = None, *, dim: bool = False) -> None:
-    """A terminal gets its control characters spelled out. A pipe gets the text as it is, in UTF-8."""
+    """A terminal gets control characters escaped. A pipe gets the text as it is, in UTF-8."""
     file, encoding = file or sys.stdout, "utf-8"
     if file.isatty():
         text = click.style(printable(text), dim=True) if dim and not os.environ.get("NO_COLOR") else printable(text)
@@ -34,7 +34,7 @@ def explain(why: Failure) -> str:
 
 
 class Transcript:
-    """The answer goes to standard output. Reasoning goes apart, dimmed, on standard error."""
+    """The answer goes to standard output. Reasoning goes to standard error, dimmed."""
 
     def __init__(self, aside: TextIO | None = None) -> None:
         self._aside = aside or sys.stderr
@@ -75,15 +75,15 @@ class Transcript:
 
 async def show_request(events: AsyncIterator[Event], *, as_json: bool) -> Done:
     """Raises for a request that failed or was cancelled."""
-    ending: Event
+    terminal: Event
     if as_json:
-        async for ending in events:
-            write_json(ending)
+        async for terminal in events:
+            write_json(terminal)
     else:
-        ending = await Transcript().show(events)
-    if isinstance(ending, Error):
-        raise click.ClickException(explain(ending))
-    assert isinstance(ending, Done)
-    if ending.finish_reason == "cancelled":
+        terminal = await Transcript().show(events)
+    if isinstance(terminal, Error):
+        raise click.ClickException(explain(terminal))
+    assert isinstance(terminal, Done)
+    if terminal.finish_reason == "cancelled":
         raise click.ClickException("the request was cancelled")
-    return ending
+    return terminal

@@ -48,7 +48,7 @@ def read_json(file: BinaryIO) -> dict[str, Any] | bool:
     if text.strip() in ("true", "false"):
         return bool(json.loads(text))
     if alone := _IN_AN_ARRAY.fullmatch(text):
-        text = f"{alone[1]} {alone[2]}"  # Faults keep their line and column.
+        text = f"{alone[1]} {alone[2]}"  # A space replaces the bracket, so errors keep their line and column.
     try:
         return load_body(text.encode())
     except RequestError as error:
@@ -60,7 +60,7 @@ def is_request(value: dict[str, Any]) -> bool:
 
 
 def under_schema(value: dict[str, Any] | bool, file_name: str) -> dict[str, Any]:
-    """The request's field for a schema. One in OpenAI's wrappers would otherwise be a schema that allows anything."""
+    """The request's field for a schema. OpenAI's wrappers are detected, since as schemas they would allow anything."""
     match value:
         case {"type": "json_schema" | "json_object" | "structural_tag"}:
             return {"response_format": value}

@@ -53,6 +53,6 @@ def purge(ids: tuple[str, ...], whole_tenant: bool, yes: bool, **flags: Any) -> 
 
 
 def _check_targets(ids: tuple[str, ...], whole_tenant: bool) -> None:
-    # Not implied by a missing id, which an empty shell variable would also be.
+    # No ids must not mean all of them, because an empty shell variable also gives no ids.
     if bool(ids) == whole_tenant:
         raise CannotStart("give either ids, or --all for the whole tenant")

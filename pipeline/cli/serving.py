@@ -32,7 +32,7 @@ _EPILOG = "Each flag is also an environment variable: --max-model-len is HEADRAC
 
 
 def begin(name: str, flags: dict[str, Any], **defaults: Any) -> "Startup":
-    """Every serving command's first step."""
+    """Check the installed packages, resolve the settings and set up logging. Every serving command starts here."""
     extra = "http" if name == "gateway" else "server"
     if not all(map(importlib.util.find_spec, _PACKAGES_OF_EXTRA[extra])):
         raise SetupError(f"`{name}` needs the server's packages; install Headrace with its [{extra}] extra")
@@ -68,7 +68,7 @@ def run_until_signal(main: Callable[[], Awaitable[None]]) -> bool:
 
 
 def run_or_exit_on_signal(main: Callable[[], Awaitable[None]], status: int = 130) -> None:
-    """For a command that may fetch a model: an orderly exit would wait for the download's threads."""
+    """Exit at once on a signal, because an orderly exit would wait for the threads that download a model."""
     if not run_until_signal(main):
         _exit_now(status)
 
@@ -93,8 +93,7 @@ def up(**flags: Any) -> None:
         async with cluster(startup, gateway=True) as settings:
             if not (startup.settings.nats_url or settings.data_dir):
                 log.warning("the streams are in a temporary folder; give --data-dir to keep them across restarts")
-            host = f"[{settings.host}]" if ":" in settings.host else settings.host
-            where = f"{settings.auth.public_url} (prefix {settings.prefix}) and http://{host}:{settings.port}"
+            where = f"{settings.auth.public_url} (prefix {settings.prefix}) and {settings.http_url(settings.port)}"
             click.echo(f"ready: {settings.model_name} at {where}")
             await anyio.sleep_forever()
 

@@ -4,11 +4,12 @@ import logging
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import anyio
 import click
 
+from ...schemas.errors import Stage
 from ..broker.connection import Connection, connect
 from ..client import Client, HeadraceError, NoCluster, NotPermitted
 from ..client.bodies import checked_name
@@ -16,9 +17,8 @@ from ..config.settings import BrokerSettings, resolve
 from .common import F, flags_of, leaves_of, printable
 from .serving import run_until_signal
 
-_STAGES = ("admission", "compile", "decode", "detokenize")
 STALL_NOTICE_S = 3.0
-_LINK_POLL_S = 0.5
+_CONNECTION_POLL_S = 0.5
 # Without a handler, Python prints the connection's warnings, which quote the library's errors.
 _SILENCE = logging.NullHandler()
 
@@ -89,11 +89,11 @@ async def _note_outages(connection: Connection) -> None:
         if connection.connected != was_connected:
             was_connected = connection.connected
             note(f"the broker at {where} is back" if was_connected else f"lost the broker at {where}; waiting for it")
-        await anyio.sleep(_LINK_POLL_S)
+        await anyio.sleep(_CONNECTION_POLL_S)
 
 
 async def note_missing_stages(session: Session) -> None:
-    """A stored request waits for the stages, and whoever waits for it should know."""
+    """Tell the user if a stage is missing, since a stored request then waits with no sign of why."""
     await anyio.sleep(STALL_NOTICE_S)
     try:
         running = {worker.stage for worker in (await session.client.status()).workers}
@@ -103,5 +103,5 @@ async def note_missing_stages(session: Session) -> None:
         if not session.connection.connected:
             return
         running = set()
-    if missing := [stage for stage in _STAGES if stage not in running]:
+    if missing := [stage for stage in get_args(Stage) if stage not in running]:
         note(f"not running: {', '.join(missing)}; stored requests wait until `headrace up` or `headrace stage` runs")

@@ -16,8 +16,8 @@ _WATCH_INTERVAL_S = 1.0
 
 
 @click.command()
-@click.option("--watch", is_flag=True, help="Look again every second, until Ctrl-C.")
-@click.option("--json", "as_json", is_flag=True, help="Print the cluster's answer as JSON, one line a look.")
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
+@click.option("--json", "as_json", is_flag=True, help="Print the cluster's answer as JSON, one line a refresh.")
 @flags_of(BrokerSettings)
 def status(watch: bool, as_json: bool, **flags: Any) -> None:
     """Show the stages, their queues and workers, KV use and tokens a second."""
@@ -36,7 +36,7 @@ def status(watch: bool, as_json: bool, **flags: Any) -> None:
 
 
 async def _next_answer(client: Client) -> Status:
-    """A watcher outlasts a restart of the cluster."""
+    """Retry until a stage answers, so that --watch survives a restart of the cluster."""
     noted = False
     while True:
         try:

@@ -28,7 +28,7 @@ def tail(id: str | None, replay: bool, results: bool, as_json: bool, **flags: An
         if id and results:
             write_json(await client.attach(id).result(check=False))
         elif id:
-            await show_request(_noting_a_wait(client.attach(id)), as_json=as_json)
+            await show_request(_events_with_notice(client.attach(id)), as_json=as_json)
         elif results:
             async for result in client.follow_results(replay=replay):
                 write_json(result)
@@ -39,8 +39,8 @@ def tail(id: str | None, replay: bool, results: bool, as_json: bool, **flags: An
     run_connected(flags, main)
 
 
-async def _noting_a_wait(handle: Handle) -> AsyncIterator[Event]:
-    """A mistyped id, or another tenant's, would otherwise look like a slow request."""
+async def _events_with_notice(handle: Handle) -> AsyncIterator[Event]:
+    """The events, with a notice if none comes soon: a wrong id or tenant would otherwise look like a slow request."""
     message = f"the tenant {handle.tenant} has no events for {handle.id} yet; waiting for them"
     notice = asyncio.get_running_loop().call_later(STALL_NOTICE_S, note, message)
     try:

@@ -1,4 +1,4 @@
-"""Python values to request bodies, and answers back to Pydantic models."""
+"""Encodes Python values as request bodies, and parses answers into Pydantic models."""
 
 import json
 from collections.abc import Mapping

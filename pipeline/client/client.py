@@ -19,9 +19,9 @@ from ..broker.replay import Replay
 from ..config.settings import BrokerSettings, resolve
 from ..observability.tracing import traceparent_in
 from .bodies import Body, M, checked_name, encode
-from .calls import ask, in_our_words, store
+from .calls import as_client_errors, ask, store
 from .errors import HeadraceError, NoCluster, not_sent
-from .handle import Handle, Log, made_whole
+from .handle import Handle, Log, with_full_message
 
 PATIENCE_S = 30.0
 _HEADER_BYTES = 128
@@ -32,8 +32,8 @@ _CHECK_S = 90.0
 class Client:
     """One tenant's connection to a deployment. Open it with `async with`; it is for one event loop.
 
-    What is left out comes from the commands' environment variables, such as `HEADRACE_NATS_URL`. `patience_s` is how
-    long a submit, a cancel or a question waits out a broker that has gone. Readers wait for it without a limit.
+    Omitted arguments come from the commands' environment variables, such as `HEADRACE_NATS_URL`. `patience_s` is how
+    long a submit, a cancel or a query waits for a lost broker. Readers wait for it without a limit.
     """
 
     def __init__(
@@ -92,14 +92,14 @@ class Client:
         """Store a request, and return once the broker has it.
 
         The same body under the same id runs once, however often it is sent. `fresh` says that the id was never used,
-        which saves the first reader a look at the record.
+        which saves the first reader a replay of the stream.
         """
         connection, data = self._connection, self._encoded(body)
         name = secrets.token_hex(16) if id is None else checked_name("id", id)
         handle = Handle(connection, self.tenant, name, hashlib.sha256(data).hexdigest(), self._patience_s)
         if fresh or id is None:
             await handle._listen_early()
-        # As the standard asks, a malformed one is dropped and fails nothing.
+        # The W3C standard says to drop a malformed traceparent, and not to fail the request.
         trace = traceparent_in({"traceparent": traceparent or ""})
         headers = {"traceparent": trace} if trace else None
         send = partial(
@@ -110,7 +110,7 @@ class Client:
         return handle
 
     def attach(self, id: str) -> Handle:
-        """A request that anyone has submitted, or will."""
+        """A handle for a request that any process has submitted, or will submit."""
         return Handle(self._connection, self.tenant, checked_name("id", id), None, self._patience_s)
 
     async def ask(self, body: Body, *, id: str | None = None, timeout: float | None = None) -> Result:
@@ -134,10 +134,10 @@ class Client:
                 yield parse_event(data)
 
     async def follow_results(self, *, replay: bool = False) -> AsyncGenerator[Result]:
-        """Like `follow`, with one result for each request. Errors are given, not raised."""
+        """Like `follow`, with one result for each request. A failed request's result is yielded, not raised."""
         async with aclosing(self._follow("results", replay)) as log:
             async for data in log:
-                yield await made_whole(self._connection, Result.model_validate_json(data))
+                yield await with_full_message(self._connection, Result.model_validate_json(data))
 
     async def check(self, body: Body) -> CheckAnswer:
         """Whether a request would be accepted, without generating."""
@@ -170,8 +170,8 @@ class Client:
 
     async def _follow(self, log: Log, replay: bool) -> AsyncGenerator[bytes]:
         connection = self._connection
-        record = Replay(connection, log, connection.subjects.stored(log, self.tenant, "*"), after=0 if replay else None)
-        with in_our_words(connection):
-            async with aclosing(record.read(follow=True)) as messages:
+        subject, after = connection.subjects.stored(log, self.tenant, "*"), 0 if replay else None
+        with as_client_errors(connection):
+            async with aclosing(Replay(connection, log, subject, after=after).read(follow=True)) as messages:
                 async for stored in messages:
                     yield stored.data

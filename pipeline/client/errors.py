@@ -23,7 +23,7 @@ class IdReused(HeadraceError):
 
 
 class EventsExpired(HeadraceError):
-    """Part of the record was purged, is past its retention, or was lost with the broker."""
+    """Some of the request's events or its result were purged, expired, or were lost with the broker."""
 
 
 class RequestFailed(HeadraceError):

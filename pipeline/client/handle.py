@@ -1,4 +1,4 @@
-"""One request, as seen from any process."""
+"""Reads one request's events and result, or cancels it, from any process."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -12,7 +12,7 @@ from ...schemas.results import Message, Result
 from ..broker.connection import Connection
 from ..broker.replay import Feed, Replay
 from .bodies import M, instance_of
-from .calls import in_our_words, store
+from .calls import as_client_errors, store
 from .errors import EventsExpired, IdReused, error_for
 
 Log = Literal["out", "results"]
@@ -41,11 +41,11 @@ class Handle:
         async with self._reading("out") as feed:
             async for data in feed:
                 if data is None:
-                    await self._notice_an_emptied_broker(had_events=event is not None)
+                    await self._check_broker_kept_request(had_events=event is not None)
                     continue
                 event = parse_event(data)
                 if event.seq == 0:
-                    self._check_is_ours(event)
+                    self._check_same_body(event)
                 if event.seq > after + 1:
                     raise EventsExpired(f"event {after + 1} of {self.id} is no longer stored; its result may still be")
                 if event.seq > after:
@@ -60,7 +60,7 @@ class Handle:
         After `timeout` seconds this raises `TimeoutError`, and the request goes on.
         """
         with anyio.fail_after(timeout):
-            result = await made_whole(self._connection, await self._stored_result())
+            result = await with_full_message(self._connection, await self._stored_result())
         if check and result.error:
             raise error_for(result.error, result)
         return result
@@ -77,7 +77,7 @@ class Handle:
         )
 
     async def _stored_result(self) -> Result:
-        # Results outlive events, so an id may have older ones. The newest counts, once the record has been read.
+        # Results outlive events, so a reused id may have older results. Read all that is stored, and take the newest.
         newest, caught_up = None, "results" in self._early
         async with self._reading("results") as feed:
             while True:
@@ -90,19 +90,19 @@ class Handle:
                     if self._sha256 in (None, newest.request_sha256):
                         return newest
                     if first := await self._first_event():
-                        self._check_is_ours(first)
+                        self._check_same_body(first)
                 elif data is None:
-                    await self._notice_an_emptied_broker(had_events=False)
+                    await self._check_broker_kept_request(had_events=False)
 
     async def _result_so_far(self) -> Result | None:
-        """For whoever has seen the ending: a result that is not there by then was purged or has aged out."""
+        """The stored result, without waiting. After the terminal event, None means that it was purged or expired."""
         subject = self._connection.subjects.stored("results", self.tenant, self.id)
-        with in_our_words(self._connection):
+        with as_client_errors(self._connection):
             stored = [each.data async for each in Replay(self._connection, "results", subject).read()]
         return Result.model_validate_json(stored[-1]) if stored else None
 
-    async def _notice_an_emptied_broker(self, *, had_events: bool) -> None:
-        """One that comes back with new streams, as `headrace up` does without --data-dir, has no ending to wait for."""
+    async def _check_broker_kept_request(self, *, had_events: bool) -> None:
+        """A broker can restart empty, as under `headrace up` without --data-dir. The request would never end."""
         reconnects = self._connection.reconnects
         if reconnects != self._reconnects and await self._first_event() is None:
             if had_events:
@@ -110,7 +110,7 @@ class Handle:
                 if await self._first_event() is None:
                     raise EventsExpired(f"the broker came back without the events of {self.id}; send it again")
             elif self._store_again:
-                await self._store_again()  # If it was only waiting for admission, it still runs once.
+                await self._store_again()  # If the first copy is still queued, the request still runs once.
         self._reconnects = reconnects
 
     async def _first_event(self) -> Event | None:
@@ -119,14 +119,14 @@ class Handle:
             first = await anext(record, None)
         return parse_event(first.data) if first else None
 
-    def _check_is_ours(self, first: Event) -> None:
+    def _check_same_body(self, first: Event) -> None:
         if self._sha256 not in (None, first.request_sha256):
             raise IdReused(f"the id {self.id} was used for a request with another body; choose a new id")
 
     async def _listen_early(self) -> None:
-        """Before a new request is published: a reader that comes soon after then needs nothing from the record."""
+        """Subscribe before a new request is published, so that a reader who comes soon after needs no replay."""
         asyncio.get_running_loop().call_later(_EARLY_LISTENING_S, self._stop_listening_soon)
-        with in_our_words(self._connection):
+        with as_client_errors(self._connection):
             for log in ("out", "results"):
                 self._early[log] = feed = Feed(self._connection, log, self.tenant, self.id, empty=True)
                 await feed.open()
@@ -146,7 +146,7 @@ class Handle:
         early = self._early.pop(log, None)
         feed = early or Feed(self._connection, log, self.tenant, self.id)
         try:
-            with in_our_words(self._connection):
+            with as_client_errors(self._connection):
                 if not early:
                     await feed.open()
                 elif log == "results":
@@ -157,12 +157,12 @@ class Handle:
             await feed.close()
 
 
-async def made_whole(connection: Connection, result: Result) -> Result:
-    """With its message, where that was too large for the result and was stored in pieces."""
+async def with_full_message(connection: Connection, result: Result) -> Result:
+    """The result with its message filled in, if the message was so large that it was stored in parts."""
     if not result.message_parts:
         return result
     subject = connection.subjects.result_part(result.tenant, result.id)
-    with in_our_words(connection):
+    with as_client_errors(connection):
         record = Replay(connection, "parts", subject, after=min(result.message_parts) - 1).read()
         pieces = {stored.seq: stored.data async for stored in record if stored.seq in result.message_parts}
     if len(pieces) < len(result.message_parts):

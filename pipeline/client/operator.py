@@ -9,7 +9,7 @@ from ..broker.connection import Connection
 from ..broker.layout import Streams
 from ..broker.stream import Stream
 from .bodies import checked_name
-from .calls import in_our_words, look_up
+from .calls import as_client_errors, check_api_access
 from .client import PATIENCE_S, Client
 from .errors import NoCluster
 
@@ -25,8 +25,8 @@ class Operator:
 
     async def cancel_open(self, id: str | None = None) -> set[str]:
         """Cancel the tenant's requests that have not ended, or just that one. Returns their ids."""
-        # A stream's own calls wait for ever, which is wrong for a missing right or a missing deployment.
-        await look_up(self._connection, f"STREAM.INFO.{self._streams.requests.name}", PATIENCE_S)
+        # `Stream`'s methods retry for ever, so first rule out a missing right or a missing deployment.
+        await check_api_access(self._connection, f"STREAM.INFO.{self._streams.requests.name}", PATIENCE_S)
         ids = await self._open_ids(id)
 
         async def cancel(some: Iterator[str]) -> None:
@@ -42,12 +42,12 @@ class Operator:
     async def purge(self, id: str | None = None) -> int:
         """Erase all that is stored of the tenant or the request, and say how many messages that was.
 
-        What is open is cancelled first, so that its readers get an ending and its workers let go.
+        Open requests are cancelled first, so that their readers get a terminal event and their workers drop them.
         """
         if cancelled := await self.cancel_open(id):
-            await self._wait_for_endings(cancelled, id)
+            await self._wait_until_ended(cancelled, id)
         streams = self._streams
-        # Work goes before its log, and the log before the events: a worker that is still at it is then fenced out.
+        # Purge the queues, then the request log, then the events. A worker that still runs is then fenced out.
         places = [
             (streams.requests, "requests"),
             (streams.cancels, "cancel"),
@@ -57,10 +57,10 @@ class Operator:
             (streams.results, "log.results"),
             (streams.parts, "log.parts"),
         ]
-        with in_our_words(self._connection):
+        with as_client_errors(self._connection):
             return sum([await stream.purge(self._subject(kind, id)) for stream, kind in places])
 
-    async def _wait_for_endings(self, ids: set[str], id: str | None) -> None:
+    async def _wait_until_ended(self, ids: set[str], id: str | None) -> None:
         try:
             await self._client.world_size()
         except NoCluster:
@@ -74,12 +74,12 @@ class Operator:
                 left, progress_at = len(busy & ids), anyio.current_time()
 
     async def _open_ids(self, id: str | None) -> set[str]:
-        # In this order: a request leaves its queue only once it has a job or an ending.
+        # Read the queue first: a request leaves it only once it has a job or has ended, so none is missed.
         waiting = await self._ids_in(self._streams.requests, "requests", id)
         return waiting | await self._ids_in(self._streams.jobs, "job", id)
 
     async def _ids_in(self, stream: Stream, kind: str, id: str | None) -> set[str]:
-        with in_our_words(self._connection):
+        with as_client_errors(self._connection):
             subjects = await stream.counts(self._subject(kind, id))
         return {address[1] for subject in subjects if (address := address_of(subject))}
 

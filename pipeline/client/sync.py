@@ -42,7 +42,7 @@ class _Loop:
 
 
 class SyncHandle:
-    """`Handle`, blocking."""
+    """The blocking version of `Handle`."""
 
     def __init__(self, handle: Handle, loop: _Loop) -> None:
         self.tenant, self.id = handle.tenant, handle.id
@@ -65,7 +65,7 @@ class SyncHandle:
 
 
 class SyncClient:
-    """`Client`, blocking. Open it with `with`; any number of threads may share it."""
+    """The blocking version of `Client`. Open it with `with`; any number of threads may share it."""
 
     def __init__(
         self,

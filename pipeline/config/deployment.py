@@ -52,7 +52,7 @@ class GatewayView:
 
     def __init__(self, streams: Streams, startup: Startup) -> None:
         self._streams, self._settings, self._own_topology = streams, startup.settings, startup.topology
-        self._record: DeploymentRecord | None = None
+        self.record: DeploymentRecord | None = None
         self.topology = startup.topology
         self.current = DeploymentRecord(
             model=self._settings.model_name,
@@ -67,11 +67,7 @@ class GatewayView:
     @property
     def known_model(self) -> str | None:
         """None while neither the record nor a flag names the model."""
-        return self.current.model if self._record or "model" in self._given else None
-
-    @property
-    def has_record(self) -> bool:
-        return self._record is not None
+        return self.current.model if self.record or "model" in self._given else None
 
     async def join(self) -> None:
         await _create_streams(self._streams, self._settings)
@@ -81,14 +77,14 @@ class GatewayView:
         """Read the record again. Raises `SetupError` if it contradicts a flag that the operator gave."""
         stored = await self._streams.deployment.last(_subject(self._streams))
         if stored is None:
-            if self._record:
+            if self.record:
                 raise SetupError(_RECORD_GONE)
             return
         ours = Deployment.model_construct(**dict.fromkeys(Deployment.model_fields) | self._given)
         if difference := contradiction(stored.data, ours):
             raise SetupError(difference)
-        if (record := DeploymentRecord.model_validate_json(stored.data)) != self._record:
-            self._record = self.current = record
+        if (record := DeploymentRecord.model_validate_json(stored.data)) != self.record:
+            self.record = self.current = record
             self.topology = replace(self._own_topology, **record.model_dump(include=_SIZES))
             self.learn_max_model_len(record.max_model_len)
 

@@ -20,7 +20,7 @@ ENTRY_POINT_GROUP = "headrace.reasoning_parsers"
 
 
 def load_plugins(plugins: Iterable[str]) -> None:
-    """Loading one twice is harmless."""
+    """Loading a plugin twice is harmless."""
     for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
         _attempt(entry.value, partial(_load_entry_point, entry))
     for plugin in plugins:
@@ -39,7 +39,7 @@ def _attempt(name: str, load: Callable[[], object]) -> None:
 
 
 def _load_entry_point(entry: importlib.metadata.EntryPoint) -> None:
-    """It names a module that registers on import, a format, or a function that registers."""
+    """An entry point names a module that registers on import, a format, or a function that registers."""
     loaded = entry.load()
     if isinstance(loaded, ReasoningFormat):
         register(loaded)
@@ -49,7 +49,7 @@ def _load_entry_point(entry: importlib.metadata.EntryPoint) -> None:
 
 def _load_file(file: str) -> None:
     path = Path(file).expanduser().resolve(strict=True)
-    # Named by its path, so that a plugin called json.py shadows nothing and two called p.py both load.
+    # The module is named after its path, so that a plugin called json.py shadows nothing and two called p.py both load.
     name = f"headrace_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name in sys.modules:
         return

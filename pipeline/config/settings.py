@@ -23,7 +23,7 @@ def _flag(default: Any, help: str) -> Any:
 
 
 class BrokerSettings(BaseModel):
-    """What a client needs too."""
+    """The settings for reaching the broker, which clients need too."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, hide_input_in_errors=True)
 
@@ -72,7 +72,7 @@ class Settings(BrokerSettings):
     kernels: bool = _flag(True, "Use Headrace's own kernels, and not torch's operators alone.")
     prefix_caching: bool = _flag(True, "Reuse the KV pages of a prompt's beginning.")
     share_prefix_cache: bool = _flag(False, "Let tenants reuse, and so detect, each other's cached prompts.")
-    drafts: bool = _flag(True, "Guess tokens from the text so far, and verify them in one step.")
+    drafts: bool = _flag(True, "Propose draft tokens from the text so far, and verify them in one step.")
     jump_forward: bool = _flag(True, "Feed text that the grammar forces in one step.")
 
     reasoning_parser: str = _flag("auto", "The reasoning format: auto, none or a name.")
@@ -113,14 +113,17 @@ class Settings(BrokerSettings):
     def storage(self) -> Storage:
         return Storage(self.storage_size, self.events_retention, self.results_retention, self.replicas)
 
+    def http_url(self, port: int) -> str:
+        return f"http://[{self.host}]:{port}" if ":" in self.host else f"http://{self.host}:{port}"
+
     def timeout_limit_s(self, retention_s: float) -> float:
-        """A request must end before its first event ages out."""
+        """The default and longest `timeout_s`. A request must end before its first event expires."""
         if self.max_timeout is not None and self.max_timeout >= retention_s:
             raise SetupError(f"--max-timeout ({self.max_timeout:g}s) must be below the retention ({retention_s:g}s)")
         return self.max_timeout or min(12 * 3600, retention_s / 2)
 
     def as_environment(self) -> dict[str, str]:
-        """For a child process. Secrets are safer there than on a command line."""
+        """The settings as a child process's environment, where secrets are safer than on a command line."""
 
         def text(value: Any) -> str:
             if isinstance(value, tuple):
@@ -159,7 +162,7 @@ def resolve(kind: type[S], flags: Mapping[str, Any], environment: Mapping[str, s
             given[name] = tuple(filter(None, map(str.strip, items))) if field.default == () else text
             written_as[name] = variable(name)
         if name in given and _is_blank(given[name]):
-            # As in `--api-key "$UNSET"`, which must not come to mean that no key is asked for.
+            # Otherwise `--api-key "$UNSET"` would turn authentication off.
             raise SetupError(f"{written_as[name]} has an empty value")
     try:
         return kind.model_validate(given)

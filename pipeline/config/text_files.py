@@ -1,4 +1,4 @@
-"""Text as people save it: UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line ending."""
+"""Reads users' text files: UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line ending."""
 
 import codecs
 import io
@@ -15,7 +15,7 @@ codecs.register_error("headrace.mark", lambda error: ("\udcff", getattr(error, "
 
 
 def chunks_of(file: BinaryIO) -> Iterator[str]:
-    """Every line ending is a newline. Bad bytes raise nothing: find them with `is_readable`."""
+    """Every line ending becomes a newline. Undecodable bytes raise nothing; `is_readable` finds them."""
     head = file.read(_CHUNK_BYTES)
     bytes_to_text = codecs.getincrementaldecoder(json.detect_encoding(head))(errors="headrace.mark")
     decoder = io.IncrementalNewlineDecoder(bytes_to_text, translate=True)

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...schemas.errors import SetupError
 from ..api.openai.errors import HttpError, bad_request, hung_up, internal, unavailable, unknown_model
-from ..api.openai.parser import Call, Endpoint, read_call
+from ..api.openai.parser import Call, Endpoint, parse_call
 from ..broker.connection import ApiError
 from ..client import Client
 from ..config.deployment import GatewayView
@@ -83,7 +83,7 @@ class Gateway:
             tenant = self._auth.tenant_of(request.headers)
             body = await _read_body(request, self._connection.max_payload)
             await self._served_model()
-            read = partial(read_call, endpoint, body, request.headers, self._deployment.known_model)
+            read = partial(parse_call, endpoint, body, request.headers, self._deployment.known_model)
             call = read() if len(body) <= _SMALL_BODY_BYTES else await anyio.to_thread.run_sync(read)
             if self._draining or not self._connection.connected:
                 raise unavailable(_DRAINING if self._draining else describe_missing(BROKER))
@@ -132,7 +132,7 @@ class Gateway:
 
     async def _served_model(self) -> str:
         """A gateway that started first looks for the record on each call, so that it never lags behind the stages."""
-        if not self._deployment.has_record and self._connection.connected:
+        if self._deployment.record is None and self._connection.connected:
             # The runner's periodic check reports a record that contradicts our flags, and stops the process.
             with anyio.move_on_after(_RECORD_TIMEOUT_S), suppress(SetupError, ApiError):
                 await self._deployment.check()

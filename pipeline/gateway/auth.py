@@ -27,10 +27,10 @@ class Authenticator:
         return bool(self._tenants)
 
     def tenant_of(self, headers: Mapping[str, str]) -> str:
-        """Raises `HttpError` for a caller who may not come in. The headers' names are in lower case."""
+        """Raises `HttpError` if the caller is not allowed. Header names are in lower case."""
         if self.has_keys:
             return self._owner_of(headers.get("authorization", ""))
-        # Any page can make a browser post to loopback, with no preflight. The browser names the page's origin.
+        # Any web page can make a browser post to loopback with no preflight, so check the origin that it reports.
         origin = headers.get("origin")
         if origin is not None and origin not in self.origins and "*" not in self.origins:
             message = "Pages of this origin may not call the gateway. Its operator can allow one with --cors-origin."
@@ -47,7 +47,7 @@ class Authenticator:
 
 
 def _digest(key: str) -> bytes:
-    """Of one length, so that a comparison's time does not tell the key's."""
+    """Keys are compared as digests, so that the time taken does not reveal a key's length."""
     return hashlib.sha256(key.encode()).digest()
 
 
@@ -62,7 +62,7 @@ def _split_key(text: str) -> tuple[str, str]:
 
 
 def _checked_origin(text: str) -> str:
-    """As a browser would write it."""
+    """The origin as a browser would send it: lower case, and without a default port."""
     origin = text.lower().removesuffix("/")
     if not _ORIGIN.fullmatch(origin):
         raise SetupError(f"--cors-origin is * or an origin such as https://app.example.com, not {text!r}")

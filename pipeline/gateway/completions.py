@@ -15,8 +15,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from ...schemas.events import Done, Error, Event
-from ..api.openai.encoder import Chunks, Whole, error_chunk
-from ..api.openai.errors import HUNG_UP, HttpError, hung_up, internal, unavailable
+from ..api.openai.encoder import ResponseEncoder, StreamEncoder, error_chunk
+from ..api.openai.errors import CLIENT_CLOSED, HttpError, hung_up, internal, unavailable
 from ..api.openai.parser import Call
 from ..broker.layout import Streams
 from ..client import Client, EventsExpired, HeadraceError, IdReused, NoCluster, RequestFailed
@@ -80,7 +80,7 @@ class CompletionHandler:
             if self._choice_failed or not self._call.keyed:
                 for choice in self._running:
                     tasks.start_soon(self._cancel, choice)
-            if self.status != HUNG_UP:
+            if self.status != CLIENT_CLOSED:
                 await self._finish_response(scope, receive, send)
 
     async def _follow(self, choice: int) -> None:
@@ -120,7 +120,7 @@ class CompletionHandler:
             await self._accepted.wait()
             return
         # A stage has accepted the requests, so by now the deployment's record names the model.
-        encoder = Chunks if self._call.stream else Whole
+        encoder = StreamEncoder if self._call.stream else ResponseEncoder
         self._encoder = encoder(self._call, await self._served_model(), self._created)
         if self._call.stream:
             self._streaming = True

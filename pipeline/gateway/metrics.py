@@ -16,9 +16,9 @@ _ANSWER_S = 1.0
 
 
 async def gather(connection: Connection, workers: Collection[str]) -> Pages:
-    """Until those workers have answered, or a second has passed."""
+    """Ask every worker for its metrics, and wait until `workers` have answered or a second has passed."""
     pages: Pages = {}
-    awaited, all_here, inbox = set(workers), anyio.Event(), connection.new_inbox()
+    awaited, all_answered, inbox = set(workers), anyio.Event(), connection.new_inbox()
 
     async def collect(message: Msg) -> None:
         headers = message.headers or {}
@@ -26,12 +26,12 @@ async def gather(connection: Connection, workers: Collection[str]) -> Pages:
             pages[stage, worker] = message.data
             awaited.discard(worker)
             if not awaited:
-                all_here.set()
+                all_answered.set()
 
     async with connection.subscribe(inbox, collect):
         await connection.publish(connection.subjects.of("roll.metrics"), reply=inbox)
         with anyio.move_on_after(_ANSWER_S):
-            await all_here.wait()
+            await all_answered.wait()
     return pages
 
 

@@ -62,8 +62,7 @@ class GatewayWorker(Worker):
             address, port = listener.getsockname()[:2]
             if not (self._auth.has_keys or ipaddress.ip_address(address).is_loopback):
                 log.warning("listening on %s with no --api-key: whoever reaches it can use the model", address)
-            host = self.settings.host
-            task_status.started(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+            task_status.started(self.settings.http_url(port))
             await self._server.serve([listener])
         self._stopped.set()
 

@@ -1,4 +1,4 @@
-"""One line a message, on standard error, carrying the request that it is about and never its text."""
+"""Logs one line a message to standard error, with the tenant and id of the request but never its text."""
 
 import json
 import logging
@@ -13,8 +13,8 @@ from ...schemas.work import RequestHeader
 _request: ContextVar[dict[str, str] | None] = ContextVar("request", default=None)
 
 
-def about(ticket: RequestHeader) -> AbstractContextManager[None]:
-    return about_request(ticket.tenant, ticket.id, ticket.traceparent)
+def about(header: RequestHeader) -> AbstractContextManager[None]:
+    return about_request(header.tenant, header.id, header.traceparent)
 
 
 @contextmanager

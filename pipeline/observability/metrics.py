@@ -24,17 +24,17 @@ ENDINGS = Counter("headrace_endings", "Results stored, by finish reason or error
 DROPPED = Counter("headrace_dropped_messages", "Stored messages with an illegal tenant or id.", ["kind"])
 HTTP_CALLS = Counter("headrace_http_calls", "Completion calls, by the status that they ended with.", ["status"])
 
-# Those with labels have no series until they are used. These have one from the start.
+# A metric without labels has a series from the start, so each of these is exported only by its own stage.
 _ONLY_IN: dict[str, tuple[Collector, ...]] = {
     "compile": (COMPILE_TIME, GRAMMAR_CACHE_HITS, GRAMMAR_CACHE_MISSES),
     "decode": (FIRST_TOKEN, BETWEEN_TOKENS, PROMPT_TOKENS, CACHED_TOKENS, GENERATED_TOKENS, KV_USE),
 }
-# Started at zero, because `increase` cannot see the first step of a series that was absent.
+# These counters start at zero, because `increase` cannot see the first step of a series that was absent.
 _FROM_ZERO = {"decode": (TAKEOVERS, ("death", "handover")), "admission": (DROPPED, ("request", "cancel"))}
 
 
 def export_for(stage: str) -> None:
-    """Export this stage's metrics alone: another's would stand at zero, and spoil an average over workers."""
+    """Export only this stage's metrics. Another stage's would stay at zero and distort averages over workers."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     for owner, metrics in _ONLY_IN.items():
         for metric in metrics:

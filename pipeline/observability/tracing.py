@@ -21,7 +21,7 @@ _trace_of_run: ContextVar[int] = ContextVar("trace_of_run", default=0)
 
 
 def traceparent_in(headers: Mapping[str, str]) -> str | None:
-    """Only a well-formed one, since it is copied into headers and logs."""
+    """The `traceparent` header, only if it is well formed, because it is copied into other headers and logs."""
     found = next((value for name, value in headers.items() if name.lower() == "traceparent"), "")
     return found if _TRACEPARENT.fullmatch(found) else None
 
@@ -37,13 +37,13 @@ class Spans:
             self._provider.force_flush(timeout_millis=2000)
 
     @contextmanager
-    def around(self, ticket: RequestHeader) -> Iterator[None]:
+    def around(self, header: RequestHeader) -> Iterator[None]:
         if self._tracer is None:
             yield
             return
-        token = _trace_of_run.set(int(ticket.run, 16))
+        token = _trace_of_run.set(int(header.run, 16))
         try:
-            with self.under(ticket.traceparent, ticket.tenant, ticket.id):
+            with self.under(header.traceparent, header.tenant, header.id):
                 yield
         finally:
             _trace_of_run.reset(token)

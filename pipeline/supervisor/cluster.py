@@ -25,23 +25,23 @@ from .process import Child, free_port
 
 log = logging.getLogger(__name__)
 
-_REFUSED = 2
+_SETUP_ERROR_STATUS = 2
 _STEADY_AFTER_S = 10.0
 _LONGEST_PAUSE_S = 15.0
 
 
 @asynccontextmanager
 async def supervised_broker(settings: Settings) -> AsyncIterator[Settings]:
-    """The settings with a broker in them: the one that was named, or a private one that runs while this is open."""
+    """Yields settings that name a broker. Without --nats-url, a private one runs until the block ends."""
     if settings.nats_url:
         yield settings
         return
-    # Shielded, so that the broker outlives the stages and they can hand their work back.
+    # Shielded, so that the broker outlives the stages and they can drain.
     lifetime = anyio.CancelScope(shield=True)
 
     async def run(start: Callable[[], Awaitable[Child]], *, task_status: TaskStatus[None]) -> None:
         with lifetime:
-            await _keep_alive("nats-server", start, task_status=task_status)
+            await _supervise("nats-server", start, task_status=task_status)
 
     with private_broker(settings.nats_port, settings.data_dir) as broker:
         async with anyio.create_task_group() as tasks:
@@ -70,13 +70,13 @@ async def cluster(startup: Startup, *, gateway: bool) -> AsyncIterator[Settings]
             async with anyio.create_task_group() as starting:
                 for stage, changes in _processes(startup, gateway):
                     start = partial(_start_stage, stage, settings.model_copy(update=changes))
-                    starting.start_soon(stages.start, _keep_alive, stage, start)
+                    starting.start_soon(stages.start, _supervise, stage, start)
             yield settings
             stages.cancel_scope.cancel()
 
 
 def _read_model(startup: Startup) -> Weights:
-    """Once, here, so that the stages do not race to download it, and a fault in it is reported once."""
+    """Read the model before the stages start, so that they do not race to download it or each report its faults."""
     checkpoint = startup.checkpoint_with_weights()
     _ = startup.deployment, startup.max_model_len
     if checkpoint.gguf and not checkpoint.tokenizer_folder:
@@ -111,15 +111,17 @@ async def _start_stage(stage: str, settings: Settings) -> Child:
             if line.startswith("ready"):
                 return child
         status = await child.wait()
-        # A stage that refuses to start has said why itself.
-        raise SetupError("" if status == _REFUSED else f"the {stage} stage died with status {status} while starting")
+        # A stage that exits with a set-up error has already printed it.
+        raise SetupError(
+            "" if status == _SETUP_ERROR_STATUS else f"the {stage} stage died with status {status} while starting"
+        )
     except BaseException:
         await child.stop()
         raise
 
 
-async def _keep_alive(name: str, start: Callable[[], Awaitable[Child]], *, task_status: TaskStatus[None]) -> None:
-    """A failure to start is fatal the first time only: after that, requests are waiting."""
+async def _supervise(name: str, start: Callable[[], Awaitable[Child]], *, task_status: TaskStatus[None]) -> None:
+    """Restart the child whenever it exits. Only the first start may fail for good: later, requests are waiting."""
     child = await start()
     task_status.started()
     pause_s = 0.0

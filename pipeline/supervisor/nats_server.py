@@ -54,8 +54,8 @@ class PrivateBroker:
                         return child
                 except OSError:
                     await anyio.sleep(0.02)
-            last_words = log.read_text(errors="replace").splitlines()[-1:] if log.exists() else []
-            raise SetupError(" ".join(["nats-server did not start:", *last_words]))
+            last_line = log.read_text(errors="replace").splitlines()[-1:] if log.exists() else []
+            raise SetupError(" ".join(["nats-server did not start:", *last_line]))
         except BaseException:
             await child.stop()
             raise
@@ -69,7 +69,7 @@ def private_broker(port: int, data_dir: Path | None) -> Iterator[PrivateBroker]:
         folder = (data_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-")))).expanduser()
         try:
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            # Two servers on one folder would ruin it.
+            # Two servers on one folder would corrupt it.
             fcntl.flock(stack.enter_context((folder / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SetupError(f"--data-dir {folder} is in use by another cluster") from None

@@ -1,4 +1,4 @@
-"""Child processes that never outlive us."""
+"""Child processes that never outlive their supervisor, and listening sockets."""
 
 import ctypes
 import errno
@@ -20,7 +20,7 @@ _POLL_S = 0.02
 
 
 class Child:
-    """In a session of its own, so that Ctrl-C reaches us alone and we choose the order in which things stop."""
+    """A process in its own session, so that Ctrl-C reaches only the supervisor, which stops children in order."""
 
     def __init__(
         self, command: Sequence[str], *, environment: Mapping[str, str] | None = None, stderr: IO[bytes] | None = None
@@ -33,7 +33,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=stderr,
             start_new_session=True,
-            # So that it also goes when we are killed outright.
+            # The kernel then stops the child even if the supervisor gets SIGKILL.
             preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)) if prctl else None,
         )
         self.pid = self._process.pid
@@ -56,7 +56,7 @@ class Child:
         return line.decode(errors="replace")
 
     async def wait(self) -> int:
-        """Its exit status. Waiting on its output costs nothing while it runs."""
+        """Returns the exit status. It waits for the output to close first, which needs no polling."""
         while await self.line() is not None:
             pass
         while (status := self._process.poll()) is None:  # noqa: ASYNC110
@@ -77,7 +77,7 @@ class Child:
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
-    """A listening socket, or one clear line about why not. Port 0 picks a free one."""
+    """A listening socket. Port 0 picks a free one. Raises `SetupError`, which names `flag`."""
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((host, port), family=family, backlog=2048)

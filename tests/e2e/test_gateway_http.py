@@ -1,4 +1,4 @@
-"""The gateway seen from plain HTTP: its door, its other routes, reattaching, and what happens when parts are gone."""
+"""The gateway seen from plain HTTP: access control, its other routes, reattaching, and missing stages."""
 
 import json
 import signal

@@ -1,4 +1,4 @@
-"""A call's events as OpenAI's chunks, or as its whole reply. Both come from the same events, so they agree."""
+"""Encodes a call's events as OpenAI's stream of chunks, or as its single response."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -7,26 +7,21 @@ from typing import Any
 
 from ....schemas.events import Accepted, Content, Done, Event, Logprob, Reasoning, ToolCallDelta, Usage
 from .errors import HttpError
-from .parser import Call, to_json
+from .parser import Call, to_json, to_json_line
 
 END_OF_STREAM = b"data: [DONE]\n\n"
-# Splitters such as Python's `splitlines` break at these, though server-sent events do not.
-_LINE_BREAKS = [(char.encode(), quoted(char)[1:-1].encode()) for char in "\x85\u2028\u2029"]
 
 
 def data_line(value: Any) -> bytes:
-    data = to_json(value)
-    for char, escape in _LINE_BREAKS:
-        data = data.replace(char, escape)
-    return b"data: %b\n\n" % data
+    return b"data: %b\n\n" % to_json_line(value)
 
 
 def error_chunk(error: HttpError) -> bytes:
     return data_line(error.body) + END_OF_STREAM
 
 
-class Chunks:
-    """Keeps no text. A text delta, the common case, is one string joined to two that were made beforehand."""
+class StreamEncoder:
+    """Server-sent events. For speed, a plain text delta is put between a precomputed prefix and suffix."""
 
     def __init__(self, call: Call, model: str, created: int) -> None:
         self._call, self._chat = call, call.endpoint == "chat"
@@ -35,13 +30,13 @@ class Chunks:
         marker = quoted("\0").encode()
         templates = (self._line(choice, {"content": "\0"}) for choice in call.choices)
         self._around_text = [template.rpartition(marker)[::2] for template in templates]
-        self._has_spoken = [False for _ in call.choices]
+        self._has_output = [False for _ in call.choices]
         self._text_offsets = [0 for _ in call.choices]
         self._usages: dict[int, Usage] = {}
         self._counts = list(call.seen or (0 for _ in call.choices))
 
     def take(self, choice: int, event: Event) -> bytes:
-        """Give every event from the first on. What the caller has seen, or has no use for, yields nothing."""
+        """Pass every event, from the first. One that the caller has seen, or that has no chunk, returns no bytes."""
         data = self._encode(choice, event)
         if not self._call.keyed:
             return data
@@ -57,7 +52,7 @@ class Chunks:
 
     def _encode(self, choice: int, event: Event) -> bytes:
         if type(event) is Content:
-            self._has_spoken[choice] = True
+            self._has_output[choice] = True
             if event.logprobs:
                 return self._line(choice, {"content": event.text}, logprobs=self._logprobs(choice, event.logprobs))
             before, after = self._around_text[choice]
@@ -66,21 +61,21 @@ class Chunks:
             case Reasoning():
                 return self._line(choice, _reasoning(event.text))
             case ToolCallDelta():
-                self._has_spoken[choice] = True
+                self._has_output[choice] = True
                 return self._line(choice, {"tool_calls": [{"index": event.index, **_tool_call(event)}]})
             case Accepted() if self._chat:
                 return self._line(choice, {"role": "assistant"})
             case Done():
                 self._usages[choice] = event.usage
-                delta = {} if self._has_spoken[choice] else {"content": ""}
+                delta = {} if self._has_output[choice] else {"content": ""}
                 return self._line(choice, delta, finish_reason=event.finish_reason)
         return b""
 
     def _line(
         self, choice: int, delta: dict[str, Any], *, logprobs: Any = None, finish_reason: str | None = None
     ) -> bytes:
-        said = {"delta": delta} if self._chat else _as_text(delta)
-        fields = {"index": choice, **said, "logprobs": logprobs, "finish_reason": finish_reason}
+        output = {"delta": delta} if self._chat else _as_text(delta)
+        fields = {"index": choice, **output, "logprobs": logprobs, "finish_reason": finish_reason}
         return data_line(self._head | {"choices": [fields]})
 
     def _logprobs(self, choice: int, entries: Sequence[Logprob]) -> dict[str, Any]:
@@ -109,7 +104,7 @@ class _Choice:
         return message | _reasoning("".join(self.reasoning) or None) | ({"tool_calls": calls} if calls else {})
 
 
-class Whole:
+class ResponseEncoder:
     def __init__(self, call: Call, model: str, created: int) -> None:
         self._call, self._chat = call, call.endpoint == "chat"
         kind = "chat.completion" if self._chat else "text_completion"
@@ -118,7 +113,7 @@ class Whole:
         self._usages: dict[int, Usage] = {}
 
     def take(self, choice: int, event: Event) -> bytes:
-        """Yields nothing: all comes with `finish`."""
+        """Collect the event. This returns no bytes: `finish` returns the whole response."""
         kept = self._choices[choice]
         match event:
             case Content():
@@ -137,15 +132,15 @@ class Whole:
         return to_json(self._head | {"choices": choices, "usage": _usage(self._call, self._usages)})
 
     def _describe(self, index: int, choice: _Choice) -> dict[str, Any]:
-        said = {"message": {"role": "assistant"} | choice.message()} if self._chat else _as_text(choice.message())
+        output = {"message": {"role": "assistant"} | choice.message()} if self._chat else _as_text(choice.message())
         logprobs = None
         if self._call.logprobs:
             logprobs = _chat_logprobs(choice.logprobs) if self._chat else _legacy_logprobs(choice.logprobs, 0)
-        return {"index": index, **said, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+        return {"index": index, **output, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
 
 def _reasoning(text: str | None) -> dict[str, Any]:
-    """Under both names: vLLM's clients read the first, and SGLang's and DeepSeek's the second."""
+    """vLLM's clients read the first name, and SGLang's and DeepSeek's the second."""
     return {"reasoning": text, "reasoning_content": text}
 
 
@@ -177,12 +172,12 @@ def _legacy_logprobs(entries: Sequence[Logprob], offset: int) -> dict[str, Any]:
 
 
 def _characters(entry: Logprob) -> int:
-    """How many characters begin in the token. One may go on in the next."""
+    """How many characters begin in the token. The last may continue in the next token."""
     return sum(byte & 0xC0 != 0x80 for byte in entry.bytes)
 
 
 def _usage(call: Call, usages: dict[int, Usage]) -> dict[str, Any]:
-    """As OpenAI counts: a prompt once, however many choices it has."""
+    """Like OpenAI, count a prompt once however many choices it has."""
     prompts = [usages[choice] for choice in call.choices[:: call.n]]
     prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
     completion_tokens = sum(usage.completion_tokens for usage in usages.values())

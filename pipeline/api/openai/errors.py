@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from ....schemas.errors import Failure
 
-HUNG_UP = 499
-"""The status logged for a caller who left first. The number is nginx's."""
+CLIENT_CLOSED = 499
+"""The status logged for a caller who disconnected before the response ended. nginx uses it too."""
 
 _STATUS_OF = {
     "invalid_request": 400,
@@ -36,9 +36,11 @@ class HttpError(Exception):
         self.status, self.code, self.param, self.stage, self.retryable = status, code, param, stage, retryable
 
     @classmethod
-    def of(cls, why: Failure) -> Self:
-        status = _STATUS_OF.get(why.code, 500 if why.retryable else 400)
-        return cls(status, why.code, why.message, why.param, stage=why.stage, retryable=why.retryable)
+    def of(cls, failure: Failure) -> Self:
+        status = _STATUS_OF.get(failure.code, 500 if failure.retryable else 400)
+        return cls(
+            status, failure.code, failure.message, failure.param, stage=failure.stage, retryable=failure.retryable
+        )
 
     @property
     def body(self) -> dict[str, Any]:
@@ -70,7 +72,7 @@ def unavailable(message: str) -> HttpError:
 
 
 def hung_up() -> HttpError:
-    return HttpError(HUNG_UP, "hung_up", "The caller left.")
+    return HttpError(CLIENT_CLOSED, "hung_up", "The caller left.")
 
 
 def internal() -> HttpError:

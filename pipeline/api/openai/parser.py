@@ -1,4 +1,4 @@
-"""An HTTP call read as requests, one for each choice. HTTP's own fields are judged here, the rest by admission."""
+"""Parses an OpenAI call into one request a choice. It checks the HTTP-only fields; admission checks the rest."""
 
 import hashlib
 import json
@@ -19,12 +19,15 @@ MAX_CHOICES = 128
 _LEGACY_MAX_TOKENS = 16
 _MAX_TOP_LOGPROBS = 20
 _MAX_KEY_CHARS = 255
+_LINE_BREAKS = [(char.encode(), json.dumps(char)[1:-1].encode()) for char in "\x85\u2028\u2029"]
 _RANK = re.compile(r"[0-9]{1,9}")
 _EVENT_ID = re.compile(r"[0-9]{1,10}(\.[0-9]{1,10})*")
 
 
 @dataclass(frozen=True)
 class Call:
+    """One HTTP call or batch line. The body of choice N is `own_fields[N]` joined with `shared_json`."""
+
     endpoint: Endpoint
     id: str
     stream: bool
@@ -34,7 +37,7 @@ class Call:
     n: int
     """Choices for each prompt."""
     keyed: bool
-    """With an Idempotency-Key, the requests outlive the connection."""
+    """Whether the call has an Idempotency-Key, which lets its requests outlive the connection."""
     seen: tuple[int, ...] | None
     """From Last-Event-ID: how many events of each choice the caller has."""
     own_fields: tuple[dict[str, Any], ...]
@@ -48,7 +51,7 @@ class Call:
         return f"{self.id}-{choice}" if choice else self.id
 
     def request_body(self, choice: int) -> bytes:
-        # Spliced, so that a large body is encoded once however many choices there are.
+        # The two parts are spliced as bytes, so that a large body is encoded once however many choices there are.
         own = self.own_fields[choice]
         return to_json(own)[:-1] + b"," + self.shared_json[1:] if own else self.shared_json
 
@@ -57,7 +60,15 @@ def to_json(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 
-def read_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], model: str | None) -> Call:
+def to_json_line(value: Any) -> bytes:
+    """JSON without the characters at which splitters such as Python's `splitlines` would break the line."""
+    data = to_json(value)
+    for char, escape in _LINE_BREAKS:
+        data = data.replace(char, escape)
+    return data
+
+
+def parse_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], model: str | None) -> Call:
     """Raises `HttpError`. Header names are in lower case. With no `model`, admission checks the body's."""
     try:
         fields = {name: value for name, value in load_body(body).items() if value is not None}
@@ -79,7 +90,7 @@ def read_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], model
         raise bad_request(f"The number of prompts times `n` must be at most {MAX_CHOICES}.", "prompt")
     seeds = _seeds(fields.pop("seed", None), n)
     if key:
-        # In a field that admission ignores: the stored request's hash then tells this whole call from any other.
+        # Admission ignores this field. With it, each request's hash covers the whole call, so a reused key is noticed.
         fields["stream_options"] = {"call_sha256": call_sha256}
     name = hashlib.sha256(key.encode()).hexdigest()[:32] if key else secrets.token_hex(16)
     return Call(
@@ -159,7 +170,7 @@ def _chat_prompts(fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _take_legacy_fields(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """Put /v1/completions' own fields in the request's terms, and return the prompts."""
+    """Translate the fields that only /v1/completions has into a request's fields, and return the prompts."""
     for name in ("messages", "tools"):
         if name in fields:
             raise bad_request(f"`{name}` belongs to /v1/chat/completions.", name)
@@ -180,7 +191,7 @@ def _take_legacy_fields(fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _seeds(seed: Any, n: int) -> list[dict[str, Any]]:
-    """The first choice keeps the seed. Those of the others are hashed, so that seeds 1 and 2 share no choice."""
+    """The first choice keeps the seed. The others get hashes of it, so that seeds 1 and 2 share no choice."""
     if seed is None:
         return [{}] * n  # Admission draws one for each request.
     derived = (int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) for choice in range(1, n))

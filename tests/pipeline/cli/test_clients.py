@@ -250,7 +250,7 @@ def test_purge_ends_what_is_open_and_leaves_nothing(cluster, client, tenant):
 
 
 def test_with_no_stage_running_ask_says_so_and_purge_still_works(broker_url, model, monkeypatch):
-    monkeypatch.setattr(calls, "_UNHEARD_S", 0)
+    monkeypatch.setattr(calls, "_NO_RESPONDERS_S", 0)
     with Cluster(broker_url, model) as idle:
         idle.start("detokenize").kill()
         assert "no stage is running" in run(idle, "status").err

@@ -307,7 +307,7 @@ async def test_a_tenant_is_told_that_anothers_requests_are_not_its_own(acme, mon
 
 
 async def test_no_cluster_is_said_clearly(cluster, monkeypatch):
-    monkeypatch.setattr(calls, "_UNHEARD_S", 0.1)
+    monkeypatch.setattr(calls, "_NO_RESPONDERS_S", 0.1)
     with pytest.raises(headrace.NoCluster, match="cannot connect"):
         await Client(f"nats://127.0.0.1:{any_port()}").__aenter__()
     async with Client(cluster.url, prefix="absent") as client:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from headrace.pipeline.api.openai.errors import HttpError
-from headrace.pipeline.api.openai.parser import read_call
+from headrace.pipeline.api.openai.parser import parse_call
 from headrace.schemas.request import parse_request
 from support.http import asking
 
@@ -12,7 +12,7 @@ KEYED = {"idempotency-key": "k"}
 
 
 def read(body, headers=None, endpoint="chat"):
-    return read_call(endpoint, json.dumps(body).encode(), headers or {}, "m")
+    return parse_call(endpoint, json.dumps(body).encode(), headers or {}, "m")
 
 
 def requests_of(call):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .entries import Entry, output_line
 
-_TABLE = """
+_SCHEMA = """
     CREATE TABLE entries (
         number INTEGER PRIMARY KEY, key TEXT UNIQUE, line INTEGER, custom_id TEXT UNIQUE, endpoint TEXT, body BLOB
     );
@@ -26,10 +26,10 @@ class Pending(NamedTuple):
     failed_before: bool
 
 
-class Plan:
+class EntryTable:
     def __init__(self) -> None:
         self._database = sqlite3.connect("")  # The empty name makes a file that vanishes with the process.
-        self._database.executescript(_TABLE)
+        self._database.executescript(_SCHEMA)
         self.total = self.answered = self.failed = 0
 
     def close(self) -> None:
@@ -46,8 +46,8 @@ class Plan:
             if entry.problem:
                 self.finish(self.total, entry.failed(entry.problem), failed=True)
 
-    def adopt(self, earlier: dict[str, object]) -> bool:
-        """Take in a line of an earlier run's output, and say whether it belongs to one of these entries."""
+    def reuse(self, earlier: dict[str, object]) -> bool:
+        """Record a line of an earlier run's output. Returns whether it belongs to one of these entries."""
         found = self._one("SELECT number, line FROM entries WHERE key = ?", str(earlier["id"]))
         if found is None:
             return False
@@ -72,7 +72,7 @@ class Plan:
             yield Pending(number, Entry(line, json.loads(custom_id), endpoint, body), bool(failed_before))
 
     def outputs(self) -> Iterator[bytes]:
-        """In the input's order."""
+        """The output lines of the finished entries, in the input's order."""
         return (output for (output,) in self._database.execute("SELECT output FROM outcomes ORDER BY number"))
 
     def first_error(self) -> dict[str, object] | None:

@@ -9,10 +9,10 @@ from headrace.schemas.errors import SetupError
     "header", ["", "Bearer", "Bearer ", "Bearer sec", "Bearer a:secret", "Basic secret", "Bearer é"]
 )
 def test_anything_but_a_whole_key_is_refused(header):
-    door = Authenticator(["a:secret"], [])
-    assert door.tenant_of({"authorization": "bearer secret"}) == "a"
+    auth = Authenticator(["a:secret"], [])
+    assert auth.tenant_of({"authorization": "bearer secret"}) == "a"
     with pytest.raises(HttpError, match="valid key"):
-        door.tenant_of({"authorization": header})
+        auth.tenant_of({"authorization": header})
 
 
 @pytest.mark.parametrize("keys", [[""], ["a:"], [":secret"], ["a.b:secret"], ["my secret"], ["a:secret", "b:secret"]])
