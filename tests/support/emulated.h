@@ -6,12 +6,31 @@
 #define SIMDE_NO_NATIVE
 #define SIMDE_NO_INLINE
 
+// SIMDe rounds twice in a fused multiply-add, where the CPUs round once and the kernels count on it.
+#define FUSED(name, Type)                                                   \
+    static __attribute__((noinline)) Type name(Type a, Type b, Type c) {    \
+        for (unsigned at = 0; at < sizeof c / sizeof(float); at++)          \
+            c[at] = __builtin_fmaf(a[at], b[at], c[at]);                    \
+        return c;                                                           \
+    }
+
 #if defined(WITH_NEON)
 #include <simde/arm/neon.h>
+
+FUSED(fused_128, simde_float32x4_t)
+#undef vfmaq_f32
+#define vfmaq_f32(c, a, b) fused_128(a, b, c)
 #else
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
+
+FUSED(fused_256, simde__m256)
+FUSED(fused_512, simde__m512)
+#undef _mm256_fmadd_ps
+#undef _mm512_fmadd_ps
+#define _mm256_fmadd_ps fused_256
+#define _mm512_fmadd_ps fused_512
 
 // SIMDe 0.7 gives this name the wrong number of arguments.
 #undef _mm512_madd_epi16

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,7 +33,8 @@ def kernels_for(instructions):
             pytest.skip(f"this CPU lacks {instructions.name}, and SIMDe's headers are not installed")
         header = Path(__file__).with_name("emulated.h")
         flags = ("-O1", "-w", "-fno-strict-aliasing", "-idirafter", str(include), "-include", str(header))
-        instructions = replace(instructions, flags=flags)
+        version = f"-DHEADER_VERSION={zlib.crc32(header.read_bytes())}"  # The build cache goes by the flags.
+        instructions = replace(instructions, flags=(*flags, version))
     kernels = Kernels(load_library(instructions))
     kernels.library.set_threads(3)
     return kernels

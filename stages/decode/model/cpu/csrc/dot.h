@@ -1,7 +1,8 @@
 // Dot products of bytes, four to a 32-bit lane, and of bfloat16 pairs.
 //
 // A lane is one output. It starts at `dot_start`, gains four inputs with each `dot_add`, and `dot_finish` gives its
-// exact integer sum. Weights arrive as unsigned bytes that exceed their value by an offset, or as signed bytes.
+// exact integer sum times a scale, rounded once. Weights arrive as unsigned bytes that exceed their value by an offset,
+// or as signed bytes.
 #pragma once
 
 #include <stdbool.h>
@@ -39,8 +40,17 @@ INLINE Integers splat_word(const void *from) {
 
 // What `dot_start` needs to know of a run of inputs: the sums of the first two, and of the last two, in each four.
 INLINE int32_t join_sums(int32_t first_pairs, int32_t second_pairs) { return -(first_pairs + second_pairs); }
-INLINE Integers dot_start(const int32_t *sums, int offset) { return splat_word(sums) * offset; }
-INLINE Integers dot_finish(Integers sums, bool eight_bits) { return sums; }
+
+// Sums start from the bits of the float 1.5 * 2^23, whose last bit is worth 1, so they end as floats with no
+// conversion. A weight's scale has at most 19 significant bits, so its product with that float is exact.
+#define DOT_ORIGIN 0x1.8p23f
+INLINE Integers dot_start(const int32_t *sums, int offset) {
+    return splat_word(sums) * offset + (Integers)splat(DOT_ORIGIN);
+}
+
+INLINE Vector dot_finish(Integers sums, Vector scale, bool eight_bits) {
+    return multiply_add((Vector)sums, scale, scale * -DOT_ORIGIN);
+}
 
 #else
 
@@ -55,7 +65,10 @@ INLINE Integers dot_start(const int32_t *sums, int offset) {
 }
 
 INLINE Integers add_halves(Integers pairs) { return (Integers)X86(madd_epi16)((Native)pairs, X86(set1_epi16)(1)); }
-INLINE Integers dot_finish(Integers sums, bool eight_bits) { return eight_bits ? sums : add_halves(sums); }
+
+INLINE Vector dot_finish(Integers sums, Vector scale, bool eight_bits) {
+    return to_floats(eight_bits ? sums : add_halves(sums)) * scale;
+}
 
 #endif
 

@@ -32,6 +32,7 @@ float norm_factor(Norm norm, const float *values, int64_t count);
 
 // A product's rows are cut into blocks, which a panel serves while it is in the cache, and those into tiles, whose
 // sums fit the registers. `inputs` holds the block's rows in the form and order that its kernel reads.
+enum { MAX_BLOCK_ROWS = 144 };
 typedef struct {
     void *inputs;
     int64_t rows, depth;
@@ -49,6 +50,25 @@ INLINE Span even_part(int64_t total, int64_t parts, int64_t index) {
 INLINE Span tile_of_row(int64_t rows, int64_t tile_rows, int64_t row) {
     int64_t tiles = divide_up(rows, tile_rows);
     return even_part(rows, tiles, ((row + 1) * tiles - 1) / rows);
+}
+
+// Weights are read in order, but prefetched a window ahead and from its pages in turn, a burst from each. Memory
+// serves several pages at once about a fifth faster than it serves one.
+enum { CACHE_LINE = 64, BURST = 256, MEMORY_PAGE = 4096, WINDOW_PAGES = 8, WINDOW = WINDOW_PAGES * MEMORY_PAGE };
+
+// Call it for each stretch of weights in turn. Prefetching beyond their end is harmless.
+INLINE void prefetch_next_window(const char *stretch, int64_t bytes) {
+    uintptr_t end = ((uintptr_t)stretch + bytes) / BURST;
+    for (uintptr_t burst = (uintptr_t)stretch / BURST; burst < end; burst++) {
+        uintptr_t page = burst % WINDOW_PAGES, turn = burst / WINDOW_PAGES % (MEMORY_PAGE / BURST);
+        const char *first = (char *)((burst * BURST / WINDOW + 1) * WINDOW + page * MEMORY_PAGE + turn * BURST);
+        UNROLLED for (int line = 0; line < BURST; line += CACHE_LINE) __builtin_prefetch(first + line, 0, 2);
+    }
+}
+
+// Brings the bytes that follow a stretch from the second cache into the first.
+INLINE void prefetch_next_lines(const char *stretch, int bytes) {
+    UNROLLED for (int line = 0; line < bytes; line += CACHE_LINE) __builtin_prefetch(stretch + 1024 + line, 0, 3);
 }
 
 // A row of inputs, with the norm that is still to be applied to it.

@@ -3,7 +3,7 @@
 
 #include "internal.h"
 
-enum { MAX_BLOCK_ROWS = 144, MIN_BLOCK_ROWS = 4 * TILE_ROWS, ARRANGED_PER_TASK = 4 };
+enum { MIN_BLOCK_ROWS = 4 * TILE_ROWS, ARRANGED_PER_TASK = 4 };
 
 // How inputs meet weights. Each kind has its own part of the scratch memory, as one product may need several.
 typedef struct {
@@ -15,7 +15,7 @@ typedef struct {
 
 enum { IN_INT8, IN_BFLOAT16, IN_FLOAT32, ARITHMETIC_COUNT };
 static const Arithmetic ARITHMETICS[] = {
-    [IN_INT8] = {arrange_int8, multiply_int8, 0, 2, 2 << 20},
+    [IN_INT8] = {arrange_int8, multiply_int8, 0, 2, 1 << 20},
     [IN_BFLOAT16] = {arrange_bfloat16, multiply_bfloat16, 2, 2, 384 << 10},
     [IN_FLOAT32] = {arrange_float32, multiply_float32, 4, 4, 384 << 10},
 };

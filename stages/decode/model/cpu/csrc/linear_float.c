@@ -2,10 +2,10 @@
 // prefill, where arithmetic does: weights are widened in registers, and those needed next are fetched meanwhile.
 #include "internal.h"
 
-enum { STREAM_AHEAD_BYTES = 8192 };
+enum { STRIP = 512 };           // Of inputs.
 enum { BFLOAT16_PAIRS = -1 };  // In place of a format: bfloat16 weights that meet bfloat16 inputs.
 
-// A tile's operands. `ahead` is prefetched, `ahead_step` bytes further for each two inputs.
+// A tile's operands. The window after `ahead` is prefetched, `ahead_step` bytes further for each group of inputs.
 typedef struct {
     const char *input, *weights, *ahead;
     int64_t depth, ahead_step;
@@ -39,8 +39,11 @@ INLINE void multiply_tile(int rows, int format, Operands at, RowSums *result) {
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) sums[row][v] = result[row][v];
     for (int64_t group = 0; group < at.depth; group += INPUT_GROUP) {
-        _Pragma("GCC unroll 1") for (int pair = 0; pair < INPUT_GROUP / 2; pair++) {
-            UNROLLED for (int line = 0; line < pair_bytes; line += 64) __builtin_prefetch(at.ahead + line, 0, 2);
+        prefetch_next_window(at.ahead, at.ahead_step);
+        at.ahead += at.ahead_step;
+        if (rows > 6) prefetch_next_lines(at.input, rows * INPUT_GROUP * input_bytes);
+        ROLLED for (int pair = 0; pair < INPUT_GROUP / 2; pair++) {
+            prefetch_next_lines(at.weights, pair_bytes);
             UNROLLED for (int k = 0; k < passes; k++) {
                 RowSums weights;
                 UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
@@ -53,7 +56,7 @@ INLINE void multiply_tile(int rows, int format, Operands at, RowSums *result) {
                 }
                 __asm__("" : "+r"(at.weights));  // The second input loads its word again, which spares registers.
             }
-            at.input += 2 * input_bytes, at.weights += pair_bytes, at.ahead += at.ahead_step;
+            at.input += 2 * input_bytes, at.weights += pair_bytes;
         }
         at.input += (rows - 1) * INPUT_GROUP * input_bytes;
     }
@@ -77,20 +80,20 @@ static void multiply_any_tile(int64_t rows, int64_t format, Operands at, RowSums
     }
 }
 
-// The tiles take turns on the panel, and together they prefetch the next one.
+// The tiles take turns on a strip of the panel while it is in the cache, and together they prefetch what follows it.
 static void multiply_tiles(RowBlock block, const Matrix *matrix, int64_t panel, int64_t format, RowSums *sums) {
-    int64_t tiles = divide_up(block.rows, TILE_ROWS), size = panel_size(matrix);
-    const char *weights = panel_at(matrix, panel);
-    for (int64_t turn = 0; turn < tiles; turn++) {
-        Span tile = even_part(block.rows, tiles, turn);
-        Operands at = {
-            .input = (char *)block.inputs + tile.first * block.depth * (format == BFLOAT16_PAIRS ? 2 : 4),
-            .weights = weights,
-            .ahead = weights + (tiles == 1 ? STREAM_AHEAD_BYTES : size + size * turn / tiles),
-            .depth = block.depth,
-            .ahead_step = divide_up(2 * size, block.depth * tiles),
-        };
-        multiply_any_tile(tile.rows, format, at, sums + tile.first);
+    const int64_t tiles = divide_up(block.rows, TILE_ROWS), group_size = block_size(matrix->format);
+    const int64_t input_bytes = format == BFLOAT16_PAIRS ? 2 : 4, ahead_step = divide_up(group_size, tiles);
+    for (int64_t start = 0; start < block.depth; start += STRIP) {
+        const int64_t depth = smaller(STRIP, block.depth - start);
+        const char *weights = panel_at(matrix, panel) + start / INPUT_GROUP * group_size;
+        const char *ahead = tiles == 1 ? weights : weights + STRIP / INPUT_GROUP * group_size;
+        for (int64_t turn = 0; turn < tiles; turn++, ahead += depth / INPUT_GROUP * ahead_step) {
+            Span tile = even_part(block.rows, tiles, turn);
+            const char *input = (char *)block.inputs + input_place(block, tile, tile.first, start) * input_bytes;
+            Operands at = {input, weights, ahead, depth, ahead_step};
+            multiply_any_tile(tile.rows, format, at, sums + tile.first);
+        }
     }
 }
 
@@ -105,7 +108,7 @@ static void multiply_expanded(RowBlock block, const Matrix *matrix, int64_t pane
         for (int64_t turn = 0; turn < tiles; turn++) {
             Span tile = even_part(block.rows, tiles, turn);
             const char *input = (char *)((float *)block.inputs + input_place(block, tile, tile.first, start));
-            Operands at = {input, (char *)weights, packed + STREAM_AHEAD_BYTES, width, 2 * size / width};
+            Operands at = {input, (char *)weights, packed, width, turn ? 0 : INPUT_GROUP * size / width};
             multiply_any_tile(tile.rows, FLOAT32, at, sums + tile.first);
         }
     }

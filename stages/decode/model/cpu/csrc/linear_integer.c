@@ -5,7 +5,6 @@
 #include "internal.h"
 
 enum { STRIP_GROUPS = 8192 / (GROUP * PANEL_WIDTH), STRIP = STRIP_GROUPS * GROUP };  // Unpacked, it stays in L1.
-enum { STREAM_AHEAD_BYTES = 4096, CACHE_LINE = 64 };
 
 // A row's group of inputs: each is about `scale * value`. They lie as [strip][tile][group][row of the tile].
 typedef struct {
@@ -26,30 +25,40 @@ INLINE Inputs *inputs_at(RowBlock block, int64_t strip_start, Span tile) {
     return (Inputs *)block.inputs + strip_start / GROUP * block.rows + tile.first * groups;
 }
 
-static void round_group(InputRow input, int64_t start, Inputs *group) {
-    Vector values[GROUP / LANES], peaks = splat(0);
-    UNROLLED for (int v = 0; v < GROUP / LANES; v++) {
-        values[v] = input_vector(input, start + v * LANES);
-        peaks = maximum(peaks, magnitude(values[v]));
+INLINE int32_t low_sum(int32_t both) { return (int16_t)both; }
+INLINE int32_t high_sum(int32_t both) { return (both - low_sum(both)) >> 16; }
+
+// The loops over a group are left rolled and in integers, in which form compilers reduce them in vector registers.
+INLINE void round_group(InputRow input, int64_t start, Inputs *group) {
+    Vector values[GROUP / LANES];
+    UNROLLED for (int v = 0; v < GROUP / LANES; v++) values[v] = input_vector(input, start + v * LANES);
+    int32_t bits[GROUP], peak_bits = 0;
+    memcpy(bits, values, sizeof bits);
+    ROLLED for (int at = 0; at < GROUP; at++) {
+        int32_t size = bits[at] & 0x7fffffff;  // Floats without their signs sort as their bits do.
+        peak_bits = size > peak_bits ? size : peak_bits;
     }
-    float scale = largest_lane(peaks) / 127;
-    Vector factor = inverse(splat(scale));
-    Integers halves[2] = {0};
-    int32_t rounded[GROUP], pairs[2][2] = {0};
+    float peak;
+    memcpy(&peak, &peak_bits, sizeof peak);
+    const float scale = peak / 127;
+    const Vector factor = splat(scale > 0x1p-100f ? 1 / scale : 0);  // A smaller scale's inverse could overflow.
+    int32_t shifted[GROUP], halves[2] = {0};
     UNROLLED for (int v = 0; v < GROUP / LANES; v++) {
         Integers whole = to_integers(nearest(values[v] * factor));
-        memcpy(rounded + v * LANES, &whole, sizeof whole);
-        halves[v * LANES / 16] += whole;
+        Bytes narrowed = __builtin_convertvector(whole, Bytes);
+        memcpy(group->values + v * LANES, &narrowed, sizeof narrowed);
+        // The last two of each four are summed in the high 16 bits, and the first two in the low.
+        whole = (Integers)((Bits)whole << (Bits)((lane_indexes() & 2) * 8));
+        memcpy(shifted + v * LANES, &whole, sizeof whole);
     }
-    for (int at = 0; at < GROUP; at++) group->values[at] = (int8_t)rounded[at];
     UNROLLED for (int half = 0; half < 2; half++) {
-        UNROLLED for (int lane = 0; lane < LANES; lane++) pairs[half][lane / 2 % 2] += halves[half][lane];
-        group->sums[half] = join_sums(pairs[half][0], pairs[half][1]);
+        ROLLED for (int at = 0; at < GROUP / 2; at++) halves[half] += shifted[half * GROUP / 2 + at];
+        group->sums[half] = join_sums(low_sum(halves[half]), high_sum(halves[half]));
     }
-    int32_t first_pairs = pairs[0][0] + pairs[1][0], second_pairs = pairs[0][1] + pairs[1][1];
-    group->sums[2] = join_sums(first_pairs, second_pairs);
+    const int32_t both = halves[0] + halves[1];
+    group->sums[2] = join_sums(low_sum(both), high_sum(both));
     group->scale = scale;
-    group->total = -scale * (first_pairs + second_pairs);
+    group->total = -scale * (low_sum(both) + high_sum(both));
 }
 
 void arrange_int8(RowBlock block, int64_t row, InputRow input) {
@@ -82,8 +91,8 @@ INLINE void add_group(int rows, int format, const char *block, uint32_t group, c
         UNROLLED for (int row = 0; row < rows; row++) {
             Vector scale = splat(inputs[row].scale), total = splat(inputs[row].total);
             UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-                Vector dot = to_floats(dot_finish(dots[row][v], format == Q8_0));
-                Vector sum = multiply_add(dot * runs[run].scale[v], scale, sums[row][v]);
+                Vector dot = dot_finish(dots[row][v], runs[run].scale[v], format == Q8_0);
+                Vector sum = multiply_add(dot, scale, sums[row][v]);
                 sums[row][v] = layout.has_minimum ? multiply_add(runs[run].minimum[v], total, sum) : sum;
             }
         }
@@ -109,8 +118,8 @@ INLINE void multiply_streaming(int rows, int format, RowBlock block, const char 
         RunScales runs[MAX_BLOCK_RUNS];
         block_scales(format, packed, runs);
         _Pragma("GCC unroll 2") for (int group = 0; group < groups; group++, inputs += rows) {
-            UNROLLED for (int line = 0; line < share; line += CACHE_LINE)
-                __builtin_prefetch(packed + STREAM_AHEAD_BYTES + group * share + line, 0, 3);
+            prefetch_next_window(packed + group * share, share);
+            prefetch_next_lines(packed + group * share, share);
             add_group(rows, format, packed, group, NULL, runs + group * (GROUP / layout.run), inputs, sums);
         }
     }
@@ -119,12 +128,15 @@ INLINE void multiply_streaming(int rows, int format, RowBlock block, const char 
 
 INLINE void unpack_strip(int format, const char *packed, int64_t groups, Strip *strip) {
     const Layout layout = layout_of(format);
+    const int share = block_size(format) * GROUP / layout.weights;
     for (int64_t first = 0; first < groups; first += layout.weights / GROUP, packed += block_size(format)) {
         block_scales(format, packed, strip->runs + first * (GROUP / layout.run));
-        _Pragma("GCC unroll 2") for (int group = 0; group < layout.weights / GROUP; group++)
+        _Pragma("GCC unroll 2") for (int group = 0; group < layout.weights / GROUP; group++) {
+            prefetch_next_lines(packed + group * share, share);
             UNROLLED for (int step = 0; step < GROUP_STEPS; step++)
                 UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
                     strip->bytes[first + group][step][v] = block_bytes(format, packed, group, step, v);
+        }
     }
 }
 
@@ -133,8 +145,8 @@ INLINE void multiply_unpacked(int rows, int format, const Strip *strip, int64_t 
                               const char *ahead, int64_t ahead_step, RowSums *result) {
     RowSums held[INTEGER_TILE_ROWS], *sums = sums_fit_registers(rows) ? held : result;
     copy_sums(rows, held, result);
-    _Pragma("GCC unroll 1") for (int64_t group = 0; group < groups; group++, inputs += rows, ahead += ahead_step) {
-        for (int64_t line = 0; line < ahead_step; line += CACHE_LINE) __builtin_prefetch(ahead + line, 0, 2);
+    ROLLED for (int64_t group = 0; group < groups; group++, inputs += rows, ahead += ahead_step) {
+        prefetch_next_window(ahead, ahead_step);
         const RunScales *runs = strip->runs + group * (GROUP / layout_of(format).run);
         add_group(rows, format, NULL, 0, strip->bytes[group], runs, inputs, sums);
     }
@@ -151,14 +163,16 @@ INLINE void multiply_strips(int format, RowBlock block, const char *packed, RowS
     const int64_t tiles = divide_up(block.rows, INTEGER_TILE_ROWS);
     const int64_t group_size = block_size(format) * GROUP / layout_of(format).weights;
     const int64_t ahead_step = divide_up(group_size, tiles);
+    Span spans[MAX_BLOCK_ROWS / INTEGER_TILE_ROWS];
+    for (int64_t turn = 0; turn < tiles; turn++) spans[turn] = even_part(block.rows, tiles, turn);
     Strip strip;
     for (int64_t start = 0; start < block.depth; start += STRIP) {
         int64_t groups = smaller(STRIP, block.depth - start) / GROUP;
         unpack_strip(format, packed, groups, &strip);
+        const char *ahead = packed;
         packed += groups * group_size;
-        const char *ahead = packed + STREAM_AHEAD_BYTES;
         for (int64_t turn = 0; turn < tiles; turn++, ahead += groups * ahead_step) {
-            Span tile = even_part(block.rows, tiles, turn);
+            Span tile = spans[turn];
             const Inputs *inputs = inputs_at(block, start, tile);
             // Even tiles of more rows than one tile holds are at least half full.
 #define UNPACKED(ROWS)                                     \

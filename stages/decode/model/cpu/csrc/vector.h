@@ -54,10 +54,12 @@ enum { PANEL_WIDTH = PANEL_VECTORS * LANES };
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
+#define ROLLED _Pragma("GCC unroll 1")
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
