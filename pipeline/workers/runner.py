@@ -55,6 +55,7 @@ async def run_stage(stage: str, startup: Startup, make_worker: Callable[..., Wor
 
 
 async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: Callable[..., Worker] | None) -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # First, because it speeds up importing torch too.
     settings, name = startup.settings, f"{stage}-{secrets.token_hex(4)}"
     if stage != "gateway":
         _ = startup.deployment, startup.max_model_len  # A faulty model is reported before any socket opens.
@@ -80,7 +81,6 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
         with suppress(Unavailable):
             await streams.connection.flush()
         gc.freeze()  # Start-up's objects live for ever, and walking them would slow every collection.
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         ready.set()
         print(f"ready: {stage} {detail}".strip(), flush=True)
         while not streams.connection.closed.is_set():
