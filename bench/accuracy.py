@@ -25,7 +25,7 @@ from headrace.stages.decode.model import ModelOptions, load_model
 ROOT = Path(__file__).parents[1]
 TEXTS = {
     "Prose": ["docs/operations.md", "docs/engine.md", "docs/reasoning.md"],
-    "Code": ["bench/chaos.py", "parsers/phases.py", "stages/decode/scheduler.py"],
+    "Code": ["bench/chaos.py", "parsers/phases.py", "stages/decode/scheduling/scheduler.py"],
     "JSON": ["docs/asyncapi.json", "docs/schemas/request.json", "docs/schemas/result.json"],
 }
 CHUNK = 512
