@@ -25,7 +25,7 @@ async def main() -> None:
             event = json.loads(message.data)
             id, seq, kind = event["id"], event["seq"], event["type"]
             if seq != next_seq.pop(id, 0):
-                print(id, f"gap before {seq}; the record is on {PREFIX}.log.out.{TENANT}.{id}")
+                print(id, f"gap before {seq}; the stored events are on {PREFIX}.log.out.{TENANT}.{id}")
             if kind not in ("done", "error"):
                 next_seq[id] = seq + 1
             detail = event.get("text") or event.get("message") or event.get("finish_reason") or ""

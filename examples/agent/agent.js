@@ -31,7 +31,7 @@ const tools = [
 // A made-up forecast: call your own services here.
 const implementations = { weather: ({ city }) => `${city}: rain, 7 C` };
 
-/** Store a request, and read its result from the record, which no reconnect can make us miss. */
+/** Store a request, and read its result from the stream, so that a reconnect cannot make us miss it. */
 async function ask(js, body) {
   const id = randomUUID();
   await js.publish(`${prefix}.requests.${tenant}.${id}`, JSON.stringify(body));
@@ -51,7 +51,7 @@ async function solve(js, question) {
   for (let turn = 0; turn < MAX_TURNS; turn++) {
     const { message, finish_reason } = await ask(js, { messages, tools, stream: false });
     if (finish_reason === "stop") return message.content;
-    // Under any other ending a call may be cut short, and must not run.
+    // With any other finish reason a call may be cut short, and must not run.
     if (finish_reason !== "tool_calls") throw new Error(`the request ended with ${finish_reason}`);
     messages.push(message);
     for (const { id, function: call } of message.tool_calls) {

@@ -21,7 +21,7 @@ from .session import STALL_NOTICE_S, Session, name_option, note, run_connected, 
 @click.option("--json", "as_json", is_flag=True, help="Print the events, one JSON object a line.")
 @tenant_flags
 def tail(id: str | None, replay: bool, results: bool, as_json: bool, **flags: Any) -> None:
-    """Follow one request from its start to its ending, or without ID a whole tenant."""
+    """Follow one request from its first event to its last, or without ID a whole tenant."""
 
     async def main(session: Session) -> None:
         client = session.client
