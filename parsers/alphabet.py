@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from .vocabulary import Vocabulary
 
 END = "\uffff"
-"""Any token that ends the turn."""
+"""The symbol of every token that ends the turn."""
 _NOTHING = "\ufffe"
 _FIRST_TOKEN = 0x10000
 
@@ -45,7 +45,7 @@ class Alphabet:
         )
 
     def of_token(self, token: int) -> str:
-        """Never empty, so that the tokens behind a held tail are as few as its symbols."""
+        """A token's symbols. Never empty, so that held-back text cannot span more tokens than it has symbols."""
         return self.whole.get(token) or self.vocabulary.pieces[token].decode("latin-1") or _NOTHING
 
     def of_marker(self, marker: str) -> str:
@@ -56,11 +56,11 @@ class Alphabet:
         return symbols + as_symbols(marker[done:])
 
     def spelled(self, symbols: str) -> str:
-        """As bytes alone, control tokens included."""
+        """Replace each whole-token symbol by the bytes of its token."""
         return symbols if symbols.isascii() else symbols.translate(self._spelled)
 
     def visible(self, symbols: str) -> str:
-        """As bytes alone, without control tokens."""
+        """Like `spelled`, but drop the control tokens."""
         return symbols if symbols.isascii() else symbols.translate(self._visible)
 
     def starts_with_control(self, symbols: str) -> bool:
@@ -71,9 +71,9 @@ class Alphabet:
         return bool(spelled) and spelled.startswith(self._control_texts)
 
     def tokens_near(self, markers: Collection[str], blanks: str) -> list[tuple[int, str]]:
-        """The tokens, with their symbols, that can end a marker, or hold a piece of one after some `blanks`.
+        """The tokens, with their symbols, that can complete a marker, or contain a piece of one after some `blanks`.
 
-        It reads the whole vocabulary, so keep the result.
+        This scans the whole vocabulary, so keep the result.
         """
         if not markers:
             return []
@@ -90,7 +90,7 @@ class Alphabet:
         ]
 
     def tokens_with(self, wanted: Iterable[str]) -> frozenset[int]:
-        """The tokens that contain any of these symbols. It reads the whole vocabulary, so keep the result."""
+        """The tokens that contain any of these symbols. This scans the whole vocabulary, so keep the result."""
         wanted = set(wanted)
         found = {token for token, symbol in self.whole.items() if symbol in wanted}
         if plain := as_bytes("".join(symbol for symbol in wanted if ord(symbol) < 256)):

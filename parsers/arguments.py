@@ -1,4 +1,4 @@
-"""One argument of a format that leaves strings unquoted, as JSON. Only the schema tells `42` from `"42"`."""
+"""Converts one unquoted tool argument to JSON. Only the tool's schema can tell `42` from `"42"`."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _MAX_BRANCHES = 256
 
 
 class ValueReader:
-    """Streams what can only be a free string. Any other value is written once it is whole."""
+    """Streams a value that can only be a free string. Any other value is written when it is complete."""
 
     def __init__(
         self, schema: dict[str, Any], key: str, *, head: str, padding: str, write: Callable[[str], None]
@@ -27,7 +27,7 @@ class ValueReader:
         self._exact = any(keyword in each for each in branches for keyword in _EXACT)
         self._streams = self._types == {"string"} and not self._exact
         self.may_be_nested_json = bool(self._types & {"object", "array"}) and "string" not in self._types
-        self._first_sign = ""
+        self._first_char = ""
         self._padding = padding
         self._write = write
         self._held: list[str] = []
@@ -37,11 +37,11 @@ class ValueReader:
 
     @property
     def is_nested_json(self) -> bool:
-        return self.may_be_nested_json and self._first_sign in ("{", "[")
+        return self.may_be_nested_json and self._first_char in ("{", "[")
 
     def feed(self, text: str) -> None:
         if not self._streams:
-            self._first_sign = self._first_sign or text.lstrip(BLANKS)[:1]
+            self._first_char = self._first_char or text.lstrip(BLANKS)[:1]
             self._held.append(text)
             return
         text = "".join(self._held) + text if self._begun else text.removeprefix(self._padding)
@@ -64,7 +64,7 @@ class ValueReader:
             return literal
         if kind and not may_be_string:
             return literal
-        # The grammar lets whitespace stand around a listed string, which may have some of its own.
+        # The grammar allows whitespace around an `enum` string, and the string itself may begin or end with some.
         listed = (each for each in self._listed if isinstance(each, str) and each.strip(BLANKS) == bare)
         return _quote(max((each for each in listed if each in raw), key=len, default=bare if self._exact else text))
 
@@ -74,7 +74,7 @@ def _quote(text: str) -> str:
 
 
 def _type_of(text: str) -> str | None:
-    """The JSON type that `text` spells, unless that is a string."""
+    """The JSON type of `text`, or None if it is a string or is not JSON."""
     try:
         return _TYPE_NAMES.get(type(json.loads(text, parse_constant=str)))
     except (ValueError, RecursionError):
@@ -99,7 +99,7 @@ def _types(schema: dict[str, Any]) -> list[str]:
 
 
 def _branches(schemas: list[Any], root: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """These schemas and all that they refer to or combine."""
+    """These schemas, and every schema that they reach through `$ref`, `anyOf`, `oneOf` or `allOf`."""
     seen: set[int] = set()
     while schemas and len(seen) < _MAX_BRANCHES:
         schema = schemas.pop()

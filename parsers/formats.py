@@ -1,4 +1,4 @@
-"""How each model family marks its reasoning. A format is data, so that no plugin can make a step cost more."""
+"""How each model family marks its reasoning. A format is data and not code, so no plugin can slow a step down."""
 
 import re
 from dataclasses import KW_ONLY, dataclass, replace
@@ -13,12 +13,12 @@ class ReasoningFormat:
 
     name: str
     open: str | tuple[str, ...]
-    """Starts reasoning, at the start of a turn. A tuple gives several spellings."""
+    """Starts reasoning, at the start of a turn. A tuple gives several aliases."""
     close: str | tuple[str, ...]
     """Ends reasoning."""
     _: KW_ONLY
     closing: str | None = None
-    """All that the model writes between its last thought and its answer. A budget forces it."""
+    """All that the model writes between its reasoning and its answer. It is forced when the budget runs out."""
     answer_open: str | None = None
     answer_close: str | None = None
     """A wrapper around the answer, kept out of the content and the grammar."""
@@ -53,11 +53,11 @@ class ReasoningFormat:
 
     @property
     def opens(self) -> tuple[str, ...]:
-        return _spellings(self.open)
+        return _aliases(self.open)
 
     @property
     def closes(self) -> tuple[str, ...]:
-        return _spellings(self.close)
+        return _aliases(self.close)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -69,7 +69,7 @@ class ReasoningFormat:
         return self.closing or self.closes[0] + (self.header_end or "") + (self.answer_open or "")
 
 
-def _spellings(marker: str | tuple[str, ...]) -> tuple[str, ...]:
+def _aliases(marker: str | tuple[str, ...]) -> tuple[str, ...]:
     return tuple(marker) if isinstance(marker, tuple | list) else (marker,)
 
 

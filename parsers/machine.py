@@ -1,7 +1,10 @@
-"""The one machine that tells reasoning from answer, for decode and detokenize alike.
+"""Detects the end of reasoning. Decode and detokenize both run this state machine, so they cannot disagree.
 
-It is fed one token at a time and keeps only its partial match, so a token costs the same at any context length.
-Every field is immutable, which makes `copy.copy` a snapshot.
+`feed` takes one token. `_read` looks for the markers of the current phase, which `phases.py` lists, and `_change_phase`
+emits the `Transition` that says reasoning has ended. `_watch_budget` forces that ending when the budget runs out.
+
+The machine keeps only its partial match, so a token costs the same at any context length. Every field holds an
+immutable value, so `copy.copy` makes a snapshot.
 """
 
 from typing import Literal, NamedTuple
@@ -18,10 +21,12 @@ _STARTS = {"undecided": Phase.UNDECIDED, "reasoning": Phase.REASONING, "closed":
 class Text(NamedTuple):
     channel: Literal["reasoning", "answer", "calls"]
     symbols: str
-    """Bytes alone. A character may be cut in two."""
+    """One character for each byte of UTF-8. The text may end in the middle of a multi-byte character."""
 
 
 class Transition(NamedTuple):
+    """Reasoning has ended."""
+
     cause: ReasoningEndCause
     reasoning_tokens: int
 
@@ -31,20 +36,20 @@ Part = Text | Transition
 
 class ReasoningMachine:
     def __init__(self, table: PhaseTable, turn: Turn, *, max_tokens: int, verbatim: bool) -> None:
-        """A `verbatim` answer is exactly the text that its grammar saw."""
+        """With `verbatim`, the answer is not trimmed, so it is exactly the text that the grammar matched."""
         self.table = table
         self.rules = table.rules[_STARTS[turn.start] if table.format else Phase.ANSWER]
         self.generated = 0
         self.reasoning_tokens = 0
-        """Markers and headers are not counted."""
+        """The tokens of reasoning so far, without its markers and headers."""
         self.held = ""
-        """The symbols that may yet turn out to be a marker."""
+        """The symbols that are held back, because they may be the start of a marker."""
         self.pending: tuple[int, ...] = ()
-        """The tokens behind `held`, less those that were all gap."""
+        """The tokens that `held` came from, except those that were only whitespace before a marker."""
         self.released: tuple[int, ...] = ()
-        """The tokens that the last `feed` gave to the answer."""
+        """The tokens that the last `feed` found to be part of the answer. Decode passes them to the grammar."""
         self.forced: tuple[int, ...] = ()
-        """What is left of the closing sequence, once a budget has run out."""
+        """The closing tokens that the model must still write, once the thinking budget has run out."""
         self._verbatim = verbatim
         self._trim = turn.trim_start or turn.start == "closed"
         self._thinking = self.rules.phase is Phase.REASONING
@@ -53,28 +58,28 @@ class ReasoningMachine:
         self._budget = max_tokens if turn.thinking_token_budget is None else turn.thinking_token_budget
         room = turn.min_answer_tokens
         self._close_at = max_tokens - room - len(table.closing) if room else max_tokens
-        self._eventful = table.eventful
-        self._uneventful_until = 0
+        self._marker_starts = table.marker_starts
+        self._skip_until = 0
         self._watch_budget([])
 
     def skip(self, token: int) -> bool:
-        """Take a token if it is a plain piece of reasoning that changes nothing else. Otherwise `feed` it."""
-        if self.generated < self._uneventful_until and token not in self._eventful:
+        """The fast path: count a reasoning token that can't start a marker or hit a limit. If False, `feed` it."""
+        if self.generated < self._skip_until and token not in self._marker_starts:
             self.generated += 1
             self.reasoning_tokens += 1
             return True
         return False
 
     def skip_in_answer(self, token: int) -> bool:
-        """As `skip`, in an answer that no grammar holds. The token is not `released`."""
+        """The same fast path for an answer that has no grammar. The token is not put in `released`."""
         plain = self.rules.phase is Phase.ANSWER and not (self.held or self._trim)
-        if plain and token not in self.table.eventful_in_answer and self.generated + 1 < self._max_tokens:
+        if plain and token not in self.table.marker_starts_in_answer and self.generated + 1 < self._max_tokens:
             self.generated += 1
             return True
         return False
 
     def text_of_skipped(self, tokens: list[int]) -> Text:
-        """Ask before the next `feed`."""
+        """The text of the tokens that were skipped. Call it before the next `feed`, which may change the phase."""
         alphabet = self.table.alphabet
         symbols = alphabet.visible("".join(map(alphabet.of_token, tokens)))
         return Text("answer" if self.rules.phase is Phase.ANSWER else "reasoning", symbols)
@@ -86,7 +91,7 @@ class ReasoningMachine:
         if self.forced and token == self.forced[0]:
             self.forced = self.forced[1:]
             if not self.forced:
-                self._follow(Edge(Phase.ANSWER, "budget"), parts)
+                self._change_phase(Edge(Phase.ANSWER, "budget"), parts)
             return parts
         self.forced = ()
         self.pending += (token,)
@@ -95,17 +100,17 @@ class ReasoningMachine:
         while text:
             text = self._read(text, parts)
         if self.rules.max_tokens is not None and self._waited > self.rules.max_tokens:
-            self._follow(Edge(Phase.REASONING), parts)
+            self._change_phase(Edge(Phase.REASONING), parts)
         self._watch_budget(parts)
         return parts
 
     def flush(self) -> list[Part]:
-        """Give up what is held: nothing more will come."""
+        """Emit the text that was held back. Call it when the turn has ended."""
         parts: list[Part] = []
         text, self.held, self.released = self.held, "", ()
-        self._uneventful_until = 0
+        self._skip_until = 0
         if self.table.alphabet.starts_with_control(text.lstrip(BLANKS)):
-            self.pending = ()  # A marker that was cut short.
+            self.pending = ()  # The turn ended inside a marker, which is not text for the user.
             return parts
         if self.rules.phase in ANCHORED:
             text = self._begin_answer(text)
@@ -114,11 +119,11 @@ class ReasoningMachine:
 
     @property
     def aligned(self) -> bool:
-        """Whether what is held begins at the start of a token."""
+        """Whether `held` begins at the start of a token."""
         return self._span() <= len(self.held)
 
     def _read(self, text: str, parts: list[Part]) -> str:
-        """Consume `text` up to the next change of phase, and give back the rest."""
+        """Consume `text` up to the end of its first marker, and return the rest."""
         found = self.rules.read(text)
         if found is None:
             return self._begin_answer(text)
@@ -134,15 +139,15 @@ class ReasoningMachine:
         self._emit(before, tokens, parts)
         edge = self.rules.edges[marker]
         if edge.target is Phase.REASONING and not rest.strip(BLANKS):
-            rest = ""  # Padding in the opener's last token is no thought, and costs no budget.
+            rest = ""  # Whitespace in the opener's last token is not reasoning, and uses no budget.
         self._take_pending(len(rest))
-        self._follow(edge, parts)
+        self._change_phase(edge, parts)
         return rest
 
     def _begin_answer(self, text: str) -> str:
         format = self.table.format
         unknown_header = format and format.pause and self.table.alphabet.starts_with_control(text)
-        self.rules = self.table.rules[Phase.PAUSED if unknown_header and not self.table.gated else Phase.ANSWER]
+        self.rules = self.table.rules[Phase.PAUSED if unknown_header and not self.table.has_grammar else Phase.ANSWER]
         return text[max(len(text) - self._span(), 0) :] if self._verbatim else text
 
     def _emit(self, symbols: str, tokens: tuple[int, ...], parts: list[Part]) -> None:
@@ -153,18 +158,19 @@ class ReasoningMachine:
                 parts.append(Text("reasoning", text))
         elif self.rules.phase is Phase.ANSWER:
             self.released += tokens
-            # A grammar lets through only the control tokens that it names, and those are part of its text.
-            text = alphabet.spelled(symbols) if self.table.gated else alphabet.visible(symbols)
+            # A grammar allows only the control tokens that it names, so under one they are part of the text.
+            text = alphabet.spelled(symbols) if self.table.has_grammar else alphabet.visible(symbols)
             if self._trim and not self._verbatim:
                 text = text.lstrip(BLANKS)
                 self._trim = not text
             if text:
                 parts.append(Text("answer", text))
 
-    def _follow(self, edge: Edge, parts: list[Part]) -> None:
+    def _change_phase(self, edge: Edge, parts: list[Part]) -> None:
         if self.rules.phase is not Phase.ANSWER:
             self._trim = True
-        if not (self.rules.phase is edge.target is Phase.PAUSED):  # Or a run of pauses would outlast any budget.
+        # A repeated pause does not restart the count, or a run of pauses could outlast any thinking budget.
+        if not (self.rules.phase is edge.target is Phase.PAUSED):
             self._waited = 0
         self.rules = self.table.rules[edge.target]
         if edge.target is Phase.REASONING:
@@ -176,13 +182,13 @@ class ReasoningMachine:
             self._emit(self.table.opener, self.table.opener_tokens, parts)
 
     def _watch_budget(self, parts: list[Part]) -> None:
-        self._uneventful_until = 0
+        self._skip_until = 0
         if self.rules.phase is not Phase.REASONING:
             return
         left = min(self._budget - self.reasoning_tokens - len(self.pending), self._close_at - self.generated)
         if left > 0:
             if not self.held:
-                self._uneventful_until = min(self.generated + left, self._max_tokens) - 1
+                self._skip_until = min(self.generated + left, self._max_tokens) - 1
         elif self.generated < self._max_tokens and not self._may_be_opening_calls():
             self.forced = self._finish_marker()
             if self.forced:
@@ -193,13 +199,13 @@ class ReasoningMachine:
             self.held, self.pending = "", ()
 
     def _may_be_opening_calls(self) -> bool:
-        """An opener that began within the budget gets the few tokens that it needs."""
+        """Whether the model began a tool-call opener within its budget. If so, it is allowed to finish it."""
         in_time = self.reasoning_tokens < self._budget and self.generated - len(self.pending) < self._close_at
         openers = (marker for marker, edge in self.rules.edges.items() if edge.opens_calls)
         return bool(self.held) and in_time and any(marker.startswith(self.held) for marker in openers)
 
     def _finish_marker(self) -> tuple[int, ...]:
-        """The rest of the closing sequence, where the model has begun it by itself."""
+        """The tokens that complete the closing sequence if the model has begun to write it, or else none."""
         alphabet, format = self.table.alphabet, self.table.format
         closing = alphabet.of_marker(format.forced_closing.lstrip(BLANKS)) if format and self.held else ""
         if not closing or not closing.startswith(self.held):

@@ -14,8 +14,8 @@ from .vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-# `auto` takes the first format whose signs all stand in the chat template.
-_REASONING_SIGNS = {
+# `auto` takes the first format for which the chat template contains all of these strings.
+_REASONING_HINTS = {
     "openai_gptoss": ["<|channel|>", "analysis"],
     "kimi_k3": ["<|open|>", "think"],
     "minimax_m3": ["mm:think"],
@@ -34,7 +34,7 @@ _REASONING_SIGNS = {
     "qwen3": ["</think>", "<|im_start|>", "last_query_index"],
     "olmo3": ["<think>", "<functions>"],
 }
-_TOOL_SIGNS = {
+_TOOL_HINTS = {
     "openai": ["<|channel|>", "functions."],
     "kimi_k3": ["<|open|>", "argument"],
     "kimi_k2": ["<|tool_calls_section_begin|>"],
@@ -57,12 +57,14 @@ class OutputFormat:
         markers = (*reasoning.markers, reasoning.forced_closing) if reasoning else ()
         self.alphabet = Alphabet(vocabulary, (*markers, *(tools.implicit if tools else ())))
         self._tables = {
-            (gated, calls): PhaseTable(self.alphabet, reasoning, tools if calls else None, gated=gated)
-            for gated, calls in ((False, False), (True, False), (True, True))
+            (has_grammar, calls): PhaseTable(
+                self.alphabet, reasoning, tools if calls else None, has_grammar=has_grammar
+            )
+            for has_grammar, calls in ((False, False), (True, False), (True, True))
         }
 
-    def table(self, *, gated: bool, tools: bool) -> PhaseTable:
-        return self._tables[gated, tools]
+    def table(self, *, has_grammar: bool, tools: bool) -> PhaseTable:
+        return self._tables[has_grammar, tools]
 
 
 def check_parser_names(reasoning_parser: str, tool_call_parser: str) -> None:
@@ -79,7 +81,7 @@ def resolve_output_format(
         log.info("reasoning parser: %s (chosen from the chat template and the tokenizer)", reasoning_parser)
     reasoning = REASONING_FORMATS.get(reasoning_parser)
     if tool_call_parser == "auto":
-        found = _first_match(_TOOL_SIGNS, chat_template or "")
+        found = _first_match(_TOOL_HINTS, chat_template or "")
         tool_call_parser = found if found and _can_read(TOOL_FORMATS[found], reasoning) else "none"
         log.info("tool call parser: %s (chosen from the chat template and the reasoning parser)", tool_call_parser)
     tools = TOOL_FORMATS.get(tool_call_parser)
@@ -91,7 +93,7 @@ def resolve_output_format(
 
 
 def _can_read(tools: ToolFormat, reasoning: ReasoningFormat | None) -> bool:
-    """A plugin's variant of the format that the calls need will do, if it has the same close."""
+    """Whether the tool format works with this reasoning format. A plugin's variant does, if it has the same `close`."""
     if tools.reasoning is None:
         return True
     return reasoning is not None and reasoning.closes == REASONING_FORMATS[tools.reasoning].closes
@@ -104,17 +106,17 @@ def _check_name(flag: str, name: str, known: Collection[str]) -> None:
 
 
 def _detect_reasoning(vocabulary: Vocabulary, template: str | None) -> str:
-    if name := _first_match(_REASONING_SIGNS, template or ""):
+    if name := _first_match(_REASONING_HINTS, template or ""):
         return name
-    # No family that we know: any format will do, a plugin's too, whose markers the model uses.
+    # No family matches. Take any format, also a plugin's, whose markers are in the template or in the tokenizer.
     pairs = {name: {format.opens[0], format.closes[0]} for name, format in REASONING_FORMATS.items()}
     in_template = (name for name, pair in pairs.items() if any(marker in (template or "") for marker in pair))
     in_tokenizer = (name for name, pair in pairs.items() if pair <= vocabulary.added.keys())
     return next(chain(in_template, in_tokenizer), "none")
 
 
-def _first_match(signs: Mapping[str, list[str]], template: str) -> str | None:
-    return next((name for name, wanted in signs.items() if all(sign in template for sign in wanted)), None)
+def _first_match(hints: Mapping[str, list[str]], template: str) -> str | None:
+    return next((name for name, wanted in hints.items() if all(hint in template for hint in wanted)), None)
 
 
 def known_parser_names() -> list[str]:

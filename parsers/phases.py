@@ -1,4 +1,4 @@
-"""A reasoning format, bound to a vocabulary, as a table: in each phase of a turn, which marker leads where."""
+"""The transition table of `machine.py`: for each phase of a turn, the markers that count and where each leads."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from .scanner import BLANKS, Scanner
 from .tool_formats import ToolFormat
 
 MAX_GAP_BYTES = 4
-"""Whitespace that may stand before a marker or an answer. No family writes more than three bytes."""
+"""The most whitespace that may come before a marker or an answer. No family writes more than three bytes."""
 MAX_PAUSE_TOKENS = 32
 
 
@@ -21,7 +21,7 @@ class Phase(Enum):
     UNDECIDED = auto()
     REASONING = auto()
     PAUSED = auto()
-    """Between two messages."""
+    """After a `pause` marker, in the header of the next message."""
     HEADER = auto()
     """Between `close` and `header_end`."""
     CLOSED = auto()
@@ -32,7 +32,7 @@ class Phase(Enum):
 
 
 ANCHORED = (Phase.UNDECIDED, Phase.CLOSED, Phase.WRAPPED)
-"""Here a marker counts only at the start, after some whitespace. Anything else begins the answer."""
+"""In these phases a marker counts only if nothing but whitespace precedes it. Any other text begins the answer."""
 THINKING = (Phase.REASONING, Phase.PAUSED, Phase.HEADER)
 
 
@@ -44,16 +44,16 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rules:
-    """What one phase watches for."""
+    """The markers that count in one phase."""
 
     phase: Phase
     edges: Mapping[str, Edge]
     scanner: Scanner
     max_tokens: int | None
-    """After this many tokens with no marker, it was no header after all, and reasoning goes on."""
+    """How many tokens a header may have. A longer one is taken not to be a header, and reasoning goes on."""
 
     def read(self, text: str) -> tuple[str, str | None, str] | None:
-        """As `Scanner.split`. None where an anchored phase meets the answer."""
+        """Split as `Scanner.split` does. Return None if the phase is anchored and `text` begins the answer."""
         if self.phase not in ANCHORED:
             return self.scanner.split(text)
         body = text.lstrip(BLANKS)
@@ -65,14 +65,14 @@ class Rules:
 
 
 class PhaseTable:
-    """`gated` turns have a grammar: there the first close is final, and only the turn's ending can follow."""
+    """With `has_grammar`, the first close is final, and the only markers after it are those that end the turn."""
 
     def __init__(
-        self, alphabet: Alphabet, format: ReasoningFormat | None, tools: ToolFormat | None, *, gated: bool
+        self, alphabet: Alphabet, format: ReasoningFormat | None, tools: ToolFormat | None, *, has_grammar: bool
     ) -> None:
         self.alphabet = alphabet
         self.format = format
-        self.gated = gated
+        self.has_grammar = has_grammar
         self._edges: dict[Phase, dict[str, Edge]] = {phase: {} for phase in Phase}
         if format:
             self._add_reasoning(format)
@@ -83,16 +83,16 @@ class PhaseTable:
         self.rules = {
             phase: Rules(phase, edges, Scanner(edges), limits.get(phase)) for phase, edges in self._edges.items()
         }
-        self.eventful = alphabet.tokens_with({END, *self.rules[Phase.REASONING].scanner.initials})
-        """The tokens that can start a marker inside reasoning. Any other is only counted."""
-        self.eventful_in_answer = alphabet.tokens_with({END, *self.rules[Phase.ANSWER].scanner.initials})
+        self.marker_starts = alphabet.tokens_with({END, *self.rules[Phase.REASONING].scanner.initials})
+        """The tokens that can start a marker inside reasoning. The machine only counts any other token."""
+        self.marker_starts_in_answer = alphabet.tokens_with({END, *self.rules[Phase.ANSWER].scanner.initials})
         markers = {marker for edges in self._edges.values() for marker in edges}
-        self.near_markers = alphabet.tokens_near(markers, BLANKS) if gated else []
-        """All that a marker's mask has to look at. Found at start-up, so that no step waits for it."""
+        self.near_markers = alphabet.tokens_near(markers, BLANKS) if has_grammar else []
+        """The only tokens that a mask around a marker must examine. Found at start-up, so that no step waits for it."""
         self.opener = as_symbols(tools.opener) if tools else ""
         self._opener_text = tools.opener if tools else ""
 
-    # These two are found on first use, so that a process that reads no turns needs no tokenizer.
+    # These two are lazy, so that a process that reads no turns never builds the tokenizer.
     @cached_property
     def closing(self) -> tuple[int, ...]:
         return tuple(self.alphabet.vocabulary.encode(self.format.forced_closing)) if self.format else ()
@@ -104,15 +104,15 @@ class PhaseTable:
     def _add_reasoning(self, format: ReasoningFormat) -> None:
         opens, reasoning = self._bind(format.opens), Edge(Phase.REASONING)
         self._add([Phase.UNDECIDED], opens, reasoning)
-        # An opener that the prompt already wrote is sometimes written again. As plain text it may be a quotation.
+        # A model may repeat the opener that the prompt wrote. Drop only a token: plain text may be a quotation.
         self._add([Phase.REASONING], [marker for marker in opens if ord(marker[0]) > 255], reasoning)
-        if format.reopens and not self.gated:
+        if format.reopens and not self.has_grammar:
             self._add([Phase.CLOSED, Phase.WRAPPED, Phase.ANSWER], opens, reasoning)
         closed = Edge(Phase.HEADER if format.header_end else Phase.CLOSED)
         self._add([Phase.UNDECIDED, *THINKING], self._bind(format.closes), closed)
         self._add([Phase.HEADER], self._bind([format.header_end]), Edge(Phase.ANSWER))
         self._add([Phase.PAUSED], self._bind([format.header_end]), reasoning)
-        pausable = THINKING if self.gated else (*THINKING, Phase.ANSWER)
+        pausable = THINKING if self.has_grammar else (*THINKING, Phase.ANSWER)
         self._add(pausable, self._bind([format.pause]), Edge(Phase.PAUSED))
 
     def _add_wrapper(self, format: ReasoningFormat) -> None:
@@ -126,18 +126,18 @@ class PhaseTable:
             pads = [""] if is_control(closer) else ["", "\n"]
             endings = [before + closer + after + END for before in pads for after in pads]
             self._add([Phase.ANSWER], endings, Edge(Phase.ANSWER))
-        if not self.gated and not format.header_end:
+        if not self.has_grammar and not format.header_end:
             stray = filter(is_control, [*opens, *closers, *self._bind(format.closes)])
             self._add([Phase.ANSWER], stray, Edge(Phase.ANSWER))
 
     def _add_calls(self, tools: ToolFormat) -> None:
         phases = [Phase.UNDECIDED, Phase.PAUSED] if tools.in_header else [Phase.REASONING]
-        if tools.opener not in tools.implicit:  # Otherwise it simply begins the answer.
+        if tools.opener not in tools.implicit:  # The opener itself needs no edge here: it begins the answer.
             phases.append(Phase.CLOSED)
         self._add(phases, self._bind(tools.implicit), Edge(Phase.ANSWER, "implicit", opens_calls=True))
 
     def _bind(self, markers: Iterable[str | None]) -> list[str]:
-        # The whitespace around a marker is matched as a gap, so that a model may write more or less of it.
+        # Markers are matched without the whitespace around them, because a model may write more or less of it.
         texts = [marker.strip(BLANKS) for marker in markers if marker]
         spelled = map(as_symbols, texts) if self.format and self.format.match_spelled else ()
         return list(dict.fromkeys([*map(self.alphabet.of_marker, texts), *spelled]))
@@ -145,6 +145,6 @@ class PhaseTable:
     def _add(self, phases: Iterable[Phase], markers: Iterable[str], edge: Edge) -> None:
         for marker in markers:
             for phase in phases:
-                # Where one marker both opens and closes, it opens first and closes next.
+                # If one marker is both `open` and `close`, its first use must open, so that edge is not overwritten.
                 if phase is not Phase.UNDECIDED or marker not in self._edges[phase]:
                     self._edges[phase][marker] = edge

@@ -14,20 +14,19 @@ from .scanner import Scanner
 class TurnReader:
     def __init__(self, job: Job, output_format: OutputFormat) -> None:
         turn, self._sampling = job.turn, job.sampling
-        self.gated = bool(job.grammar or job.constraint or turn.answer or turn.tools)
-        """Whether a grammar holds what follows reasoning."""
-        self.free_text = not self.gated or bool(turn.tools and not turn.answer and not turn.tool_required)
+        self.has_grammar = bool(job.grammar or job.constraint or turn.answer or turn.tools)
+        """Whether a grammar constrains what follows reasoning."""
+        self.free_text = not self.has_grammar or bool(turn.tools and not turn.answer and not turn.tool_required)
         """Whether the answer may be any text. Only then can a stop string or stop token cut it."""
-        table = output_format.table(gated=self.gated, tools=bool(turn.tools))
+        table = output_format.table(has_grammar=self.has_grammar, tools=bool(turn.tools))
         self.machine = ReasoningMachine(table, turn, max_tokens=job.sampling.max_tokens, verbatim=not self.free_text)
         self.finish: Literal["stop", "length"] | None = None
         self.calling = False
         names = [tool.name for tool in turn.tools]
-        self._openers = Scanner(
-            map(as_symbols, output_format.tools.openers(names) if output_format.tools and names else ())
-        )
+        openers = output_format.tools.openers(names) if output_format.tools and names else ()
+        self._openers = Scanner(map(as_symbols, openers))
         self._stops = Scanner(map(as_symbols, job.sampling.stop))
-        self._text_decides_nothing = not (self.gated or job.sampling.stop)
+        self._text_decides_nothing = not (self.has_grammar or job.sampling.stop)
         self._stop_tokens = frozenset(job.sampling.stop_token_ids)
         self._held_opener = self._held_stop = ""
         self._may_call = bool(names)
@@ -40,7 +39,7 @@ class TurnReader:
         return twin
 
     def skip(self, token: int) -> bool:
-        """Take a token if it is plain text that decides nothing. Otherwise `feed` it."""
+        """The fast path: count a token that can end neither reasoning nor the turn. If False, `feed` it."""
         if token in self._stop_tokens or self.finish:
             return False
         return self.machine.skip(token) or (self._text_decides_nothing and self.machine.skip_in_answer(token))
@@ -56,27 +55,29 @@ class TurnReader:
             self.finish = "stop"
             return []
         parts = self._split(machine.feed(token))
-        if is_end and (self.gated or not self._sampling.ignore_eos or token in self._stop_tokens):
+        if is_end and (self.has_grammar or not self._sampling.ignore_eos or token in self._stop_tokens):
             self.finish = "stop"
         elif not self.finish and machine.generated >= self._sampling.max_tokens:
             self.finish = "length"
         return parts
 
     def flush(self) -> list[Part]:
-        """Give up what is held back: nothing more will come."""
+        """Emit the text that was held back. Call it when the turn has ended."""
         parts = self._split(self.machine.flush())
         rest = self._until_stop("" if self._holds_a_cut_call() else self._held_opener) + self._held_stop
         self._held_opener = self._held_stop = ""
         return [*parts, Text("answer", rest)] if rest else parts
 
     def _holds_a_cut_call(self) -> bool:
-        """Plain text that begins like a call may yet be the answer's own. A control token can't."""
+        """Whether the held-back text is a cut-off call, to be dropped. Plain text may be part of the answer."""
         return self._must_call or self.machine.table.alphabet.spells_control(self._held_opener)
 
     def _stop_token_counts(self) -> bool:
         if self.machine.forced or self.machine.generated < self._sampling.min_tokens:
             return False
-        return not self.gated or (self.free_text and not self.calling and self.machine.rules.phase not in THINKING)
+        return not self.has_grammar or (
+            self.free_text and not self.calling and self.machine.rules.phase not in THINKING
+        )
 
     def _split(self, parts: list[Part]) -> list[Part]:
         if not (self._stops.markers or self._openers.markers):
@@ -123,7 +124,7 @@ class TurnReader:
             return answer + before
 
     def _read_constrained(self, text: str) -> list[Text]:
-        """The turn is either calls or an answer, and an answer may quote the opener."""
+        """A constrained turn is calls or an answer. Only its start decides, since an answer may quote the opener."""
         if self._may_call and self._openers.leading(text):
             self.calling = True
             return [Text("calls", text)]

@@ -1,4 +1,4 @@
-"""Finds the first of some markers in a stream, keeping nothing but the tail that may still become one."""
+"""Finds the first of several markers in a stream of text that arrives in pieces."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ BLANKS = " \t\r\n"
 
 
 class Scanner:
-    """Holds no state: the caller puts the held tail in front of the next piece. So a cost is O(marker + piece)."""
+    """Stateless: the caller prepends the held-back tail to the next piece, so a call costs O(marker + piece)."""
 
     def __init__(self, markers: Iterable[str]) -> None:
         self.markers = sorted(set(markers))

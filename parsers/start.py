@@ -1,4 +1,4 @@
-"""Where a turn stands when its prompt ends. Read once, at admission, and carried in the job."""
+"""Finds whether a prompt leaves the model before, inside or after its reasoning. Admission stores that in the job."""
 
 from ..schemas.turn import Start
 from .formats import ReasoningFormat
@@ -6,7 +6,7 @@ from .scanner import BLANKS
 
 
 def read_start(format: ReasoningFormat, prompt: str, *, since: int) -> Start:
-    """`since` is where the model's own text begins. A marker counts if it lies in that text or right before it."""
+    """`since` is where the model's own text begins. Only a marker in that text, or right before it, counts."""
     floor = len(prompt[:since].rstrip(BLANKS))
     closed: Start = "answer" if format.header_end else "closed"
     markers: list[tuple[str, Start]] = [

@@ -1,7 +1,7 @@
 """Turns the text of tool calls into names and JSON arguments, piece by piece.
 
-A grammar has already held the text to its format, so the parser finds its way and checks nothing.
-Its steps are written as one generator, which waits at each `yield` for more text.
+The grammar has already forced the text into its format, so this parser does not validate it.
+The parser is one generator, which waits at each `yield` for more text.
 """
 
 import json
@@ -15,7 +15,7 @@ from .scanner import Scanner
 from .tool_formats import KeyValueSyntax, ToolFormat
 
 _NOT_IN_NAME = re.compile(r"[^A-Za-z0-9_.-]")
-_JSON_SIGN = re.compile(r'["\\{}]')
+_JSON_PUNCTUATION = re.compile(r'["\\{}]')
 _Steps = Generator[None, None, Any]
 
 
@@ -61,20 +61,20 @@ class CallParser:
         self._write("{")
         depth, in_string, start = 1, False, 0
         while depth:
-            sign = _JSON_SIGN.search(self._text, start)
-            if sign is None:
-                start = max(start - len(self._text), 0)  # Above 0 where a backslash ended the piece.
+            mark = _JSON_PUNCTUATION.search(self._text, start)
+            if mark is None:
+                start = max(start - len(self._text), 0)  # After a final backslash, skip the next character too.
                 self._write(self._text)
                 self._text = ""
                 yield
                 continue
-            start = sign.end()
-            if sign[0] == "\\":
+            start = mark.end()
+            if mark[0] == "\\":
                 start += 1
-            elif sign[0] == '"':
+            elif mark[0] == '"':
                 in_string = not in_string
             elif not in_string:
-                depth += 1 if sign[0] == "{" else -1
+                depth += 1 if mark[0] == "{" else -1
         self._write(self._text[:start])
         self._text = self._text[start:]
 
@@ -97,14 +97,14 @@ class CallParser:
         self._write("}")
 
     def _read_value(self, value: ValueReader, closer: str) -> _Steps:
-        signs = [closer, '"'] if value.may_be_nested_json else [closer]
-        while (yield from self._until(signs, value.feed)) != closer:
+        marks = [closer, '"'] if value.may_be_nested_json else [closer]
+        while (yield from self._until(marks, value.feed)) != closer:
             quoted = value.is_nested_json
             value.feed('"')
-            while quoted:  # A string inside an object or an array may hold the closer.
-                sign = yield from self._until(['"', '\\"', "\\\\"], value.feed)
-                value.feed(sign)
-                quoted = sign != '"'
+            while quoted:  # A quoted string inside an object or an array may contain the closing tag.
+                mark = yield from self._until(['"', '\\"', "\\\\"], value.feed)
+                value.feed(mark)
+                quoted = mark != '"'
         value.close()
 
     def _until(self, markers: list[str], take: Callable[[str], None] | None = None) -> _Steps:

@@ -1,35 +1,36 @@
-"""How each model family writes tool calls. The grammar and the parser read the same row, so they agree."""
+"""How each model family writes tool calls. The grammar and the parser are built from the same row, so they agree."""
 
 from dataclasses import dataclass
+from functools import partial
 
 
 @dataclass(frozen=True, kw_only=True)
 class KeyValueSyntax:
-    """Arguments written one element each, with strings unquoted."""
+    """A syntax in which each argument is an XML-like element, and strings have no quotes."""
 
     style: str
-    """xgrammar's name for it."""
+    """xgrammar's name for this syntax."""
     before_key: str
     after_key: str
     before_value: str
-    """What ends the element's head. Between `after_key` and this stands nothing, whitespace or a type."""
+    """Ends the element's opening tag. Only whitespace or a type may stand between `after_key` and this."""
     after_value: str
     padding: str = ""
-    """Written on both sides of a value, and no part of it."""
+    """Whitespace that is written on both sides of a value, and is not part of it."""
     escapes_keys: bool = False
     """Whether a key is an XML attribute, with `&quot;` and `&amp;`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """Calls read: opener, calls, closer. A call reads: before_name, name, after_name, arguments, after_call."""
+    """The model writes: opener, calls, closer. Each call is: before_name, name, after_name, arguments, after_call."""
 
     name: str
     opener: str
-    """Where free text turns into calls. Empty where only a call's own head tells it from text."""
+    """The marker that ends free text and starts the calls. If it is empty, the start of a call serves instead."""
     before_name: str
     after_name: tuple[str, ...]
-    """Its spellings. `#` stands for the call's number."""
+    """The accepted aliases of the text after the name. `#` stands for the call's number."""
     after_call: str = ""
     repeats_opener: bool = False
     """Whether each call has an opener of its own, on a new line."""
@@ -40,9 +41,9 @@ class ToolFormat:
     loose_newline: bool = False
     """Whether a newline before `after_call` is optional."""
     implicit: tuple[str, ...] = ()
-    """Each of these ends reasoning, and stands for the opener."""
+    """Markers that both end reasoning and start the calls, in place of `opener`."""
     in_header: bool = False
-    """Whether `implicit` counts in a message's header alone, and not in the text of reasoning."""
+    """Whether the `implicit` markers count only in a message's header, and not in the text of reasoning."""
     past_call_id: str | None = None
     """The id that the model expects a past call to have, where its template shows ids."""
     listed_in_system: bool = False
@@ -59,23 +60,19 @@ class ToolFormat:
         return (*fixed, *self.after_name, *self.implicit)
 
 
+_in_tool_call_tags = partial(ToolFormat, opener="<tool_call>", repeats_opener=True, implicit=("<tool_call>",))
 _BUILT_IN = (
-    ToolFormat(
+    _in_tool_call_tags(
         name="hermes",
-        opener="<tool_call>",
         before_name='\n{"name": "',
         after_name=('", "arguments": ',),
         after_call="}\n</tool_call>",
-        repeats_opener=True,
-        implicit=("<tool_call>",),
     ),
-    ToolFormat(
+    _in_tool_call_tags(
         name="qwen3_xml",
-        opener="<tool_call>",
         before_name="\n<function=",
         after_name=(">\n",),
         after_call="\n</function>\n</tool_call>",
-        repeats_opener=True,
         loose_newline=True,
         key_values=KeyValueSyntax(
             style="qwen_xml",
@@ -85,15 +82,12 @@ _BUILT_IN = (
             after_value="</parameter>",
             padding="\n",
         ),
-        implicit=("<tool_call>",),
     ),
-    ToolFormat(
+    _in_tool_call_tags(
         name="glm45",
-        opener="<tool_call>",
         before_name="",
         after_name=("", "\n"),
         after_call="</tool_call>",
-        repeats_opener=True,
         loose_newline=True,
         key_values=KeyValueSyntax(
             style="glm_xml",
@@ -102,7 +96,6 @@ _BUILT_IN = (
             before_value="<arg_value>",
             after_value="</arg_value>",
         ),
-        implicit=("<tool_call>",),
     ),
     ToolFormat(
         name="openai",

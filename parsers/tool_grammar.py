@@ -1,4 +1,4 @@
-"""The structural tag that holds a turn with tools: everything that may follow reasoning."""
+"""Builds the constraint for a turn with tools: a structural tag that covers everything after reasoning."""
 
 import json
 from typing import Any
@@ -47,7 +47,7 @@ def _call(tool: Tool, format: ToolFormat) -> Node:
         _check_keys(tool, format.key_values)
     style = format.key_values.style if format.key_values else "json"
     arguments = {"type": "json_schema", "json_schema": tool.parameters, "style": style}
-    after_name = [_numbered(spelling) for spelling in format.after_name if spelling]
+    after_name = [_numbered(alias) for alias in format.after_name if alias]
     head = _optional(_one_of(after_name)) if "" in format.after_name else _one_of(after_name)
     return _sequence(tool.name, head, arguments | {"param": tool.param, "tool": tool.name})
 
@@ -59,9 +59,9 @@ def _check_keys(tool: Tool, syntax: KeyValueSyntax) -> None:
         raise invalid_request(message, f"{tool.param}.properties")
 
 
-def _numbered(spelling: str) -> Node:
-    before, number, after = spelling.partition("#")
-    return _sequence(before, {"type": "regex", "pattern": "[0-9]{1,6}"}, after) if number else _text(spelling)
+def _numbered(alias: str) -> Node:
+    before, number, after = alias.partition("#")
+    return _sequence(before, {"type": "regex", "pattern": "[0-9]{1,6}"}, after) if number else _text(alias)
 
 
 def _answer(constraint: Constraint) -> Node:

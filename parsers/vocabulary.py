@@ -9,7 +9,7 @@ from functools import cached_property
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
     pieces: tuple[bytes, ...] = field(repr=False)
-    """One entry for each of the model's logits. Padding that the tokenizer lacks is empty."""
+    """One entry for each of the model's logits. An id that only pads the logits has an empty entry."""
     added: Mapping[str, int] = field(repr=False)
     """Tokens that stand for a whole marker, such as `<think>` or `<|im_end|>`, by their text."""
     control: frozenset[int] = field(repr=False)

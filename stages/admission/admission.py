@@ -27,7 +27,7 @@ class Admission:
         )
 
     def admit(self, request: Request, *, seed: int) -> Job:
-        """`seed` serves where the request has none. Raises `RequestError`."""
+        """`seed` is used if the request has none. Raises `RequestError`."""
         output_format = self._output_format
         tools = callable_tools(request)
         prompt = self._prompts.build(request)
@@ -72,10 +72,10 @@ class Admission:
         return request.token_limit or room
 
     def _answer_room(self, request: Request, budget: int | None, max_tokens: int) -> int:
-        """How many of `max_tokens` reasoning has to leave."""
+        """How many of `max_tokens` are kept for the answer, by closing reasoning early."""
         if request.min_answer_tokens is not None:
             return request.min_answer_tokens
-        # Whoever has free text continued may want no more than the next piece of a thought.
+        # A request that continues unconstrained text may want only the next piece of reasoning, and no answer.
         continues = (request.messages is None or request.continue_final_message) and not request.constraint
         if self._output_format.reasoning is None or continues:
             return 0
@@ -84,13 +84,13 @@ class Admission:
         return min(max_tokens // 4, _MOST_DEFAULT_ANSWER_TOKENS)
 
     def _answers_at_once(self, turn: Turn, prompt: Prompt, max_tokens: int) -> bool:
-        """Whether a constrained turn must not open reasoning, although its prompt leaves that open."""
+        """Whether a constrained turn must skip reasoning, although its prompt would let the model open it."""
         format = self._output_format.reasoning
         if turn.start != "undecided" or format is None or not (turn.answer or turn.tool_required):
             return False
         if not prompt.opens_turn:
             return True
         if format.header_end or format.answer_open:
-            return False  # The model has to write its way to the answer.
+            return False  # In this format the model must write a header or a wrapper before any answer.
         no_room = turn.min_answer_tokens and turn.min_answer_tokens + self._marker_tokens >= max_tokens
         return bool(no_room) or turn.thinking_token_budget == 0

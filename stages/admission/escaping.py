@@ -1,7 +1,7 @@
 """Keeps users' text from turning into control tokens.
 
-Text that spells one gets a break after its first character. The break survives the chat template, and the prompt is
-then tokenized in pieces, cut at the breaks.
+Where the text spells a control token, `BREAK` is inserted after its first character. `BREAK` survives the chat
+template. The prompt is then split at each `BREAK` and tokenized in pieces, so the control token never forms.
 """
 
 import re
@@ -18,7 +18,7 @@ BREAK = secrets.token_hex(12)
 
 class Escaper:
     def __init__(self, vocabulary: Vocabulary, *, spared: Collection[str] = ()) -> None:
-        """Tokens that stand in one of the `spared` markers stay tokens."""
+        """Tokens that occur in one of the `spared` markers are not escaped."""
         # Some tokenizers do not flag their role tokens as special, but all write them with bars.
         texts = sorted(
             text
@@ -44,7 +44,7 @@ class Escaper:
 
 
 def _any_of(texts: list[str]) -> str:
-    """A pattern for these sorted texts, shaped as a trie: a thousand reserved tokens cost no more than one."""
+    """A regex for these sorted texts. It is shaped as a trie, so a thousand reserved tokens do not slow it down."""
     if not texts[0]:
         return ""
     if len(texts) == 1:

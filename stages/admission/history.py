@@ -66,7 +66,7 @@ def _shape_call(call: PastToolCall, param: str, *, as_text: bool) -> Shaped:
     try:
         arguments = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
         text = json.dumps(arguments, ensure_ascii=False)
-        text.encode()  # An escape may have spelled half of a surrogate pair.
+        text.encode()  # Raises if an escape in the JSON was half of a surrogate pair.
     except (ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, dict):
@@ -97,7 +97,7 @@ def _link_results(messages: list[Shaped], id_pattern: str | None) -> None:
 
 
 def _one_call_each(messages: list[Shaped]) -> list[Shaped]:
-    """For a template that shows one call a message: each call, then its result."""
+    """Give each call its own message, followed by its result, for a template that shows one call per message."""
     split: list[Shaped] = []
     waiting: list[Shaped] = []
     for message in messages:
@@ -110,7 +110,7 @@ def _one_call_each(messages: list[Shaped]) -> list[Shaped]:
         waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in others]
         if first:
             message = message | {"tool_calls": [first]}
-            if "thinking" in message:  # GPT-OSS takes one text beside a call.
+            if "thinking" in message:  # GPT-OSS's template refuses a call with both thinking and content.
                 message["content"] = ""
         split.append(message)
     return split + waiting

@@ -18,7 +18,7 @@ class Prompt(NamedTuple):
     tokens: tuple[int, ...]
     start: Start
     opens_turn: bool
-    """Whether it ends where the model's turn begins, and not in the middle of some text."""
+    """Whether the prompt ends where the model's turn begins, and not in the middle of some text."""
     trim_start: bool = False
 
 
@@ -74,7 +74,7 @@ class PromptBuilder:
             since = max(since, found + len(header))
         start = read_start(self._format, text, since=since)
         if start == "answer" and not any(marker in text[since:] for marker in self._format.markers):
-            # Nothing shows where the model's own text begins, unless a marker ends the prompt.
+            # The start of the model's own text is unknown here, so only a marker that ends the prompt counts.
             start = read_start(self._format, text, since=len(text))
         return Prompt(tuple(tokens), start, opens_turn=bool(header) and text.endswith(header))
 
@@ -82,7 +82,7 @@ class PromptBuilder:
         return b"".join(self._vocabulary.pieces[token] for token in tokens).decode(errors="replace")
 
     def _check_size(self, characters: int, param: str) -> None:
-        """Spares the tokenizer a text that can't fit."""
+        """Refuse a text that is too long for the context before any time is spent on tokenizing it."""
         if characters > self._max_characters:
             self._refuse("more tokens than that", param)
 

@@ -1,4 +1,4 @@
-"""transformers' sandbox for chat templates, in which a template may also keep a list or a dict of its own."""
+"""Compiles chat templates in transformers' Jinja sandbox, relaxed so that a template may change lists and dicts."""
 
 from functools import cache
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Template
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-# Kimi K2's template queues call ids in a list. All that a template can reach is a copy, made for one request.
+# Kimi K2's template queues call ids in a list. This is safe, because a template sees only per-request copies.
 _ALLOWED: dict[type, tuple[str, ...]] = {
     list: ("append", "extend", "insert", "pop", "remove"),
     dict: ("pop", "setdefault", "update"),

@@ -38,14 +38,14 @@ class ChatTemplate:
         self._tool_format = output_format.tools
         self._family = output_format.reasoning_name
         self._escaper = Escaper(output_format.vocabulary)
-        # A message that is continued may open or close reasoning.
+        # Reasoning markers stay tokens in a continued message, so that it can open or close reasoning.
         markers = output_format.reasoning.markers if output_format.reasoning else ()
         self._prefill_escaper = Escaper(output_format.vocabulary, spared=markers)
         self.header = self._find_header()
-        """What the template writes to begin the model's turn. Empty where that can't be told."""
+        """What the template writes to begin the model's turn. Empty if that could not be found out."""
 
     def render(self, request: Request, messages: list[ChatMessage]) -> tuple[str, int]:
-        """The prompt, with `BREAK` in it, and how many characters at its end are the model's own."""
+        """Return the prompt, with `BREAK` in it, and how many of its last characters are the continued message."""
         offered = request.tools if request.tool_choice != "none" else []
         source = (self._sources.get("tool_use") if offered else None) or self._sources.get("default")
         if source is None:
@@ -64,7 +64,7 @@ class ChatTemplate:
             prefill = self._prefill_escaper.escape(_prefill(shaped[-1]))
             history[-1]["content"] = prefill + _CONTINUE_HERE
         tools = [tool.model_dump(exclude_none=True) for tool in offered]
-        if "tool.description" in source:  # Read without a check.
+        if "tool.description" in source:  # Such a template fails on a tool that has no description.
             for tool in tools:
                 tool["function"].setdefault("description", "")
         tools = self._escaper.escape(tools)
@@ -74,7 +74,7 @@ class ChatTemplate:
         try:
             text = self._run(source, history, not request.continue_final_message, tools, variables)
         except Exception as error:  # noqa: BLE001 - A template is a program, and can raise anything.
-            log.info("the chat template raised %s", type(error).__name__)  # Its text may quote the prompt.
+            log.info("the chat template raised %s", type(error).__name__)  # The error's text may quote the prompt.
             message = "The model's chat template refuses this request. Check the order of the roles in `messages`, "
             raise invalid_request(message + "and `tools` and `chat_template_kwargs` if given.", "messages") from None
         if offered and not (has_place and offered[0].function.name in text):
@@ -101,7 +101,7 @@ class ChatTemplate:
             return self._run(self._sources["default"], probe, True, [], {}).rpartition(_CONTINUE_HERE)[2]
         except TemplateSyntaxError as error:
             raise SetupError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
-        except Exception:  # noqa: BLE001 - It may be absent, or want more than one message. Requests will tell.
+        except Exception:  # noqa: BLE001 - There may be no template, or it may refuse the probe. Neither is fatal.
             return ""
 
 

@@ -1,4 +1,4 @@
-"""One way to switch thinking, for templates that each have their own."""
+"""Translates a request's thinking switch and effort into the variables that each family's chat template reads."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def thinking_variables(request: Request, family: str) -> dict[str, Any]:
             variables |= {"thinking_mode": "disabled", "thinking_budget": 0}
     if effort := request.reasoning_effort:
         variables["reasoning_effort"] = _THREE_LEVELS.get(effort, effort)
-        if family == "mistral":  # It knows these two alone.
+        if family == "mistral":  # Its template accepts only these two levels.
             variables["reasoning_effort"] = "high" if switch else "none"
         if effort != "none":
             variables["thinking_effort"] = _KIMI_LEVELS.get(effort, effort)

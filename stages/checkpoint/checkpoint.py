@@ -1,4 +1,4 @@
-"""A model's files, found on disk or on the hub, and read without torch so that light stages stay light."""
+"""A model's files, found on disk or on the hub. They are read without torch, which only decode has to load."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from .model_folder import ModelFolder, has_tokenizer, read_template, safetensors
 from .tokenizer_table import build_vocabulary
 
 if TYPE_CHECKING:
-    # The package brings numpy with it, so it is imported only for a GGUF model.
+    # The GGUF reader imports numpy, so it is imported only for a GGUF model.
     from .gguf import GgufModel
     from .gguf.text import GgufText
 
@@ -31,10 +31,10 @@ class Checkpoint:
     folder: Path
     template_file: Path | None = None
     tokenizer_folder: Path | None = None
-    """Where `--tokenizer` led."""
+    """The folder that `--tokenizer` names, or was downloaded to."""
     gguf_files: tuple[Path, ...] = ()
     gguf_sizes: tuple[int, ...] = ()
-    """Where only the files' headers were fetched, the sizes of the whole files."""
+    """The sizes of the whole files, if only their headers were fetched."""
 
     @classmethod
     def open(
@@ -53,11 +53,11 @@ class Checkpoint:
                 raise SetupError(f"the model {model} has no complete weights in safetensors files{hint}")
         tokenizer_folder = find_folder("tokenizer", tokenizer) if tokenizer else None
         checkpoint = cls(model, folder, chat_template, tokenizer_folder, tuple(files), tuple(sizes))
-        _ = checkpoint.gguf  # A faulty file is refused here, and not wherever it is first used.
+        _ = checkpoint.gguf  # Parse the headers now, so that a damaged file stops start-up and not a later use.
         return checkpoint
 
     def as_json(self) -> str:
-        """For another process on this machine, which then has no need of the hub."""
+        """Serialize for another process on this machine, which can then open the checkpoint without the hub."""
         return json.dumps(asdict(self), default=str)
 
     @classmethod
@@ -90,7 +90,7 @@ class Checkpoint:
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         given = self._given.generation_config if self._given else {}
-        # A file has at most a few of the original's settings. A folder has the model's own.
+        # A GGUF file keeps few of these settings, so `--tokenizer` overrides it. A folder's own file is complete.
         return self.gguf.generation_config | given if self.gguf else self._own.generation_config or given
 
     @property
@@ -106,7 +106,7 @@ class Checkpoint:
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
-        """`bos_token` and its like, which chat templates read."""
+        """`bos_token`, `eos_token` and so on, which chat templates read."""
         return (self._given and self._given.special_tokens) or self._own_text.special_tokens
 
     @cached_property
@@ -150,13 +150,13 @@ class Checkpoint:
         try:
             own = self._own.load_tokenizer()
         except SetupError:
-            return None  # That may be why another was named.
+            return None  # A broken tokenizer may be the reason why `--tokenizer` was given.
         shared = range(own.get_vocab_size(with_added_tokens=False))
         token = next((token for token in shared if own.id_to_token(token) != tokenizer.id_to_token(token)), None)
         return None if token is None else f"token {token} differs from that of the model's own tokenizer"
 
     def _end_tokens(self, tokenizer: Tokenizer) -> set[int]:
-        # The sources often disagree, and a turn that misses its end token never stops: take them all.
+        # Take the union of all sources. They often disagree, and a turn never stops if its end token is missed.
         tokens: set[int] = set()
         for declared in (self.config.get("eos_token_id"), self.generation_config.get("eos_token_id")):
             tokens.update([declared] if isinstance(declared, int) else declared or ())

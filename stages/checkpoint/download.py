@@ -19,7 +19,7 @@ _FIRST_FILE = {"model": "config.json", "tokenizer": "tokenizer_config.json"}
 
 
 def find_folder(role: Role, name: str, *, weights: bool = False, tokenizer: bool = True) -> Path:
-    """`name` is a folder or a hub name. The switches say what a copy in the cache must hold."""
+    """`name` is a folder or a hub name. `weights` and `tokenizer` say what a cached copy must contain to be used."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     from huggingface_hub import snapshot_download, try_to_load_from_cache
@@ -31,7 +31,7 @@ def find_folder(role: Role, name: str, *, weights: bool = False, tokenizer: bool
         cached = Path(first).parent if isinstance(first, str) else None
         if cached and (not tokenizer or has_tokenizer(cached)) and (not weights or safetensors_files(cached)):
             usable = cached
-            if _receipt(cached).exists():
+            if _completion_marker(cached).exists():
                 return cached
         log.info("downloading %s", name)
         patterns = _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES
@@ -44,7 +44,7 @@ def find_folder(role: Role, name: str, *, weights: bool = False, tokenizer: bool
             return usable
         raise not_fetched(role, name, error) from error
     with suppress(OSError):  # The cache may be read-only.
-        _receipt(folder).touch()
+        _completion_marker(folder).touch()
     return folder
 
 
@@ -55,6 +55,6 @@ def not_fetched(role: Role, name: str, error: Exception) -> SetupError:
     )
 
 
-def _receipt(folder: Path) -> Path:
-    """Says that a download finished. Until then, a chat template or a generation config may be on its way."""
+def _completion_marker(folder: Path) -> Path:
+    """The file that marks a finished download. Without it, a chat template or a generation config may be missing."""
     return folder / ".headrace-complete"

@@ -1,4 +1,4 @@
-"""The files that transformers saves for a model or a tokenizer, read without it."""
+"""Reads the files that transformers saves for a model or a tokenizer, without importing transformers."""
 
 import json
 import logging
@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, eq=False)
 class ModelFolder:
     path: Path
-    called: str
-    """In messages: "the model NAME" or "the tokenizer NAME"."""
+    label: str
+    """How messages name the folder: "the model NAME" or "the tokenizer NAME"."""
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class ModelFolder:
 
     def load_tokenizer(self) -> Tokenizer:
         tokenizer = self._read_tokenizer()
-        # Some files keep the settings of the training run.
+        # Some tokenizer files keep the truncation and padding that were used in training.
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
@@ -67,7 +67,7 @@ class ModelFolder:
             tokenizer = Tokenizer.from_file(str(file))
         except Exception as error:
             log.debug("the tokenizer failed to load", exc_info=True)
-            raise SetupError(f"{self.called} has no usable tokenizer.json") from error
+            raise SetupError(f"{self.label} has no usable tokenizer.json") from error
         # Some checkpoints list further added tokens in the tokenizer's configuration alone.
         listed = self.tokenizer_config.get("added_tokens_decoder", {})
         for token in sorted(listed, key=int):
@@ -82,7 +82,7 @@ class ModelFolder:
         except (OSError, ValueError):
             fields = None
         if not isinstance(fields, dict):
-            raise SetupError(f"{name} of {self.called} is not a readable JSON object")
+            raise SetupError(f"{name} of {self.label} is not a readable JSON object")
         return fields
 
 
@@ -98,7 +98,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def safetensors_files(folder: Path) -> list[Path]:
-    """Empty unless all of them are there."""
+    """The folder's weight files. Empty if any of them is missing."""
     index, names = folder / "model.safetensors.index.json", ["model.safetensors"]
     try:
         if index.is_file():

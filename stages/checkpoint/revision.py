@@ -1,8 +1,8 @@
 """Tells one set of weights from another without reading them all.
 
 A revision is a hash of the model's configuration, and of each tensor's name, type, shape and bytes: all the bytes of
-a small tensor, and evenly spaced stretches of a large one. Training, merging and quantizing change all of a tensor, so
-they show. Paths, dates and the way that tensors are spread over files play no part.
+a small tensor, and evenly spaced samples of a large one. Training, merging and quantizing change a whole tensor, so
+samples detect them. Paths, dates and the way that tensors are spread over files do not affect the hash.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from typing import NamedTuple
 from ...schemas.errors import SetupError
 from .checkpoint import Checkpoint
 
-_STRETCHES, _STRETCH_BYTES = 8, 8192
+_SAMPLES, _SAMPLE_BYTES = 8, 8192
 _MAX_INDEX_BYTES = 100_000_000  # The safetensors format's own limit.
 # These say how a model was saved, and change no logit.
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "text_config"}
@@ -63,7 +63,7 @@ def identify_weights(checkpoint: Checkpoint) -> Identity | None:
 
 
 def _types(tensors: list[_Stored]) -> list[str]:
-    """The one with the most weights first."""
+    """The types of the matrices, starting with the type that has the most weights."""
     counts: Counter[str] = Counter()
     for tensor in tensors:
         if len(tensor.shape) > 1:
@@ -73,15 +73,15 @@ def _types(tensors: list[_Stored]) -> list[str]:
 
 def _sample(tensor: _Stored) -> bytes:
     with tensor.file.open("rb", buffering=0) as file:
-        if tensor.size <= _STRETCHES * _STRETCH_BYTES:
+        if tensor.size <= _SAMPLES * _SAMPLE_BYTES:
             return os.pread(file.fileno(), tensor.size, tensor.start)
-        last = tensor.size - _STRETCH_BYTES
-        starts = (tensor.start + last * step // (_STRETCHES - 1) for step in range(_STRETCHES))
-        return b"".join(os.pread(file.fileno(), _STRETCH_BYTES, start) for start in starts)
+        last = tensor.size - _SAMPLE_BYTES
+        starts = (tensor.start + last * step // (_SAMPLES - 1) for step in range(_SAMPLES))
+        return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)
 
 
 def _safetensors_in(path: Path) -> Iterator[_Stored]:
-    """The library does not tell where a tensor lies, and cannot give bfloat16 without torch."""
+    """Parse the index directly: the safetensors library gives no offsets, and needs torch to read bfloat16."""
     file_size = path.stat().st_size
     with path.open("rb") as file:
         if (length := int.from_bytes(file.read(8), "little")) > min(file_size, _MAX_INDEX_BYTES):

@@ -1,1 +1,1 @@
-"""Compile: a constraint becomes a vetted grammar, or a failure."""
+"""Compile: a constraint becomes a grammar that has been built and tried in a child process, or a failure."""

@@ -1,4 +1,8 @@
-"""Turns constraints into vetted grammars: in killable children, once each, and from a cache after that."""
+"""Compiles constraints in child processes that can be killed, and caches the outcomes.
+
+Calls for equal constraints share one `_Pending`. It stays in `_pending` until its compile ends or its last waiter is
+cancelled, and is removed only if it is still the entry there, because a later call may have started a new one.
+"""
 
 import hashlib
 import logging
@@ -22,14 +26,14 @@ _ENTRY_BYTES = 1024
 @dataclass(frozen=True)
 class CompileLimits:
     cpu_s: float = 5.0
-    """Processor time for one constraint. Unlike the time on the clock, it does not depend on the neighbours."""
+    """Processor time for one constraint. Unlike wall-clock time, it does not depend on the machine's load."""
     memory_bytes: int = 2**30
     source_chars: int = 2**20
     cache_bytes: int = 64 * 2**20
 
 
 class _Refused(NamedTuple):
-    """A failure without the asker's field, so that it can be cached for the next one."""
+    """A failure that does not yet name the request's field, so that it can be cached and used for another request."""
 
     code: ErrorCode
     reason: str
@@ -48,9 +52,9 @@ _CRASHED = _Refused("internal", "the compiler stopped unexpectedly. Send the req
 
 
 @dataclass
-class _Flight:
+class _Pending:
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    landed: anyio.Event = field(default_factory=anyio.Event)
+    done: anyio.Event = field(default_factory=anyio.Event)
     waiters: int = 0
     outcome: Grammar | _Refused = _CRASHED
 
@@ -68,7 +72,7 @@ class Compiler:
         }
         self._pool = Pool(f"{__package__}.compile_child", table, cpu_s=limits.cpu_s, memory_bytes=limits.memory_bytes)
         self._cache: LRUCache[bytes, Grammar | _Refused] = LRUCache(limits.cache_bytes, getsizeof=_size)
-        self._flights: dict[bytes, _Flight] = {}
+        self._pending: dict[bytes, _Pending] = {}
         self._exits = AsyncExitStack()
         self.cache_hits = 0
         """Calls answered from the cache, or by joining an identical one in flight."""
@@ -82,48 +86,48 @@ class Compiler:
 
     async def __aexit__(self, *_: object) -> None:
         self._tasks.cancel_scope.cancel()
-        await self._exits.aclose()  # The body's exception goes on as it is, not inside a group.
+        await self._exits.aclose()  # The body's exception is not passed in, or it would be wrapped in a group.
 
     async def compile(self, constraint: Constraint, *, tenant: str = "") -> Grammar | Failure:
-        """Never raises for a bad constraint. Cancelling it stops the work, unless another call waits for the same."""
+        """Never raises for a bad constraint. Cancelling the call stops the compile, unless another call needs it."""
         if len(constraint.source) > self._limits.source_chars:
             reason = f"it is over {self._limits.source_chars} characters long"
             return _Refused("grammar_too_complex", reason).blame(constraint.param)
         whole = f"{constraint.kind} {constraint.layout} {constraint.composed} {constraint.source}"
         key = hashlib.sha256(whole.encode(errors="surrogatepass")).digest()
-        if key in self._cache or key in self._flights:
+        if key in self._cache or key in self._pending:
             self.cache_hits += 1
         else:
             self.cache_misses += 1
-            self._flights[key] = _Flight()
-            self._tasks.start_soon(self._fly, key, self._flights[key], constraint, tenant)
+            self._pending[key] = _Pending()
+            self._tasks.start_soon(self._compile_once, key, self._pending[key], constraint, tenant)
         outcome = self._cache.get(key) or await self._wait(key)
         return outcome if isinstance(outcome, Grammar) else outcome.blame(constraint.param)
 
     async def _wait(self, key: bytes) -> Grammar | _Refused:
-        flight = self._flights[key]
-        flight.waiters += 1
+        pending = self._pending[key]
+        pending.waiters += 1
         try:
-            await flight.landed.wait()
-            return flight.outcome
+            await pending.done.wait()
+            return pending.outcome
         finally:
-            flight.waiters -= 1
-            if not flight.waiters and self._flights.get(key) is flight:
-                del self._flights[key]
-                flight.scope.cancel()
+            pending.waiters -= 1
+            if not pending.waiters and self._pending.get(key) is pending:
+                del self._pending[key]
+                pending.scope.cancel()
 
-    async def _fly(self, key: bytes, flight: _Flight, constraint: Constraint, tenant: str) -> None:
+    async def _compile_once(self, key: bytes, pending: _Pending, constraint: Constraint, tenant: str) -> None:
         try:
-            with flight.scope:
+            with pending.scope:
                 answer = await self._pool.run(dict(constraint), tenant=tenant, size=len(constraint.source))
-                outcome = flight.outcome = self._outcome(answer)
-                lasts = isinstance(outcome, Grammar) or outcome.code.startswith("grammar_")
-                if lasts and _size(outcome) <= self._cache.maxsize:
+                outcome = pending.outcome = self._outcome(answer)
+                is_cacheable = isinstance(outcome, Grammar) or outcome.code.startswith("grammar_")
+                if is_cacheable and _size(outcome) <= self._cache.maxsize:
                     self._cache[key] = outcome
         finally:
-            if self._flights.get(key) is flight:
-                del self._flights[key]
-            flight.landed.set()
+            if self._pending.get(key) is pending:
+                del self._pending[key]
+            pending.done.set()
 
     def _outcome(self, answer: Any) -> Grammar | _Refused:
         match answer:

@@ -1,4 +1,4 @@
-"""Picks the grammar for a constraint by doing what decode will do: build it, and walk a little way through it."""
+"""Picks a constraint's grammar by trying each candidate as decode would use it: build it, then walk random tokens."""
 
 import random
 import re
@@ -29,13 +29,13 @@ from .translation import (
 )
 
 MAX_GRAMMAR_CHARS = 4 * 2**20
-# Processor seconds for a step, at 50,000 tokens. A state's first mask may cost more than its later ones.
+# Limits in processor seconds, for a vocabulary of 50,000 tokens. A state's first mask may cost more than later ones.
 _MAX_FIRST_MASK_S = 0.25
 _MAX_STEP_S = 0.04
 _REFERENCE_TOKENS = 50_000
-# For tools and parts, which have no second grammar to fall back on: a busy host stretches even processor time.
+# Tools and single rules have no fallback grammar, so they get more time: a busy host inflates even processor time.
 _SLACK = 4
-# Steps and seconds. Only a grammar that a user wrote can be ambiguous, which shows as the text grows.
+# A walk's (steps, seconds). A user's grammar gets the long walk: it can be ambiguous, and so slow down as text grows.
 _SHORT_WALK = (16, 0.03)
 _LONG_WALK = (160, 1.0)
 _PART_WALK = (12, 0.1)
@@ -52,8 +52,8 @@ class GrammarProbe:
         self._scale = max(1.0, len(vocabulary) / _REFERENCE_TOKENS)
         self._ends = bitmask_of(vocabulary.end_tokens, len(vocabulary))
 
-    def vet(self, constraint: Constraint) -> Grammar:
-        """Raises `Refusal`. It can also hang or crash, so it belongs in a child."""
+    def choose_grammar(self, constraint: Constraint) -> Grammar:
+        """Return the first candidate that passes, or raise `Refusal`. It can hang or crash, so run it in a child."""
         if constraint.source.encode(errors="ignore").decode() != constraint.source:
             raise invalid("it holds half of a UTF-16 surrogate pair, which is not text")
         is_free_form = constraint.kind == "grammar" or (constraint.kind == "structural_tag" and not constraint.composed)
@@ -74,7 +74,7 @@ class GrammarProbe:
         raise refusals[0]
 
     def _candidates(self, constraint: Constraint) -> Iterable[tuple[Grammar, list[Term]]]:
-        """Each grammar, with what xgrammar would run of it as a user wrote it."""
+        """Each candidate grammar, with those of the user's terms that xgrammar would run as they were written."""
         source = constraint.source
         match constraint.kind:
             case "json":
@@ -82,14 +82,14 @@ class GrammarProbe:
             case "choice":
                 return ((each, []) for each in from_choice(source))
             case "regex":
-                return _beside_its_term(from_regex(source), partial(regex_term, source))
+                return _with_user_terms(from_regex(source), partial(regex_term, source))
             case "grammar":
-                return _beside_its_term(from_grammar(source), partial(ebnf_term, source))
+                return _with_user_terms(from_grammar(source), partial(ebnf_term, source))
             case "structural_tag":
                 return [from_tag(constraint, self._vocabulary)]
 
     def _walk_parts(self, terms: list[Term]) -> None:
-        """A walk from the start seldom gets past free text, and decode cannot stop a mask that takes minutes."""
+        """Walk each rule alone: a walk from the start seldom passes free text, and decode can't stop a slow mask."""
         deadline = time.process_time() + _ALL_PARTS_S
         for part in chain.from_iterable(map(risky_parts, terms)):
             self._walk(part, self._scale * _SLACK, *_PART_WALK)
@@ -125,7 +125,7 @@ class GrammarProbe:
                 return
 
 
-def _beside_its_term(grammars: Iterable[Grammar], read: Callable[[], Term]) -> Iterator[tuple[Grammar, list[Term]]]:
+def _with_user_terms(grammars: Iterable[Grammar], read: Callable[[], Term]) -> Iterator[tuple[Grammar, list[Term]]]:
     for grammar in grammars:
         terms = [read()] if grammar.backend == "xgrammar" else []
         yield grammar, [term for term in terms if for_xgrammar(term) is term]
@@ -136,7 +136,7 @@ def _too_slow() -> Refusal:
 
 
 def _explain(constraint: Constraint, detail: str) -> Refusal:
-    """We wrote every other source ourselves, so only Lark and the frame of a tag can be malformed here."""
+    """Explain a backend's error. Only Lark and a tag's structure can be malformed: we wrote all other sources."""
     if "bad_alloc" in detail:
         raise MemoryError
     if not _OVER_A_LIMIT.search(detail.partition("\n")[0]):

@@ -1,4 +1,4 @@
-"""Structural tags: every schema, pattern and grammar inside one is vetted and replaced by our own rendering."""
+"""Compiles structural tags. Each schema, pattern and grammar inside one is checked, and rewritten by our own writer."""
 
 import json
 import re
@@ -28,7 +28,7 @@ _TOKEN_FIELDS = ("token", "trigger_tokens")
 
 
 def from_tag(constraint: Constraint, vocabulary: Vocabulary) -> tuple[Grammar, list[Term]]:
-    """The grammar, and the patterns and rules that stand in it as their author wrote them."""
+    """Return the grammar, and the user's patterns and rules that xgrammar will run as written, for the probe."""
     tag = read_json(constraint.source)
     if not isinstance(tag, dict):
         raise invalid("a structural tag must be a JSON object")
@@ -41,7 +41,7 @@ def from_tag(constraint: Constraint, vocabulary: Vocabulary) -> tuple[Grammar, l
         backend="xgrammar",
         syntax=syntax_of("structural_tag", forces_text=rewriter.forces_text),
         source=source,
-        checked_at_end=tuple(dict.fromkeys(rewriter.unheld)),
+        checked_at_end=tuple(dict.fromkeys(rewriter.unenforced)),
         control_tokens=tuple(sorted(rewriter.named & vocabulary.control)),
     )
     return grammar, rewriter.as_written
@@ -60,14 +60,14 @@ def _legacy(tag: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_shape(format: Any) -> None:
-    from xgrammar import StructuralTag  # It loads torch, which a compile child has to head off first.
+    from xgrammar import StructuralTag  # Imported late, so that a compile child can stub out torch first.
 
     try:
         StructuralTag.model_validate_json(json.dumps({"format": format}), strict=True)
     except ValidationError as error:
         problem = error.errors()[0]
         steps, value = ["format"], format
-        for step in problem["loc"][1:]:  # It also holds the names of union members.
+        for step in problem["loc"][1:]:  # `loc` also has the names of union members, which are not in the JSON.
             if (isinstance(value, dict) and step in value and value.get("type") != step) or type(step) is int:
                 steps.append(str(step))
                 value = value[step]
@@ -79,10 +79,10 @@ class _Rewriter:
     def __init__(self, constraint: Constraint, vocabulary: Vocabulary) -> None:
         self._constraint = constraint
         self._vocabulary = vocabulary
-        self.unheld: list[str] = []
+        self.unenforced: list[str] = []
         self.named: set[int] = set()
         self.as_written: list[Term] = []
-        # A user's frame can repeat its parts any number of times.
+        # A tag that a user wrote can repeat its parts any number of times, so its forced text has no bound.
         self.forces_text = constraint.composed
 
     def node(self, node: Any, pointer: str) -> Any:
@@ -95,7 +95,7 @@ class _Rewriter:
             return self._blaming(node, pointer)
         self._note_names(node, pointer)
         if kind == "const_string":
-            self._measured(text(node["value"]))
+            self._note_forced_length(text(node["value"]))
         if kind == "triggered_tags":
             _check_triggers(node, pointer)
         if kind == "or" and not node.get("elements"):
@@ -126,10 +126,10 @@ class _Rewriter:
     def _blaming(self, node: dict[str, Any], pointer: str) -> dict[str, Any]:
         param, tool = (node.get("param"), node.get("tool")) if self._constraint.composed else (None, None)
         try:
-            rewritten, unheld = self._leaf(node)
-            if unheld and param is None:
+            rewritten, unenforced = self._leaf(node)
+            if unenforced and param is None:
                 raise invalid(
-                    f"no grammar can enforce the keyword at {place(unheld[0])}, and a schema inside a tag is not "
+                    f"no grammar can enforce the keyword at {place(unenforced[0])}, and a schema inside a tag is not "
                     "checked at the end. Remove the keyword, or use `tools` or `response_format`"
                 )
         except Refusal as refusal:
@@ -137,42 +137,42 @@ class _Rewriter:
             if param is None:
                 refusal.reason = f"in the {node['type']} at {place(pointer)}, {refusal.reason}"
             raise
-        # A tool's pointers start at the request, so that they say which tool.
+        # A tool's pointers start at the root of the request, so that they show which tool is meant.
         start = pointer_of(re.findall(r"[^.\[\]]+", param)) if param and tool else ""
-        self.unheld += (start + each for each in unheld)
+        self.unenforced += (start + each for each in unenforced)
         return rewritten
 
-    def _measured(self, term: Term) -> Term:
+    def _note_forced_length(self, term: Term) -> Term:
         self.forces_text = self.forces_text and not may_force_long_text(term)
         return term
 
-    def _users_own(self, term: Term) -> dict[str, Any]:
-        fastest = for_xgrammar(self._measured(term))
+    def _rewrite_user_term(self, term: Term) -> dict[str, Any]:
+        fastest = for_xgrammar(self._note_forced_length(term))
         self.as_written += [term] if fastest is term else []
         return _ebnf(to_ebnf(fastest))
 
     def _leaf(self, node: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         source = node[_SOURCE_FIELDS[node["type"]]]
         if node["type"] == "regex":
-            return self._users_own(regex_term(source)), []
+            return self._rewrite_user_term(regex_term(source)), []
         if node["type"] == "grammar" and (node.get("syntax") == "lark" or is_lark(source)):
             if "%json" in source:
                 raise invalid("`%json` is not enforced inside a tag. Use a `json_schema` part")
             self.forces_text = False
             return {"type": "grammar", "grammar": source, "syntax": "lark"}, []
         if node["type"] == "grammar":
-            return self._users_own(ebnf_term(source)), []
+            return self._rewrite_user_term(ebnf_term(source)), []
         if node.get("excludes"):
             raise invalid("`excludes` is not supported beside a schema")
         style = "qwen_xml" if node["type"] == "qwen_xml_parameter" else node.get("style", "json")
         shapes = shapes_of(json.dumps(source), closed=True, as_object="tool" in node)
         written = json_grammar(shapes, self._constraint.layout, has_lexer=False)
-        self._measured(written.root)
+        self._note_forced_length(written.root)
         if style == "json":
-            return _ebnf(to_ebnf(written.root)), written.unheld
+            return _ebnf(to_ebnf(written.root)), written.unenforced
         plain = PlainSchema(shapes)
         styled = {"type": "json_schema", "json_schema": plain.root, "style": style}
-        return styled | {"max_whitespace_cnt": MAX_WHITESPACE}, plain.unheld
+        return styled | {"max_whitespace_cnt": MAX_WHITESPACE}, plain.unenforced
 
 
 def _check_triggers(node: dict[str, Any], pointer: str) -> None:

@@ -25,7 +25,7 @@ from ..grammar.language.terms import (
     text,
     without_dead_ends,
 )
-from ..grammar.refusal import Refusal, invalid, read_json
+from ..grammar.refusal import invalid, read_json
 from ..grammar.schema.document import read_document
 from ..grammar.schema.nodes import Node, graph_of
 from ..grammar.schema.shapes import Shapes
@@ -42,13 +42,13 @@ _LARK_START = re.compile(r"^[ \t]*(?:%llguidance\b|[?!]?start[ \t]*:(?!:=))", re
 def from_schema(source: str, layout: JsonLayout) -> Iterator[Grammar]:
     shapes = shapes_of(source, closed=False)
     written = json_grammar(shapes, layout, has_lexer=True)
-    unheld = tuple(dict.fromkeys(written.unheld))
+    unenforced = tuple(dict.fromkeys(written.unenforced))
     if written.is_simple and len(reachable(written.root)) <= _MAX_SIMPLE_TERMS:
-        yield _xgrammar(written.root, unheld)
-    yield _llguidance(written.root, unheld)
-    # Where a pattern is too much for a lexer, the grammar can do without it.
+        yield _xgrammar(written.root, unenforced)
+    yield _llguidance(written.root, unenforced)
+    # The last resort, for a pattern that is too large for llguidance: xgrammar, with such patterns unenforced.
     written = json_grammar(shapes, layout, has_lexer=False)
-    yield _xgrammar(written.root, tuple(dict.fromkeys(written.unheld)))
+    yield _xgrammar(written.root, tuple(dict.fromkeys(written.unenforced)))
 
 
 def shapes_of(source: str, *, closed: bool, as_object: bool = False) -> Shapes:
@@ -72,9 +72,7 @@ def from_regex(source: str) -> Iterator[Grammar]:
 
 
 def regex_term(source: str) -> Term:
-    if (term := whole_match(source)) is NOTHING:
-        raise _admits_nothing()
-    return term
+    return _satisfiable(whole_match(source))
 
 
 def from_choice(source: str) -> Iterator[Grammar]:
@@ -86,11 +84,11 @@ def from_choice(source: str) -> Iterator[Grammar]:
 
 def from_grammar(source: str) -> Iterator[Grammar]:
     if is_lark(source):
-        syntax = syntax_of("lark", forces_text=False)  # Lark is not read here, so nothing bounds what it forces.
+        syntax = syntax_of("lark", forces_text=False)  # Lark is not parsed here, so its forced text has no known bound.
         yield Grammar(backend="llguidance", syntax=syntax, source=f"{source}\n{LARK_HEADER}")
         return
     root = ebnf_term(source)
-    # A lexer is greedy, so llguidance means the same by a grammar only where all of it is one lexeme.
+    # llguidance's lexer is greedy, so it reads EBNF correctly only if the whole grammar can become one lexeme.
     if (inlined := _inlined(root)) is not None:
         yield from _from_regular(inlined)
     else:
@@ -102,9 +100,7 @@ def is_lark(source: str) -> bool:
 
 
 def ebnf_term(source: str) -> Term:
-    if (root := without_dead_ends(parse_ebnf(source))) is NOTHING:
-        raise _admits_nothing()
-    return root
+    return _satisfiable(without_dead_ends(parse_ebnf(source)))
 
 
 def for_xgrammar(term: Term) -> Term:
@@ -114,7 +110,7 @@ def for_xgrammar(term: Term) -> Term:
 
 
 def risky_parts(root: Term) -> Iterator[Grammar]:
-    """Each rule and nested repeat as a grammar of its own, the innermost first: where ambiguity can hide."""
+    """The parts that can be ambiguous, each as a grammar of its own: rules and nested repeats, innermost first."""
     for term in reversed(reachable(root)):
         may_recur = isinstance(term, Rule) or (isinstance(term, Repeat) and term.high != 1)
         if may_recur and any(isinstance(each, Rule | Repeat) for each in reachable(children(term)[0])):
@@ -129,7 +125,7 @@ def _from_regular(term: Term) -> Iterator[Grammar]:
 
 
 def _is_simple(term: Term) -> bool:
-    """xgrammar follows every way to read a text, so it is quick only where there are few."""
+    """Whether xgrammar will be fast on this term. It tracks every possible parse of a text, so there must be few."""
     terms = reachable(term)
     if len(terms) > _MAX_SIMPLE_TERMS:
         return False
@@ -146,7 +142,7 @@ def _loops(term: Term) -> int:
 
 
 def _inlined(root: Term) -> Term | None:
-    """The grammar without rules. None where it is recursive, or would be huge."""
+    """The same grammar with every rule inlined. None if it is recursive, or would be huge."""
     done: dict[Term, tuple[Term, int]] = {}
     path, on_path = [root], {root}
     while path:
@@ -166,15 +162,17 @@ def _inlined(root: Term) -> Term | None:
     return done[root][0]
 
 
-def _admits_nothing() -> Refusal:
-    return invalid("no text can match it")
+def _satisfiable(term: Term) -> Term:
+    if term is NOTHING:
+        raise invalid("no text can match it")
+    return term
 
 
-def _xgrammar(root: Term, unheld: tuple[str, ...] = ()) -> Grammar:
+def _xgrammar(root: Term, unenforced: tuple[str, ...] = ()) -> Grammar:
     syntax = syntax_of("ebnf", forces_text=not may_force_long_text(root))
-    return Grammar(backend="xgrammar", syntax=syntax, source=to_ebnf(root), checked_at_end=unheld)
+    return Grammar(backend="xgrammar", syntax=syntax, source=to_ebnf(root), checked_at_end=unenforced)
 
 
-def _llguidance(root: Term, unheld: tuple[str, ...] = ()) -> Grammar:
+def _llguidance(root: Term, unenforced: tuple[str, ...] = ()) -> Grammar:
     syntax = syntax_of("lark", forces_text=not may_force_long_text(root))
-    return Grammar(backend="llguidance", syntax=syntax, source=to_lark(root), checked_at_end=unheld)
+    return Grammar(backend="llguidance", syntax=syntax, source=to_lark(root), checked_at_end=unenforced)

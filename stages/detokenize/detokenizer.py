@@ -54,7 +54,7 @@ class Detokenizer:
         self._reports_logprobs = False
         self._waiting: deque[tuple[int, TokenLogprobs]] = deque()
         self._unsent: list[Logprob] = []
-        if not self._reader.gated:
+        if not self._reader.has_grammar:
             tail = b"".join(self._pieces[token] for token in job.prompt[-_MAX_CHARACTER_BYTES:])
             (self._reasoning if turn.start == "reasoning" else self._content).continue_after(tail)
 

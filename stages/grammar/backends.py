@@ -1,4 +1,4 @@
-"""xgrammar and llguidance behind the one `Matcher` face, with the same rules for end and control tokens."""
+"""Implements `Matcher` on xgrammar and on llguidance, with the same rules for end tokens and control tokens."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -10,16 +10,14 @@ import numpy as np
 
 from ...parsers.vocabulary import Vocabulary
 from ...schemas.grammar import Grammar
+from .bitmask import allows
 from .matcher import Bitmask, Matcher
 from .syntax import forces_text, is_tag
 
 _T = TypeVar("_T")
 
-# Both libraries build their tables as they go, so a built grammar's size is an estimate.
-_BASE_BYTES = 2**20
-_BYTES_PER_CHAR = 100
 _XGRAMMAR_CACHE_BYTES = 64 * 2**20
-# Above the defaults, which large real schemas pass; a step that spends all of it takes about a tenth of a second.
+# Large real schemas exceed llguidance's defaults. A step that uses up these limits takes about a tenth of a second.
 _LLGUIDANCE_LIMITS = llguidance.LLParserLimits(
     max_items_in_row=20_000,
     initial_lexer_fuel=10_000_000,
@@ -30,7 +28,7 @@ _LLGUIDANCE_LIMITS = llguidance.LLParserLimits(
 
 
 class BackendError(Exception):
-    """A library gave up on a grammar. The text is the library's, for the log alone."""
+    """A library failed on a grammar. The message is the library's own, so it goes only to the log."""
 
 
 def bitmask_of(tokens: Iterable[int], size: int) -> Bitmask:
@@ -40,7 +38,7 @@ def bitmask_of(tokens: Iterable[int], size: int) -> Bitmask:
 
 
 class _Tokens:
-    """Which tokens can be text, and which end it."""
+    """Masks of the tokens that may be part of an answer's text, and of those that end the turn."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._size = len(vocabulary)
@@ -55,12 +53,12 @@ class _Tokens:
 
 
 def _has(mask: Bitmask, token: int) -> bool:
-    return 0 <= token < len(mask) * 32 and bool(int(mask[token >> 5]) >> (token & 31) & 1)
+    return 0 <= token < len(mask) * 32 and allows(mask, token)
 
 
 class Xgrammar:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        import xgrammar  # It loads torch, which a compile child has to head off first.
+        import xgrammar  # Imported late, so that a compile child can stub out torch first.
 
         self._library = xgrammar
         self._tokens = _Tokens(vocabulary)
@@ -71,16 +69,15 @@ class Xgrammar:
             info, max_threads=1, cache_limit_bytes=_XGRAMMAR_CACHE_BYTES, enable_dynamic_compilation=True
         )
 
-    def build(self, grammar: Grammar) -> tuple[Callable[[], Matcher], int]:
-        """What opens a matcher, and about how many bytes it holds."""
+    def build(self, grammar: Grammar) -> Callable[[], Matcher]:
+        """Build the grammar, and return a function that opens a matcher for it."""
         compile = self._compiler.compile_structural_tag if is_tag(grammar) else self._compiler.compile_grammar
         try:
             built = compile(grammar.source)
         except RuntimeError as error:
             raise BackendError(str(error)) from None
         text, ends = self._tokens.text(grammar), self._tokens.ends
-        size = _BASE_BYTES + _BYTES_PER_CHAR * len(grammar.source)
-        return lambda: _XgrammarMatcher(self._library.GrammarMatcher(built), text, ends, forces_text(grammar)), size
+        return lambda: _XgrammarMatcher(self._library.GrammarMatcher(built), text, ends, forces_text(grammar))
 
 
 class _XgrammarMatcher:
@@ -102,7 +99,7 @@ class _XgrammarMatcher:
             self._inner.rollback(tokens)
 
     def forced_bytes(self) -> bytes:
-        text: str = self._inner.find_jump_forward_string() if self._forces else ""  # Whole characters only.
+        text: str = self._inner.find_jump_forward_string() if self._forces else ""  # It never cuts a character.
         return text.encode()
 
 
@@ -111,13 +108,12 @@ class Llguidance:
         self._tokens = _Tokens(vocabulary)
         self._tokenizer = llguidance.LLTokenizer(_Table(vocabulary), eos_token=sorted(vocabulary.end_tokens))  # type: ignore[arg-type]
 
-    def build(self, grammar: Grammar) -> tuple[Callable[[], Matcher], int]:
-        """What opens a matcher, and about how many bytes it holds."""
+    def build(self, grammar: Grammar) -> Callable[[], Matcher]:
+        """Build the grammar, and return a function that opens a matcher for it."""
         build = partial(llguidance.LLMatcher, self._tokenizer, grammar.source, log_level=0, limits=_LLGUIDANCE_LIMITS)
         lexers = _Lexers(build)
         text, ends = self._tokens.text(grammar), self._tokens.ends
-        size = _BASE_BYTES + _BYTES_PER_CHAR * len(grammar.source)
-        return lambda: _LlguidanceMatcher(lexers, text, ends, forces_text(grammar)), size
+        return lambda: _LlguidanceMatcher(lexers, text, ends, forces_text(grammar))
 
 
 class _Table:
@@ -137,17 +133,17 @@ class _Table:
 
 
 class _Lexer:
-    """Every copy of a matcher, `deep_copy` too, shares its lexer: the tables, their limit, a failure and a mutex."""
+    """llguidance shares one lexer among all copies of a matcher, even deep ones: its tables, limit, error and mutex."""
 
     def __init__(self, start: llguidance.LLMatcher) -> None:
         _raise_if_failed(start)
         self.start = start
         self.lock = threading.Lock()
-        """Most calls would wait for that mutex with the interpreter lock held, and stop the engine. So wait here."""
+        """Taken before each call, or llguidance would wait for its mutex with the GIL held, and stall the engine."""
 
 
 class _Lexers:
-    """A grammar's requests share one lexer, whose tables they warm for each other, until it fails."""
+    """The lexer that a grammar's requests share, so that they warm its tables for each other. Replaced if it fails."""
 
     def __init__(self, build: Callable[[], llguidance.LLMatcher]) -> None:
         self._build = build
@@ -190,7 +186,7 @@ class _LlguidanceMatcher:
         with self._lexer.lock:
             outcome = work(self._inner)
         if self._inner.is_error():
-            # Other requests may have used the lexer up. A failure on a fresh one is this request's own.
+            # Other requests may have exhausted the shared lexer, so retry on a fresh one. A second error is real.
             self._start_on(self._lexers.renew())
             with self._lexer.lock:
                 for token in self._accepted:  # One by one, so that other threads run in between.

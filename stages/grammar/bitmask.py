@@ -13,7 +13,7 @@ def allows(mask: Bitmask, token: int) -> bool:
 
 
 def legal_tokens(mask: Bitmask, most: int) -> TokenIds | None:
-    """In rising order, or None where there are more than `most`."""
+    """The legal token ids in ascending order, or None if there are more than `most`."""
     words = mask.nonzero()[0]
     if len(words) > most:
         return None

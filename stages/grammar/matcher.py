@@ -1,4 +1,4 @@
-"""The one face that decode sees of every grammar backend."""
+"""The interface through which decode uses any grammar backend."""
 
 from typing import Protocol
 
@@ -16,10 +16,10 @@ class Matcher(Protocol):
         """Overwrite `mask`. End tokens are legal exactly where the text so far is complete."""
 
     def accept(self, token: int) -> bool:
-        """Advance by one token that is not an end token. An illegal one changes nothing and gives False."""
+        """Advance by one token, which must not be an end token. An illegal token changes nothing and returns False."""
 
     def rollback(self, tokens: int) -> None:
         """Undo that many accepted tokens."""
 
     def forced_bytes(self) -> bytes:
-        """Text that every legal continuation starts with. Empty where working it out could take long."""
+        """The text that every legal continuation starts with. Empty if computing it could take long."""

@@ -1,7 +1,8 @@
-"""Opens a matcher for a vetted grammar, from a bounded cache of built ones."""
+"""Opens matchers for compiled grammars, and keeps the built grammars in a cache of bounded size."""
 
 import threading
 from collections.abc import Callable
+from operator import itemgetter
 
 from cachetools import LRUCache
 
@@ -11,19 +12,17 @@ from .backends import Llguidance, Xgrammar
 from .matcher import Matcher
 
 _CACHE_BYTES = 128 * 2**20
+# Both libraries build their tables lazily, so the size of a built grammar is estimated from its source.
+_BASE_BYTES = 2**20
+_BYTES_PER_CHAR = 100
 
 
 class Matchers:
-    """Thread-safe. Making one indexes the vocabulary for both backends, so do it at start-up."""
+    """Thread-safe. The constructor indexes the vocabulary for both backends, which is slow, so call it at start-up."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._backends: dict[str, Xgrammar | Llguidance] = {
-            "xgrammar": Xgrammar(vocabulary),
-            "llguidance": Llguidance(vocabulary),
-        }
-        self._built: LRUCache[Grammar, tuple[Callable[[], Matcher], int]] = LRUCache(
-            _CACHE_BYTES, getsizeof=lambda entry: min(entry[1], _CACHE_BYTES)
-        )
+        self._builders = {"xgrammar": Xgrammar(vocabulary).build, "llguidance": Llguidance(vocabulary).build}
+        self._built: LRUCache[Grammar, tuple[Callable[[], Matcher], int]] = LRUCache(_CACHE_BYTES, itemgetter(1))
         self._lock = threading.Lock()
 
     def open(self, grammar: Grammar) -> Matcher:
@@ -31,8 +30,9 @@ class Matchers:
         with self._lock:
             entry = self._built.get(grammar)
         if entry is None:
-            # Built outside the lock, so that a large grammar holds up no other.
-            entry = self._backends[grammar.backend].build(grammar)
+            # Built outside the lock, so that a large grammar does not delay other requests.
+            size = min(_BASE_BYTES + _BYTES_PER_CHAR * len(grammar.source), _CACHE_BYTES)
+            entry = self._builders[grammar.backend](grammar), size
             with self._lock:
                 self._built[grammar] = entry
         return entry[0]()

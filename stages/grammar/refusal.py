@@ -1,4 +1,4 @@
-"""Why a constraint cannot be served, and the limits on what is read."""
+"""`Refusal`, which says why a constraint cannot be served, and a JSON reader that refuses unsafe input."""
 
 import json
 import math
@@ -11,7 +11,7 @@ _MAX_QUOTED_CHARS = 200
 
 
 class Refusal(Exception):
-    """`reason` is our own clause, which follows the name of the field. `detail` is a library's, for the log."""
+    """The user's message is the field's name followed by `reason`. `detail` is a library's error text, for the log."""
 
     def __init__(self, code: Literal["grammar_invalid", "grammar_too_complex"], reason: str, detail: str = "") -> None:
         super().__init__(reason)
@@ -35,7 +35,7 @@ def too_deep() -> Refusal:
 
 
 def quoted(text: str) -> str:
-    """A user's name or path, made safe to stand in a message."""
+    """A name or path from the user, shortened and escaped for use in a message."""
     shown = text if len(text) <= _MAX_QUOTED_CHARS else "…" + text[-_MAX_QUOTED_CHARS:]
     return "`" + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shown) + "`"
 

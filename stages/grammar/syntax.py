@@ -1,4 +1,4 @@
-"""What `Grammar.syntax` says: a notation, and whether decode may ask the backend for forced text."""
+"""Reads and writes the stored field `Grammar.syntax`: a notation, with a suffix if jump-forward must not be used."""
 
 from typing import Literal
 

@@ -35,7 +35,7 @@ class SchemaValidator:
         await self._pool.stop()
 
     async def verify(self, turn: Turn, message: Message, *, tenant: str = "") -> Failure | None:
-        """For a turn that ended by itself. None means that it may be reported as a success."""
+        """Check a turn that the model ended itself, and no limit cut off. None means that it is valid."""
         checks = _checks(turn, message)
         if isinstance(checks, Failure):
             return checks
@@ -44,7 +44,7 @@ class SchemaValidator:
         job = [[check.schema, check.text] for check in checks]
         size = sum(len(check.schema) + len(check.text) for check in checks)
         answer = await self._pool.run(job, tenant=tenant, size=size)
-        if answer in _CRASHES:  # A whole answer is at stake, and a second try is cheap.
+        if answer in _CRASHES:  # A retry is cheap, and otherwise a finished answer would be lost.
             answer = await self._pool.run(job, tenant=tenant, size=size)
         if answer is None:
             return None
@@ -64,7 +64,7 @@ class SchemaValidator:
 
 
 def _checks(turn: Turn, message: Message) -> list[_Check] | Failure:
-    """A pattern, a grammar and a user's tag need none: compile refuses what their grammar would not hold."""
+    """The schema checks to run. A regex, a grammar or a user's tag needs none: its grammar enforces all of it."""
     calls, content = message.tool_calls or (), message.content or ""
     if not calls:
         answer = turn.answer

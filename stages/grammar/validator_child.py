@@ -1,4 +1,4 @@
-"""The verifier's nursery process."""
+"""The validator's forkserver: each of its children checks one finished message against its schemas."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -14,8 +14,8 @@ from .schema.validation import validator_of
 _WARM_UP = ["{}", '{"$schema": "/draft-07"}', '{"$schema": "/2019-09/"}', '{"pattern": "a"}']
 
 
-def find_fault(schema: str, text: str) -> str | None:
-    """Why the text is not a valid instance, as a clause. None where it is one."""
+def find_violation(schema: str, text: str) -> str | None:
+    """Why the text does not satisfy the schema, as a clause for a message. None if it does."""
     try:
         for value in _readings(text):
             _validator(schema).validate(value)
@@ -37,7 +37,7 @@ def _validator(schema: str) -> jsonschema_rs.Validator:
 
 
 def _readings(text: str) -> Iterator[Any]:
-    """Where a name stands twice in one object, most readers keep its last value and some its first."""
+    """Parse the text, twice if an object repeats a key: most readers keep its last value, and some its first."""
     has_repeats = False
 
     def keeping_the_last(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -51,17 +51,17 @@ def _readings(text: str) -> Iterator[Any]:
         yield read_json(text, lambda pairs: dict(reversed(pairs)))
 
 
-def _first_fault(checks: list[list[str]]) -> dict[str, Any] | None:
+def _first_violation(checks: list[list[str]]) -> dict[str, Any] | None:
     for index, (schema, text) in enumerate(checks):
-        if reason := find_fault(schema, text):
+        if reason := find_violation(schema, text):
             return {"index": index, "reason": reason}
     return None
 
 
 def _prepare(_: None) -> Handler:
-    for schema in _WARM_UP:  # The metaschemas are then built once, not in every child.
-        find_fault(schema, "0")
-    return _first_fault
+    for schema in _WARM_UP:  # Build the metaschemas before forking, so that the children inherit them.
+        find_violation(schema, "0")
+    return _first_violation
 
 
 if __name__ == "__main__":

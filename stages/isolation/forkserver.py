@@ -1,7 +1,7 @@
 """A process that loads the libraries once, and forks a fresh child for each job.
 
-A fork costs milliseconds, so no child outlives its job and none can harm the next. The nursery runs no job itself.
-It ends when its control socket closes, which also happens when its parent is killed, and takes its children along.
+A fork costs only milliseconds, so each child runs one job and cannot harm the next. The forkserver runs no job itself.
+When its control socket closes, as it does if the parent is killed, it kills its children and exits.
 """
 
 import enum
@@ -23,71 +23,71 @@ import psutil
 Handler = Callable[[Any], Any]
 
 COMMAND = struct.Struct("!BQ")
-"""An operation and a job's ticket."""
+"""An `Operation` and a job id."""
 STATUS = struct.Struct("!i")
 OUT_OF_MEMORY = 3
 TOO_LARGE = signal.SIGUSR1
 KERNEL_LIMITS_MEMORY = sys.platform == "linux"
-"""macOS accepts the limit and ignores it, so there the nursery weighs its children."""
+"""macOS accepts a memory limit and ignores it, so there the forkserver polls each child's resident size."""
 STACK_BYTES = 32 * 2**20
-"""The grammar libraries recurse along chains of rules. Decode gives them more, so what passed here is safe there."""
+"""The grammar libraries recurse along chains of rules. Decode's stack is larger, so what passes here is safe there."""
 _RECURSION_LIMIT = 4000
-_ROUND_INTERVAL_S = 0.05
+_POLL_INTERVAL_S = 0.05
 
 
 class Operation(enum.IntEnum):
     START = 1
-    """Comes with the socket on which the child reads its job and writes its answer."""
+    """Fork a child. The command carries the socket on which the child reads its job and writes its answer."""
     KILL = 2
     COLLECT = 3
-    """For a child that has closed its socket. Answered with a `STATUS`."""
+    """Reap a child that has closed its socket, and reply with its exit `STATUS`."""
 
 
 def serve(prepare: Callable[[Any], Handler]) -> NoReturn:
-    """`prepare` gets the set-up value from standard input, and returns what runs each job."""
+    """Run as a forkserver. `prepare` gets the JSON on standard input, and returns the function that runs a job."""
     control, memory_bytes = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
     sys.setrecursionlimit(_RECURSION_LIMIT)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError, OSError):  # The system allows only a smaller one.
+    with suppress(ValueError, OSError):  # The system may allow only a smaller stack.
         resource.setrlimit(resource.RLIMIT_STACK, (STACK_BYTES, STACK_BYTES))
-    # The parent decides when its work ends: it may be draining.
+    # The parent may still need this process while it drains, so only the closing of the socket ends it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     handler = prepare(json.load(sys.stdin))
-    gc.freeze()  # Otherwise each child's collector would copy the pages that they share.
+    gc.freeze()  # Otherwise garbage collection in a child would write to the shared pages, and so copy them.
     with suppress(ConnectionError):
         control.sendall(STATUS.pack(0))
-        _obey(control, handler, memory_bytes)
+        _serve_commands(control, handler, memory_bytes)
     os.killpg(os.getpid(), signal.SIGKILL)
     sys.exit()
 
 
-def _obey(control: socket.socket, handler: Handler, memory_bytes: int) -> None:
-    # A child is reaped only when the parent is done with it, so a kill cannot hit a reused process id.
+def _serve_commands(control: socket.socket, handler: Handler, memory_bytes: int) -> None:
+    # Invariant: a child is reaped only after the parent's KILL or COLLECT, so a kill never hits a reused process id.
     running: dict[int, int] = {}
     dying: list[int] = []
     while True:
         dying = [pid for pid in dying if os.waitpid(pid, os.WNOHANG)[0] == 0]
-        weighed = [] if KERNEL_LIMITS_MEMORY else list(running.values())
-        for pid in weighed:
+        polled = [] if KERNEL_LIMITS_MEMORY else list(running.values())
+        for pid in polled:
             _stop_if_too_large(pid, memory_bytes)
-        if not select.select([control], [], [], _ROUND_INTERVAL_S if dying or weighed else None)[0]:
+        if not select.select([control], [], [], _POLL_INTERVAL_S if dying or polled else None)[0]:
             continue
         command, descriptors, _, _ = socket.recv_fds(control, COMMAND.size, 1)
         if not command:
             return
-        operation, ticket = COMMAND.unpack(command)
+        operation, job_id = COMMAND.unpack(command)
         if operation == Operation.START:
             with socket.socket(fileno=descriptors[0]) as channel:
-                running[ticket] = os.fork()
-                if running[ticket] == 0:
+                running[job_id] = os.fork()
+                if running[job_id] == 0:
                     control.close()
                     _run(channel, handler, memory_bytes)
         elif operation == Operation.KILL:
-            dying.append(running.pop(ticket))
+            dying.append(running.pop(job_id))
             os.kill(dying[-1], signal.SIGKILL)
         else:
-            control.sendall(STATUS.pack(os.waitstatus_to_exitcode(os.waitpid(running.pop(ticket), 0)[1])))
+            control.sendall(STATUS.pack(os.waitstatus_to_exitcode(os.waitpid(running.pop(job_id), 0)[1])))
 
 
 def _run(channel: socket.socket, handler: Handler, memory_bytes: int) -> NoReturn:
@@ -96,12 +96,12 @@ def _run(channel: socket.socket, handler: Handler, memory_bytes: int) -> NoRetur
         # The libraries print warnings that quote the user's text.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         channel.setblocking(True)
-        order = json.load(channel.makefile("rb"))
-        os.nice(order["niceness"])
+        payload = json.load(channel.makefile("rb"))
+        os.nice(payload["niceness"])
         if KERNEL_LIMITS_MEMORY:
             _limit_memory(memory_bytes)
-        signal.setitimer(signal.ITIMER_PROF, order["cpu_s"])  # The kernel ends the process, wherever it is.
-        channel.sendall(json.dumps(handler(order["job"])).encode() + b"\n")
+        signal.setitimer(signal.ITIMER_PROF, payload["cpu_s"])  # SIGPROF kills the child even inside native code.
+        channel.sendall(json.dumps(handler(payload["job"])).encode() + b"\n")
         status = 0
     except MemoryError:
         status = OUT_OF_MEMORY
@@ -111,11 +111,11 @@ def _run(channel: socket.socket, handler: Handler, memory_bytes: int) -> NoRetur
 
 def _limit_memory(extra_bytes: int) -> None:
     limit = psutil.Process().memory_info().vms + extra_bytes
-    with suppress(ValueError):  # The operator has set a lower one.
+    with suppress(ValueError):  # The operator may have set a lower limit.
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
 def _stop_if_too_large(pid: int, extra_bytes: int) -> None:
-    with suppress(psutil.Error):  # It has ended.
+    with suppress(psutil.Error):  # The child may have ended.
         if psutil.Process(pid).memory_info().rss > psutil.Process().memory_info().rss + extra_bytes:
             os.kill(pid, TOO_LARGE)

@@ -1,4 +1,4 @@
-"""Runs JSON jobs in a nursery's children, under limits on time and memory."""
+"""Runs JSON jobs in the children of a forkserver, under limits on time and memory."""
 
 import enum
 import json
@@ -17,12 +17,12 @@ import anyio
 
 from ...schemas.errors import SetupError
 from .forkserver import COMMAND, OUT_OF_MEMORY, STATUS, TOO_LARGE, Operation
-from .slots import Lane
+from .slots import FairSlots
 
 log = logging.getLogger(__name__)
 
 QUICK_S = 0.5
-"""Every job first gets this long. One that needs more starts again in the slow lane, out of the others' way."""
+"""Each job's first attempt gets this long. A job that needs more restarts in a slow slot, so quick jobs do not wait."""
 _SLOTS = 2
 _MAX_SLOW_WAITING = 12
 _QUICK_NICENESS = 2
@@ -32,7 +32,7 @@ _CHUNK_BYTES = 2**18
 
 
 class WorkerFailure(enum.Enum):
-    """Why a job has no answer. The first three are the job's own doing, and would happen again."""
+    """Why a job has no answer. The first three are caused by the job itself, so a retry would fail too."""
 
     CPU = enum.auto()
     MEMORY = enum.auto()
@@ -51,26 +51,26 @@ _CAUSES = {
 
 
 class Pool:
-    """`module` calls `nursery.serve`, and `setup` is the JSON value that it prepares from."""
+    """`module` is run as the forkserver, and must call `forkserver.serve`. `setup` is the JSON for its `prepare`."""
 
     def __init__(self, module: str, setup: Any, *, cpu_s: float, memory_bytes: int) -> None:
         self._module = module
         self._setup = json.dumps(setup).encode()
         self._cpu_s = cpu_s
         self._memory_bytes = memory_bytes
-        self._quick = Lane(_SLOTS)
-        self._slow = Lane(_SLOTS)
-        self._nursery: _Nursery | None = None
+        self._quick = FairSlots(_SLOTS)
+        self._slow = FairSlots(_SLOTS)
+        self._forkserver: _Forkserver | None = None
         self._starting = anyio.Lock()
-        self._tickets = count()
+        self._job_ids = count()
 
     async def start(self) -> None:
-        if await self._live_nursery() is None:
+        if await self._live_forkserver() is None:
             raise SetupError("the grammar libraries failed to load; install headrace[server] again")
 
     async def stop(self) -> None:
-        if self._nursery:
-            await self._nursery.stop()
+        if self._forkserver:
+            await self._forkserver.stop()
 
     async def run(self, job: Any, *, tenant: str, size: int) -> Any | WorkerFailure:
         async with self._quick.slot(tenant, size):
@@ -80,44 +80,48 @@ class Pool:
                 return await self._attempt(job, _SLOW_NICENESS, _SLOW_S)
         return outcome
 
-    async def _live_nursery(self) -> "_Nursery | None":
+    async def _live_forkserver(self) -> "_Forkserver | None":
         async with self._starting:
-            if self._nursery and self._nursery.is_alive():
-                return self._nursery
+            if self._forkserver and self._forkserver.is_alive():
+                return self._forkserver
             await self.stop()
-            self._nursery = await _Nursery.start(self._module, self._setup, self._memory_bytes)
-            return self._nursery
+            self._forkserver = await _Forkserver.start(self._module, self._setup, self._memory_bytes)
+            return self._forkserver
 
     async def _attempt(self, job: Any, niceness: int, wall_s: float) -> Any | WorkerFailure:
-        order = {"job": job, "niceness": niceness, "cpu_s": self._cpu_s}
-        ticket = next(self._tickets)
+        payload = {"job": job, "niceness": niceness, "cpu_s": self._cpu_s}
+        job_id = next(self._job_ids)
         try:
-            nursery = await self._live_nursery()
-            return await nursery.run(ticket, json.dumps(order).encode(), wall_s) if nursery else WorkerFailure.CRASHED
+            forkserver = await self._live_forkserver()
+            return (
+                await forkserver.run(job_id, json.dumps(payload).encode(), wall_s)
+                if forkserver
+                else WorkerFailure.CRASHED
+            )
         except OSError:
             log.warning("could not reach a child of %s", self._module, exc_info=True)
             return WorkerFailure.CRASHED
 
 
-class _Nursery:
+class _Forkserver:
     def __init__(self, process: subprocess.Popen[bytes], control: socket.socket) -> None:
         self._process = process
         self._control = control
         self._collecting = anyio.Lock()
 
     @classmethod
-    async def start(cls, module: str, setup: bytes, memory_bytes: int) -> "_Nursery | None":
+    async def start(cls, module: str, setup: bytes, memory_bytes: int) -> "_Forkserver | None":
         ours, theirs = _socket_pair()
         with theirs:
-            nursery = cls(_spawn(module, setup, memory_bytes, theirs), ours)
+            forkserver = cls(_spawn(module, setup, memory_bytes, theirs), ours)
         is_ready = False
         try:
             with suppress(OSError):
                 is_ready = bool(await _receive(ours, STATUS.size))
         finally:
             if not is_ready:
-                await nursery.stop()
-        return nursery if is_ready else None
+                await forkserver.stop()
+        return forkserver if is_ready else None
 
     def is_alive(self) -> bool:
         try:
@@ -128,38 +132,38 @@ class _Nursery:
     async def stop(self) -> None:
         with anyio.CancelScope(shield=True):
             if self._process.returncode is None:
-                with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
+                with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
                     os.killpg(self._process.pid, signal.SIGKILL)
                 await anyio.to_thread.run_sync(self._process.wait)
             async with self._collecting:
                 self._control.close()
 
-    async def run(self, ticket: int, order: bytes, wall_s: float) -> Any | WorkerFailure:
+    async def run(self, job_id: int, payload: bytes, wall_s: float) -> Any | WorkerFailure:
         ours, theirs = _socket_pair()
         with ours:
             with theirs:
-                # A few commands at most are unread, so sending one never has to wait.
-                socket.send_fds(self._control, [COMMAND.pack(Operation.START, ticket)], [theirs.fileno()])
+                # The slots allow only a few unread commands, so the socket's buffer never fills and this can't block.
+                socket.send_fds(self._control, [COMMAND.pack(Operation.START, job_id)], [theirs.fileno()])
             is_running = True
             try:
                 with anyio.move_on_after(wall_s) as deadline:
-                    answer = await _exchange(ours, order)
+                    answer = await _exchange(ours, payload)
                     is_running = answer.endswith(b"\n")
             finally:
                 if is_running:
                     with suppress(OSError):
-                        self._control.send(COMMAND.pack(Operation.KILL, ticket))
+                        self._control.send(COMMAND.pack(Operation.KILL, job_id))
         if not self.is_alive():
-            await self.stop()  # Its children would run on otherwise.
+            await self.stop()  # The forkserver died, so kill the children that it left behind.
             return WorkerFailure.CRASHED
         if deadline.cancelled_caught:
             return WorkerFailure.BUSY
-        return json.loads(answer) if is_running else await self._cause_of_death(ticket)
+        return json.loads(answer) if is_running else await self._exit_cause(job_id)
 
-    async def _cause_of_death(self, ticket: int) -> WorkerFailure:
+    async def _exit_cause(self, job_id: int) -> WorkerFailure:
         with anyio.CancelScope(shield=True):
             async with self._collecting:
-                self._control.send(COMMAND.pack(Operation.COLLECT, ticket))
+                self._control.send(COMMAND.pack(Operation.COLLECT, job_id))
                 reply = await _receive(self._control, STATUS.size)
         status = STATUS.unpack(reply)[0] if reply else 0
         if status not in _CAUSES:
@@ -178,11 +182,11 @@ async def _receive(channel: socket.socket, size: int) -> bytes:
     return channel.recv(size)
 
 
-async def _exchange(channel: socket.socket, order: bytes) -> bytes:
-    """The child's answer. It lacks its closing newline where the child died first."""
+async def _exchange(channel: socket.socket, payload: bytes) -> bytes:
+    """Send the job and return the child's answer. If the answer has no final newline, the child died."""
     answer = bytearray()
     with suppress(OSError):
-        unsent = memoryview(order)
+        unsent = memoryview(payload)
         while unsent:
             await anyio.wait_writable(channel)
             unsent = unsent[channel.send(unsent) :]
@@ -193,7 +197,7 @@ async def _exchange(channel: socket.socket, order: bytes) -> bytes:
 
 
 def _spawn(module: str, setup: bytes, memory_bytes: int, control: socket.socket) -> subprocess.Popen[bytes]:
-    # A process that forks must have no threads.
+    # Forking is unsafe in a process with threads, so keep the math libraries from starting any.
     single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
     with tempfile.TemporaryFile() as file:
         file.write(setup)
@@ -204,5 +208,5 @@ def _spawn(module: str, setup: bytes, memory_bytes: int, control: socket.socket)
             stdout=subprocess.DEVNULL,
             pass_fds=[control.fileno()],
             env=os.environ | single | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            process_group=0,  # Ctrl-C does not reach it, and one signal ends it with all its children.
+            process_group=0,  # In its own group, Ctrl-C does not reach it, and one signal kills it and its children.
         )

@@ -18,10 +18,10 @@ def _smallest(waiters: list[_Waiter]) -> _Waiter:
     return min(waiters, key=lambda waiter: waiter.size)
 
 
-class Lane:
-    """Serves tenants in turn, and takes a tenant's smallest, newest and oldest job in turn.
+class FairSlots:
+    """A semaphore that serves tenants round-robin, and rotates among a tenant's smallest, newest and oldest job.
 
-    So a job that is small, or that arrives behind a long run, waits for a few others at most, and none waits for ever.
+    So a small job, or one that arrives behind a long backlog, waits for only a few others, and no job starves.
     """
 
     def __init__(self, slots: int) -> None:

@@ -56,7 +56,7 @@ def two_marker_reference(format, start, pieces):
     return text[begin : closed.start()].strip(), text[closed.end() :].lstrip(), [position]
 
 
-def toy_dialect(pieces, format):
+def toy_output_format(pieces, format):
     def encode(text):
         return [pieces.index(char) for char in text]
 
@@ -69,7 +69,7 @@ def test_every_short_sequence_of_plain_text(start):
     """The close overlaps itself, and tokens hold its end with the answer, or both markers."""
     format = ReasoningFormat("toy", "<a", "aa>")
     pieces = ["a", ">", "<", " ", "a>x", "<aa", "> <"]
-    output_format, job = toy_dialect(pieces, format), job_from(start)
+    output_format, job = toy_output_format(pieces, format), job_from(start)
     for length in range(6):
         for tokens in product(range(len(pieces)), repeat=length):
             expected = two_marker_reference(format, start, [pieces[token] for token in tokens])
@@ -143,7 +143,7 @@ def test_harmony_ends_at_a_final_header():
 
 def test_stop_strings_cut_where_a_search_of_the_whole_text_does():
     pieces, stops = ["a", "b", "ab", "bba", "c"], ("aab", "bbab", "ab" * 3, "cc")
-    output_format, job = toy_dialect(pieces, None), job_from("answer", stop=stops)
+    output_format, job = toy_output_format(pieces, None), job_from("answer", stop=stops)
     for tokens in product(range(len(pieces)), repeat=5):
         text = "".join(pieces[token] for token in tokens)
         found = [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]
@@ -194,7 +194,7 @@ def test_a_marker_with_a_token_of_its_own_is_text_when_spelled():
 
 
 def test_one_marker_may_both_open_and_close():
-    output_format = toy_dialect(["|", "x"], ReasoningFormat("bars", "|", "|"))
+    output_format = toy_output_format(["|", "x"], ReasoningFormat("bars", "|", "|"))
     assert run(output_format, job_from("undecided"), [0, 1, 0, 1, 0]) == ("x", "x|", [2])
 
 

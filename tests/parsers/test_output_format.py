@@ -6,7 +6,7 @@ from headrace.parsers.formats import REASONING_FORMATS
 from headrace.parsers.output_format import check_parser_names, resolve_output_format
 from headrace.schemas.errors import SetupError
 from support.families import FAMILIES, Deployment, Family, deploy
-from support.grammars import BYTES, legal_tokens, vet
+from support.grammars import BYTES, compiled, legal_tokens
 from support.turns import insist, prepare, read
 
 MINE = ReasoningFormat(name="mine", open="<plan>", close="</plan>")
@@ -32,7 +32,7 @@ def test_the_import_paths_and_keywords_of_release_1_still_work():
     built = Dialect(vocabulary=BYTES, reasoning=REASONING_FORMATS["qwen3"], tools=None)
     assert isinstance(resolved, Dialect)
     assert (resolved.reasoning_name, resolved.fingerprint) == ("qwen3", built.fingerprint)
-    assert legal_tokens(Matchers(vocabulary=BYTES).open(grammar=vet(["a", "b"], "choice"))) == [*b"ab"]
+    assert legal_tokens(Matchers(vocabulary=BYTES).open(grammar=compiled(["a", "b"], "choice"))) == [*b"ab"]
 
 
 def test_the_tests_cover_every_built_in_format():

@@ -32,9 +32,9 @@ def _tools(vocabulary):
     return GrammarProbe(vocabulary), Matchers(vocabulary)
 
 
-def vet(value, kind="json", vocabulary=BYTES, **fields):
+def compiled(value, kind="json", vocabulary=BYTES, **fields):
     """Compiles in this process. Raises `Refusal`."""
-    return _tools(vocabulary)[0].vet(constraint_of(value, kind, **fields))
+    return _tools(vocabulary)[0].choose_grammar(constraint_of(value, kind, **fields))
 
 
 def open_matcher(grammar, vocabulary=BYTES):

@@ -1,8 +1,8 @@
-"""A nursery whose jobs hold memory, run as on a system that ignores the kernel's limit."""
+"""A forkserver whose jobs hold memory, run as on a system that ignores the kernel's limit."""
 
 import time
 
-from headrace.stages.isolation import forkserver as nursery
+from headrace.stages.isolation import forkserver
 
 
 def hoard(job):
@@ -12,5 +12,5 @@ def hoard(job):
 
 
 if __name__ == "__main__":
-    nursery.KERNEL_LIMITS_MEMORY = False
-    nursery.serve(lambda _: hoard)
+    forkserver.KERNEL_LIMITS_MEMORY = False
+    forkserver.serve(lambda _: hoard)

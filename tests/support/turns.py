@@ -83,13 +83,13 @@ def matchers(vocabulary):
 
 
 @cache
-def _vetter(vocabulary):
+def _probe(vocabulary):
     return GrammarProbe(vocabulary)
 
 
 @cache
 def _compile(vocabulary, constraint):
-    return _vetter(vocabulary).vet(constraint)
+    return _probe(vocabulary).choose_grammar(constraint)
 
 
 def prepare(deployment, **body):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from .faults import quoted, unsupported
@@ -41,7 +42,7 @@ _FOUR_NORMS: dict[str, Module] = {
 _QKV = ("attn_q", "attn_k", "attn_v")
 _ATTENTION_BIAS = {"attention_bias": (*_QKV, "attn_output")}
 _BOTH_BIASES = _ATTENTION_BIAS | {"mlp_bias": ("ffn_gate", "ffn_up", "ffn_down")}
-_GEMMA_ACTIVATION = {"hidden_activation": "gelu_pytorch_tanh"}
+_GEMMA_GELU = "gelu_pytorch_tanh"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class Architecture:
     model_type: str
     class_name: str
     modules: Mapping[str, Module] = field(default_factory=lambda: _SEPARATE)
-    """By their names under `blk.N.`."""
+    """A layer's modules, by their names under `blk.N.` in the file."""
     biased: tuple[str, ...] = ()
     """The modules that always have a bias."""
     bias_switches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -64,38 +65,27 @@ class Architecture:
     """What the converter added to the weights of the norms."""
     rope_theta: float = 10_000.0
     local_rope_theta: float | None = None
-    """Where sliding layers have frequencies of their own."""
+    """The rotary base of the sliding-window layers, if they have their own."""
     no_rope_period: int | None = None
     """One layer in so many has no rotary embedding."""
     sliding_period: int | None = None
     """One layer in so many sees the whole context, and the others a window. 0: all see a window."""
     default_window: int = 0
     scaled_by_width_at: int | None = None
-    """No key holds Gemma's attention scale. The 27B models, known by this depth, take it from width over heads."""
+    """The layer count of Gemma's 27B model, whose attention scale is width / heads. No key in the file says so."""
     end_of_text: str | None = None
     """A token that the family's generation config lists as an end, and the converter drops."""
 
 
+_llama_like = partial(Architecture, bias_switches=_BOTH_BIASES, paired_rotary=True)
+_gemma_like = partial(Architecture, constants={"hidden_activation": _GEMMA_GELU}, norm_shift=1.0, end_of_text="<eos>")
+
 ARCHITECTURES = {
-    "llama": Architecture(
-        model_type="llama",
-        class_name="LlamaForCausalLM",
-        bias_switches=_BOTH_BIASES,
-        paired_rotary=True,
-        end_of_text="<|end_of_text|>",
-    ),
-    "smollm3": Architecture(
-        model_type="smollm3",
-        class_name="SmolLM3ForCausalLM",
-        bias_switches=_BOTH_BIASES,
-        paired_rotary=True,
-        no_rope_period=4,
-    ),
-    "granite": Architecture(
+    "llama": _llama_like(model_type="llama", class_name="LlamaForCausalLM", end_of_text="<|end_of_text|>"),
+    "smollm3": _llama_like(model_type="smollm3", class_name="SmolLM3ForCausalLM", no_rope_period=4),
+    "granite": _llama_like(
         model_type="granite",
         class_name="GraniteForCausalLM",
-        bias_switches=_BOTH_BIASES,
-        paired_rotary=True,
         scalars={
             "attention_multiplier": ("attention.scale", 1.0),
             "embedding_multiplier": ("embedding_scale", 1.0),
@@ -111,40 +101,28 @@ ARCHITECTURES = {
         bias_switches=_ATTENTION_BIAS,
         end_of_text="<|endoftext|>",
     ),
-    "gemma": Architecture(
-        model_type="gemma",
-        class_name="GemmaForCausalLM",
-        constants={"hidden_act": "gelu_pytorch_tanh"},
-        norm_shift=1.0,
-        end_of_text="<eos>",
-    ),
-    "gemma2": Architecture(
+    "gemma": _gemma_like(model_type="gemma", class_name="GemmaForCausalLM", constants={"hidden_act": _GEMMA_GELU}),
+    "gemma2": _gemma_like(
         model_type="gemma2",
         class_name="Gemma2ForCausalLM",
         modules=_SEPARATE | _FOUR_NORMS,
-        constants=_GEMMA_ACTIVATION,
         scalars={
             "attn_logit_softcapping": ("attn_logit_softcapping", 50.0),
             "final_logit_softcapping": ("final_logit_softcapping", 30.0),
         },
-        norm_shift=1.0,
         sliding_period=2,
         default_window=4096,
         scaled_by_width_at=46,
-        end_of_text="<eos>",
     ),
-    "gemma3": Architecture(
+    "gemma3": _gemma_like(
         model_type="gemma3_text",
         class_name="Gemma3ForCausalLM",
         modules=_SEPARATE | _FOUR_NORMS | _HEAD_NORMS,
-        constants=_GEMMA_ACTIVATION,
         scalars={"final_logit_softcapping": ("final_logit_softcapping", None)},
-        norm_shift=1.0,
         rope_theta=1_000_000.0,
         local_rope_theta=10_000.0,
         sliding_period=6,
         scaled_by_width_at=62,
-        end_of_text="<eos>",
     ),
     "phi3": Architecture(
         model_type="phi3",
@@ -173,8 +151,8 @@ def identify(metadata: Metadata) -> str:
     if (name := metadata.text("general.architecture")) not in ARCHITECTURES:
         raise unsupported(f"its architecture {quoted(name)} is not one of {', '.join(ARCHITECTURES)}")
     keys = metadata.under(name)
-    if keys.whole("expert_count", 0, least=0):
+    if keys.integer("expert_count", 0, least=0):
         raise unsupported(f"its architecture {quoted(name)} has experts, which are not read from GGUF")
-    if not keys.switch("attention.causal", True) or keys.whole("pooling_type", 0, least=0):
+    if not keys.flag("attention.causal", True) or keys.integer("pooling_type", 0, least=0):
         raise unsupported(f"it is an embedding model of the architecture {quoted(name)}, and generates no text")
     return name

@@ -1,4 +1,4 @@
-"""From a header's keys to what the model's config.json would hold."""
+"""Builds the equivalent of the model's config.json from a GGUF header."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -43,24 +43,24 @@ def _sizes(keys: Metadata, entries: Mapping[str, Entry]) -> dict[str, int]:
         raise unsupported(f"it has no {EMBEDDING}" if entries else "it holds no weights")
     if (vocabulary_size := entries[EMBEDDING].shape[0]) > _MAX_VOCABULARY:
         raise damaged(f"it claims {vocabulary_size} tokens")
-    if keys.whole("vocab_size", vocabulary_size) != vocabulary_size:
+    if keys.integer("vocab_size", vocabulary_size) != vocabulary_size:
         raise damaged(f"{keys.prefix}vocab_size differs from the {vocabulary_size} rows of {EMBEDDING}")
-    width, heads = keys.whole("embedding_length"), keys.whole("attention.head_count")
-    key_heads = keys.whole("attention.head_count_kv", heads)
-    head_size = keys.whole("attention.key_length", width // heads)
+    width, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
+    key_heads = keys.integer("attention.head_count_kv", heads)
+    head_size = keys.integer("attention.key_length", width // heads)
     if heads % key_heads or head_size % 2:
         raise damaged(f"it claims {heads} heads of {head_size} values, with {key_heads} key heads")
-    if keys.whole("attention.value_length", head_size) != head_size:
+    if keys.integer("attention.value_length", head_size) != head_size:
         raise unsupported("its keys and values differ in size")
     return {
         "vocab_size": vocabulary_size,
         "hidden_size": width,
-        "intermediate_size": keys.whole("feed_forward_length"),
-        "num_hidden_layers": keys.whole("block_count", most=_MAX_LAYERS),
+        "intermediate_size": keys.integer("feed_forward_length"),
+        "num_hidden_layers": keys.integer("block_count", most=_MAX_LAYERS),
         "num_attention_heads": heads,
         "num_key_value_heads": key_heads,
         "head_dim": head_size,
-        "max_position_embeddings": keys.whole("context_length", least=2),
+        "max_position_embeddings": keys.integer("context_length", least=2),
     }
 
 
@@ -71,7 +71,7 @@ def _all_but_each(period: int, depth: int) -> list[bool]:
 def _windows(architecture: Architecture, keys: Metadata, depth: int) -> dict[str, Any]:
     if architecture.sliding_period is None:
         return {}
-    window = keys.whole("attention.sliding_window", architecture.default_window, least=0)
+    window = keys.integer("attention.sliding_window", architecture.default_window, least=0)
     if not architecture.sliding_period:
         return {"sliding_window": window or None}
     if not window:
@@ -81,7 +81,7 @@ def _windows(architecture: Architecture, keys: Metadata, depth: int) -> dict[str
     if keys.is_list(key):
         sliding = list(keys.numbers(key, depth))
     else:
-        sliding = _all_but_each(keys.whole(key, architecture.sliding_period, least=0), depth)
+        sliding = _all_but_each(keys.integer(key, architecture.sliding_period, least=0), depth)
     kinds = ["sliding_attention" if slides else "full_attention" for slides in sliding]
     return {"sliding_window": window, "layer_types": kinds}
 
@@ -93,8 +93,8 @@ def _rotary_layers(architecture: Architecture, keys: Metadata, depth: int) -> di
         rotary = _all_but_each(architecture.no_rope_period or 0, depth)
     if architecture.no_rope_period:
         return {"no_rope_layers": list(map(int, rotary))}  # Despite the name, 1 means that the layer has it.
-    # Granite's files say so with a key that means something else in the others.
-    if not all(rotary) or (architecture.model_type == "granite" and not keys.switch("rope.scaling.finetuned", True)):
+    # Granite's files mark layers without rotary embeddings by `finetuned`, which means something else elsewhere.
+    if not all(rotary) or (architecture.model_type == "granite" and not keys.flag("rope.scaling.finetuned", True)):
         raise unsupported("it has layers without rotary embeddings, which its architecture does not")
     return {}
 
@@ -102,7 +102,7 @@ def _rotary_layers(architecture: Architecture, keys: Metadata, depth: int) -> di
 def _rope(architecture: Architecture, keys: Metadata, entries: Mapping[str, Entry], head_size: int) -> dict[str, Any]:
     rope: dict[str, Any] = {"rope_theta": keys.positive("rope.freq_base", architecture.rope_theta)}
     rope |= _scaling(keys, has_tables=any(name in entries for name in LONGROPE_TABLES.values()))
-    if (rotated := keys.whole("rope.dimension_count", head_size, most=head_size)) != head_size:
+    if (rotated := keys.integer("rope.dimension_count", head_size, most=head_size)) != head_size:
         if not architecture.partial_rotary or rotated % 2:
             raise unsupported(f"it rotates {rotated} of each head's {head_size} values")
         rope["partial_rotary_factor"] = rotated / head_size
@@ -112,7 +112,7 @@ def _rope(architecture: Architecture, keys: Metadata, entries: Mapping[str, Entr
     config: dict[str, Any] = {"rope_parameters": rope}
     # Phi-3's configuration overrides the length in its rope parameters with this one.
     if architecture.partial_rotary and "rope.scaling.original_context_length" in keys:
-        config["original_max_position_embeddings"] = keys.whole("rope.scaling.original_context_length")
+        config["original_max_position_embeddings"] = keys.integer("rope.scaling.original_context_length")
     return config
 
 
@@ -126,10 +126,10 @@ def _scaling(keys: Metadata, *, has_tables: bool) -> dict[str, Any]:
         return {"rope_type": kind, "factor": factor}
     if kind != "yarn" and not has_tables:
         raise unsupported(f"it has the rope scaling {quoted(kind)}")
-    original = scaling.whole("original_context_length", least=2)
+    original = scaling.integer("original_context_length", least=2)
     rope: dict[str, Any] = {"rope_type": kind, "original_max_position_embeddings": original}
     if has_tables:
-        rope["factor"] = keys.whole("context_length") / original
+        rope["factor"] = keys.integer("context_length") / original
         return rope | ({"attention_factor": scaling.positive("attn_factor")} if "attn_factor" in scaling else {})
     rope |= {name: scaling.positive(key) for name, key in _YARN_OPTIONS.items() if key in scaling}
-    return rope | {"factor": scaling.positive("factor"), "truncate": scaling.switch("yarn_truncate", True)}
+    return rope | {"factor": scaling.positive("factor"), "truncate": scaling.flag("yarn_truncate", True)}

@@ -9,7 +9,7 @@ _MAX_QUOTED_CHARS = 80
 
 
 class Fault(Exception):
-    """Its message goes on from "the GGUF file NAME"."""
+    """A reason to refuse a file. Its message continues the words "the GGUF file NAME"."""
 
 
 def damaged(reason: str) -> Fault:
@@ -25,13 +25,13 @@ def cut_short(reason: str) -> Fault:
 
 
 def quoted(text: str) -> str:
-    """Text from a file or from the hub, short and with no character that could steer a terminal."""
+    """Text from a file or from the hub, shortened and with control characters escaped, so that it is safe to print."""
     return ascii(text[:_MAX_QUOTED_CHARS]) + "..." * (len(text) > _MAX_QUOTED_CHARS)
 
 
 @contextmanager
 def blaming(file: object) -> Iterator[None]:
-    """Turns what goes wrong with a file into a refusal to start."""
+    """Turn a `Fault` or an `OSError` into a `SetupError` that names the file."""
     name = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(file))
     try:
         yield

@@ -59,9 +59,9 @@ class Entry:
     name: str
     type: GGMLQuantizationType
     shape: tuple[int, ...]
-    """In torch's order."""
+    """In torch's order, which is the reverse of the file's."""
     offset: int
-    """From the start of the data."""
+    """In bytes from `Header.data_start`."""
     nbytes: int
 
 
@@ -73,7 +73,7 @@ class Header:
 
 
 def parse_header(read: Callable[[int], bytes], file_size: int) -> Header:
-    """`read` gives up to so many of the file's next bytes, and none at its end. Raises `Fault`."""
+    """`read(n)` returns up to n further bytes of the file, and none at its end. Raises `Fault`."""
     cursor = _Cursor(read, file_size)
     _check_preamble(cursor.take(min(8, file_size)))
     tensor_count, key_count = cursor.count("tensors", _MAX_ENTRIES), cursor.count("keys", _MAX_ENTRIES)
@@ -108,7 +108,7 @@ class _Cursor:
         self._reach(self.at, keep_from=self.at)
 
     def skip_strings(self, count: int) -> None:
-        """The one hot loop: a vocabulary and its merges are several hundred thousand strings."""
+        """This is the parser's hot loop, since a vocabulary and its merges are several hundred thousand strings."""
         length_at = LENGTH.unpack_from
         while count:
             self._reach(self.at + LENGTH.size, keep_from=self.at)
@@ -120,11 +120,11 @@ class _Cursor:
             self.at = self._window_start + place
         self.skip(0)
 
-    def whole(self, code: str) -> int:
+    def integer(self, code: str) -> int:
         return int.from_bytes(self.take(struct.calcsize(code)), "little")
 
     def count(self, what: str, limit: int) -> int:
-        if (count := self.whole("Q")) > limit:
+        if (count := self.integer("Q")) > limit:
             raise damaged(f"its header claims {count} {what}")
         return count
 
@@ -164,9 +164,9 @@ def _check_preamble(start: bytes) -> None:
 
 
 def _read_field(cursor: _Cursor, key: str) -> Field:
-    kind, count = cursor.whole("I"), None
+    kind, count = cursor.integer("I"), None
     if kind == GGUFValueType.ARRAY:
-        kind, count = cursor.whole("I"), cursor.count(f"items in {quoted(key)}", _MAX_ITEMS)
+        kind, count = cursor.integer("I"), cursor.count(f"items in {quoted(key)}", _MAX_ITEMS)
     if kind != GGUFValueType.STRING and kind not in NUMBER_CODES:
         raise damaged(f"the key {quoted(key)} has the unknown type {kind}")
     kind, start = GGUFValueType(kind), cursor.at
@@ -183,10 +183,10 @@ def _read_field(cursor: _Cursor, key: str) -> Field:
 
 def _read_entry(cursor: _Cursor) -> Entry:
     name = cursor.name()
-    if not 1 <= (rank := cursor.whole("I")) <= _MAX_RANK:
+    if not 1 <= (rank := cursor.integer("I")) <= _MAX_RANK:
         raise damaged(f"the tensor {quoted(name)} claims {rank} dimensions")
-    shape = tuple(reversed([cursor.whole("Q") for _ in range(rank)]))
-    kind, offset = cursor.whole("I"), cursor.whole("Q")
+    shape = tuple(reversed([cursor.integer("Q") for _ in range(rank)]))
+    kind, offset = cursor.integer("I"), cursor.integer("Q")
     if kind not in GGML_QUANT_SIZES:
         raise unsupported(f"the tensor {quoted(name)} has the unknown type {kind}; choose another quantization")
     type = GGMLQuantizationType(kind)

@@ -21,8 +21,8 @@ from .names import choose, matching, part_names
 
 log = logging.getLogger(__name__)
 
-# Beside the hub client's `snapshots` and laid out alike, so that removing the repository removes them too.
-# Each is a file's header, and then the size of the whole file.
+# Headers are cached in this folder, beside the hub client's `snapshots`, so removing the repository removes them too.
+# Each cached file is a header, followed by the size of the whole file.
 _HEADERS = "headrace-headers"
 _SIZE_BYTES = 8
 
@@ -47,14 +47,13 @@ def fetch(repository: str, wanted: str, *, weights: bool) -> Fetched:
             if not commit.isalnum():
                 raise ValueError("the hub named no commit")
             headers = [cache / _HEADERS / commit / name for name in names]
-            (cache / "snapshots").mkdir(
-                parents=True, exist_ok=True
-            )  # `hf cache` calls a repository without it corrupt.
+            # `hf cache` reports a repository that has no `snapshots` folder as corrupt.
+            (cache / "snapshots").mkdir(parents=True, exist_ok=True)
             for name, header in zip(names, headers, strict=True):
                 if not header.is_file():
                     _fetch_header(repository, name, commit, sizes[name], header)
             if weights:
-                GgufModel(headers, [sizes[name] for name in names])  # What it refuses is not worth downloading.
+                GgufModel(headers, [sizes[name] for name in names])  # Refuse a bad model before downloading it.
                 return Fetched(_download(repository, names, commit), [])
         return Fetched(headers, [_whole_size(header) for header in headers])
     except SetupError:
@@ -69,7 +68,7 @@ def _stays_inside(name: str) -> bool:
 
 
 def _cached(cache: Path, kind: str, wanted: str) -> tuple[str, list[Path]] | None:
-    """The commit and the parts of a complete copy."""
+    """The commit and the files of a complete copy in the cache, if there is one."""
     for folder in _commits(cache, kind):
         names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
         if len(found := matching(names, wanted)) == 1 and names.issuperset(parts := part_names(found[0])):
@@ -78,7 +77,7 @@ def _cached(cache: Path, kind: str, wanted: str) -> tuple[str, list[Path]] | Non
 
 
 def _commits(cache: Path, kind: str) -> Iterator[Path]:
-    """The main branch as it was last seen, then the newest first."""
+    """The cached commits' folders: the one that `main` last pointed to, and then the others, newest first."""
     main = ""
     with suppress(OSError):
         main = (cache / "refs" / "main").read_text().strip()
@@ -93,7 +92,7 @@ def _download(repository: str, names: list[str], commit: str) -> list[Path]:
 
 
 def _fetch_header(repository: str, name: str, commit: str, size: int, target: Path) -> None:
-    """Reads the file from its start, and hangs up where the header ends."""
+    """Stream the file from its start, and close the connection where the header ends."""
     url, received = hub.hf_hub_url(repository, name, revision=commit), bytearray()
     timeout_s = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
     with hub.get_session().stream(
@@ -109,7 +108,7 @@ def _fetch_header(repository: str, name: str, commit: str, size: int, target: Pa
         with blaming(f"{name} of {repository}"):
             header = parse_header(read, size)
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Stages start together, so nobody may see it half written.
+    # Write and then rename, because another stage that starts at the same time must not see half a file.
     with tempfile.NamedTemporaryFile(dir=target.parent, delete=False) as file:
         file.write(received[: header.data_start] + size.to_bytes(_SIZE_BYTES, "little"))
     os.chmod(file.name, 0o644)

@@ -8,7 +8,7 @@ from .names import listing, models_among, part_names
 
 
 def parts_of(file: Path) -> list[Path]:
-    """Any part of a split model names the whole of it."""
+    """The paths of all parts of a model, given any one of them."""
     parts = [file.with_name(name) for name in part_names(file.name)]
     with blaming(file):
         file.stat()

@@ -20,7 +20,7 @@ class Metadata:
 
     fields: Mapping[str, Field]
     read: Callable[[int, int], bytes]
-    """The file's bytes from a start to a stop."""
+    """Returns the file's bytes between two offsets."""
     prefix: str = ""
 
     def under(self, prefix: str) -> "Metadata":
@@ -29,7 +29,7 @@ class Metadata:
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self.fields
 
-    def whole(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**24) -> int:
+    def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**24) -> int:
         if type(value := self._field(key, default)) is not int:
             raise self._wrong(key, "a whole number")
         if not least <= value <= most:
@@ -37,7 +37,7 @@ class Metadata:
         return value
 
     def real(self, key: str, default: float | None = None) -> float:
-        """Never negative. A float32 comes back as the short decimal that it was made from."""
+        """Read a number of 0 or more. A float32 is returned as the shortest decimal that rounds to it."""
         value = self._field(key, default)
         if isinstance(value, Span | bool) or not (math.isfinite(value) and value >= 0):
             raise self._wrong(key, "a finite number of 0 or more")
@@ -48,7 +48,7 @@ class Metadata:
             raise self._wrong(key, "above 0")
         return value
 
-    def switch(self, key: str, default: bool) -> bool:
+    def flag(self, key: str, default: bool) -> bool:
         if not isinstance(value := self._field(key, default), bool):
             raise self._wrong(key, "true or false")
         return value

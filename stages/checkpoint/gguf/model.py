@@ -12,7 +12,7 @@ from .architectures import ARCHITECTURES, identify
 from .config import LONGROPE_TABLES, ROPE_FACTORS, build_config
 from .faults import blaming, damaged, quoted
 from .header import Entry
-from .layout import assign_slots
+from .layout import place_tensors
 from .parts import Part, check_split
 from .tensors import GgufTensor
 from .text import GgufText
@@ -22,7 +22,7 @@ _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetit
 
 class GgufModel:
     def __init__(self, files: Sequence[Path], sizes: Sequence[int] = ()) -> None:
-        """`files` are the parts in order. With `sizes`, each holds only the header of a part that long."""
+        """`files` are the parts in order. If `sizes` gives their whole sizes, the files contain only their headers."""
         self.files = list(files)
         parts = [Part.open(file, sizes[number] if sizes else None) for number, file in enumerate(files)]
         check_split(parts)
@@ -31,9 +31,9 @@ class GgufModel:
             self.architecture = identify(metadata)
             family, entries = ARCHITECTURES[self.architecture], _by_name(parts)
             self.config = build_config(family, metadata.under(self.architecture), entries)
-            slots = assign_slots(family, self.config, entries)
+            placements = place_tensors(family, self.config, entries)
             self.stored = {
-                entry.name: GgufTensor(part, entry, slots[entry.name])
+                entry.name: GgufTensor(part, entry, placements[entry.name])
                 for part in parts
                 for entry in part.header.entries
             }
@@ -42,13 +42,13 @@ class GgufModel:
             self.config |= self.text.token_ids
             self.generation_config = self._sampling_defaults()
         self.tensors: Mapping[str, GgufTensor] = {
-            slot.parameter: self.stored[name] for name, slot in slots.items() if slot.parameter
+            placement.parameter: self.stored[name] for name, placement in placements.items() if placement.parameter
         }
-        """By their names in transformers' model, in the order of the layers."""
+        """The parameters by their names in transformers' model, in the order of the layers."""
 
     @cached_property
     def rope_factors(self) -> NDArray[np.float32] | None:
-        """What the rotary frequencies are to be divided by, as in Llama 3.1. The config does not hold this."""
+        """The divisors of the rotary frequencies, as in Llama 3.1. They are stored as a tensor, and not in `config`."""
         return self._table(ROPE_FACTORS) if ROPE_FACTORS in self.stored else None
 
     def config_with_tables(self) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class GgufModel:
         return self.config | {"rope_parameters": self.config["rope_parameters"] | tables}
 
     def hyperparameters(self) -> str:
-        """The architecture's keys as they are stored, which no change in our reading of them alters."""
+        """The architecture's raw keys, for the revision hash, which must not change when our reading of them does."""
         return repr(self._metadata.under(self.architecture).literal())
 
     def _table(self, name: str) -> NDArray[np.float32]:
@@ -71,7 +71,7 @@ class GgufModel:
     def _sampling_defaults(self) -> dict[str, Any]:
         keys = self._metadata.under("general.sampling")
         defaults: dict[str, Any] = {name: keys.real(key) for name, key in _SAMPLING.items() if key in keys}
-        return defaults | ({"top_k": keys.whole("top_k", least=-1)} if "top_k" in keys else {})
+        return defaults | ({"top_k": keys.integer("top_k", least=-1)} if "top_k" in keys else {})
 
 
 def _by_name(parts: Sequence[Part]) -> dict[str, Entry]:

@@ -24,14 +24,14 @@ def part_names(name: str) -> list[str]:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """Each model by the name of its first part."""
+    """The models among these files, each given by the name of its first part."""
     files = (name for name in names if name.lower().endswith(".gguf"))
     firsts = (_PART.sub(r"-00001-of-\2", name) for name in files if not _is_companion(name))
     return sorted(set(firsts))
 
 
 def _is_companion(name: str) -> bool:
-    """A projector or an importance matrix. A model's name may say `imatrix` too, but then it has a tag."""
+    """Whether this is a projector or an importance matrix. A model's name may say `imatrix` too, but also has a tag."""
     found = _NOT_A_MODEL.search(PurePosixPath(name).name)
     return found is not None and not ("imatrix" in found[0].lower() and tag_of(name))
 

@@ -18,7 +18,7 @@ class Part:
 
     @classmethod
     def open(cls, path: Path, size: int | None = None) -> "Part":
-        """With `size`, the file is only the header of a file that long."""
+        """If `size` is given, `path` contains only the header of a file of that size."""
         with blaming(path):
             if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
                 raise unsupported("it is not a regular file")
@@ -42,16 +42,16 @@ class Part:
 
 
 def check_split(parts: Sequence[Part]) -> None:
-    """The parts were found by their names. Their own keys must agree."""
+    """Check that the `split` keys of the parts agree with the file names by which the parts were found."""
     tensor_count = sum(len(part.header.entries) for part in parts)
     for number, part in enumerate(parts):
         with blaming(part.path):
             split = part.metadata.under("split")
-            place, count = split.whole("no", 0, least=0), split.whole("count", 1, least=0) or 1
+            place, count = split.integer("no", 0, least=0), split.integer("count", 1, least=0) or 1
             if (place, count) != (number, len(parts)):
                 raise unsupported(
                     f"it is part {place + 1} of {count}, but is named as part {number + 1} of {len(parts)}; "
                     "parts must keep their names, as in NAME-00001-of-00002.gguf"
                 )
-            if (claimed := split.whole("tensors.count", tensor_count, least=0)) != tensor_count:
+            if (claimed := split.integer("tensors.count", tensor_count, least=0)) != tensor_count:
                 raise damaged(f"its model has {claimed} tensors, but the parts hold {tensor_count}")

@@ -21,14 +21,14 @@ def _cased_words(number: str, ending: str = "") -> str:
 @dataclass(frozen=True)
 class PreTokenizer:
     pattern: str | None = None
-    """None for GPT-2's."""
+    """The regex that splits the text. None means GPT-2's."""
     lone_digits: bool = False
     """Each digit is cut off before the pattern is applied."""
     nfc: bool = False
     ignore_merges: bool = False
     """A word that is in the vocabulary is taken whole."""
     adds_bos: bool = False
-    """For files that do not say."""
+    """The default for a file that has no `add_bos_token` key."""
 
 
 _LLAMA3 = PreTokenizer(_words(_THREE_DIGITS), ignore_merges=True, adds_bos=True)
@@ -53,6 +53,6 @@ PRE_TOKENIZERS = {
     "refact": _STARCODER,
 }
 
-# The converter picks a name by how one sample text is cut, so unlike tokenizers can share it. By name and vocabulary
-# size: Granite 3.3 is named as StarCoder's kin are, but leaves digits to GPT-2's pattern.
+# Corrections by (name, vocabulary size). The converter picks a name by how one sample text is split, so different
+# tokenizers can share one. Granite 3.3 is named `refact`, like StarCoder's family, but does not split digits.
 MISNAMED = {("refact", 49_159): PreTokenizer()}

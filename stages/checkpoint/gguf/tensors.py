@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .faults import unsupported
 from .header import Entry
-from .layout import Slot
+from .layout import Placement
 from .parts import Part
 
 _EXPANDED_AT_ONCE = 2**20  # In values. Expanding makes several temporary arrays of its result's size.
@@ -19,10 +19,12 @@ _EXPANDED_AT_ONCE = 2**20  # In values. Expanding makes several temporary arrays
 class GgufTensor:
     part: Part
     entry: Entry
-    slot: Slot
+    placement: Placement
 
     def __post_init__(self) -> None:
-        if not _can_expand(self.type) or (self.slot.paired_heads and len(self.shape) == 1 and _is_packed(self.type)):
+        if not _can_expand(self.type) or (
+            self.placement.paired_heads and len(self.shape) == 1 and _is_packed(self.type)
+        ):
             raise unsupported(
                 f"the tensor {self.entry.name} has the type {self.type.name}; choose another quantization"
             )
@@ -41,30 +43,30 @@ class GgufTensor:
 
     @property
     def offset(self) -> int:
-        """Of its first byte in its part."""
+        """The position of the tensor's first byte in its file."""
         return self.part.header.data_start + self.entry.offset
 
     def blocks(self, rows: slice = slice(None)) -> NDArray[np.uint8]:
-        """As [rows, bytes of a row], freshly read. A vector is one row. `rows` takes a run of them."""
+        """Read the stored bytes as [rows, bytes per row]. A vector is one row. `rows` selects consecutive rows."""
         count = self._row_count
         start, stop, step = rows.indices(count)
         if step != 1:
             raise ValueError("the rows must be consecutive")
-        if not (heads := self.slot.paired_heads):
+        if not (heads := self.placement.paired_heads):
             return self._read_rows(start, max(start, stop))
         pairs = self._read_rows(0, count).reshape(heads, self.shape[0] // heads // 2, 2, -1)
         return np.ascontiguousarray(pairs.swapaxes(1, 2)).reshape(count, -1)[start:stop]
 
     def values(self, rows: slice = slice(None)) -> NDArray[np.float32]:
-        """As transformers' model would hold them. `rows` takes a run of a matrix's rows."""
+        """The dequantized values, as transformers' model would hold them. `rows` selects consecutive rows."""
         blocks, width = self.blocks(rows), self.shape[-1]
         values = np.empty((len(blocks), width), np.float32)
         step = max(1, _EXPANDED_AT_ONCE // width)
-        with np.errstate(all="ignore"):  # A damaged scale gives a NaN, and needs no warning besides.
+        with np.errstate(all="ignore"):  # A damaged scale gives a NaN in the result. A warning would add nothing.
             for start in range(0, len(blocks), step):
                 values[start : start + step] = dequantize(blocks[start : start + step], self.type)
-            if self.slot.shift:
-                values -= self.slot.shift
+            if self.placement.shift:
+                values -= self.placement.shift
         return values if len(self.shape) > 1 else values.reshape(-1)
 
     @property
@@ -84,7 +86,7 @@ def _is_packed(type: GGMLQuantizationType) -> bool:
 
 @cache
 def _can_expand(type: GGMLQuantizationType) -> bool:
-    """The package has no public list of them, so it is given one block to try."""
+    """Whether `gguf` can dequantize this type. It has no public list of such types, so try one block."""
     try:
         dequantize(np.zeros((1, GGML_QUANT_SIZES[type][1]), np.uint8), type)
     except NotImplementedError:

@@ -1,6 +1,6 @@
 """What a file says about text: its tokenizer, special tokens and chat templates.
 
-Nothing here is kept until it is asked for, and a process that encodes no text never builds the tokenizer.
+Everything is read lazily, so a process that encodes no text never builds the tokenizer.
 """
 
 from dataclasses import replace
@@ -14,7 +14,7 @@ from ....parsers.vocabulary import Vocabulary
 from .architectures import Architecture
 from .faults import blaming, damaged
 from .metadata import Metadata
-from .tokenizer import Recipe, build_tokenizer, listed_merges, needs_original, read_recipe
+from .tokenizer import TokenizerSettings, build_tokenizer, listed_merges, needs_original, read_settings
 from .tokens import Tokens
 
 _SPECIAL = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown", "sep": "seperator", "mask": "mask"}
@@ -35,7 +35,7 @@ class GgufText:
 
     @property
     def token_ids(self) -> dict[str, int | None]:
-        """As config.json names them."""
+        """The special token ids, under the names that config.json uses."""
         return {f"{name}_token_id": self._ids[_SPECIAL[name]] for name in ("bos", "eos", "pad")}
 
     @cached_property
@@ -65,7 +65,7 @@ class GgufText:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         with blaming(self._file):
-            prefixed, tokens = self._recipe.prefix_scheme is not None, Tokens.read(self._keys)
+            prefixed, tokens = self._settings.prefix_scheme is not None, Tokens.read(self._keys)
             if not (end_tokens := self.end_tokens(tokens.added())):
                 raise needs_original("it names no end-of-text token")
         return tokens.vocabulary(end_tokens, self._encode, adds_prefix_space=prefixed)
@@ -73,12 +73,12 @@ class GgufText:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         with blaming(self._file):
-            return self._build(self._recipe)
+            return self._build(self._settings)
 
     def check_merges(self) -> None:
-        """Finds what building the tokenizer would, at a fraction of the cost."""
+        """Refuse damaged merges, as building the tokenizer would, at a fraction of its cost."""
         with blaming(self._file):
-            if self._recipe.pre:
+            if self._settings.pre:
                 for _ in listed_merges(self._keys, Tokens.read(self._keys)):
                     pass
 
@@ -93,20 +93,20 @@ class GgufText:
 
     @cached_property
     def _unprefixed(self) -> Tokenizer:
-        if self._recipe.prefix_scheme is None:
+        if self._settings.prefix_scheme is None:
             return self.tokenizer
         with blaming(self._file):
-            return self._build(replace(self._recipe, prefix_scheme=None))
+            return self._build(replace(self._settings, prefix_scheme=None))
 
     @cached_property
-    def _recipe(self) -> Recipe:
-        return read_recipe(self._keys, self._architecture, self._size)
+    def _settings(self) -> TokenizerSettings:
+        return read_settings(self._keys, self._architecture, self._size)
 
-    def _build(self, recipe: Recipe) -> Tokenizer:
-        return build_tokenizer(self._keys, Tokens.read(self._keys), recipe)
+    def _build(self, settings: TokenizerSettings) -> Tokenizer:
+        return build_tokenizer(self._keys, Tokens.read(self._keys), settings)
 
     def _token_id(self, name: str) -> int | None:
         key = f"{name}_token_id"
         if self._keys.fields.get(self._keys.prefix + key) in (None, -1, 2**32 - 1):  # Some files write -1 for none.
             return None
-        return self._keys.whole(key, least=0, most=self._size - 1)
+        return self._keys.integer(key, least=0, most=self._size - 1)

@@ -24,8 +24,8 @@ def needs_original(reason: str) -> Fault:
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """All of a tokenizer but its tokens and merges."""
+class TokenizerSettings:
+    """A tokenizer's settings: everything except its tokens and merges."""
 
     pre: PreTokenizer | None
     """None for SentencePiece."""
@@ -33,11 +33,11 @@ class Recipe:
     """When a space goes before the text: as the Metaspace step has it, or `legacy` for after every added token."""
     bos: int | None
     eos: int | None
-    """Those that are added to a raw prompt."""
+    """`bos` and `eos` are the tokens to add to a raw prompt, if any."""
     strips_after_markers: bool = False
 
 
-def read_recipe(keys: Metadata, architecture: Architecture, size: int) -> Recipe:
+def read_settings(keys: Metadata, architecture: Architecture, size: int) -> TokenizerSettings:
     """`keys` are those under `tokenizer.ggml`."""
     kind, pre, scheme = keys.text("model", "none"), None, None
     if kind == "gpt2":
@@ -50,25 +50,25 @@ def read_recipe(keys: Metadata, architecture: Architecture, size: int) -> Recipe
     def added(name: str, default: bool) -> int | None:
         key = f"{name}_token_id"
         return (
-            keys.whole(key, least=0, most=size - 1)
-            if keys.switch(f"add_{name}_token", default and key in keys)
+            keys.integer(key, least=0, most=size - 1)
+            if keys.flag(f"add_{name}_token", default and key in keys)
             else None
         )
 
     strips = pre is None and architecture.model_type == "phi3"
-    return Recipe(pre, scheme, added("bos", pre is None or pre.adds_bos), added("eos", False), strips)
+    return TokenizerSettings(pre, scheme, added("bos", pre is None or pre.adds_bos), added("eos", False), strips)
 
 
 def _pre_tokenizer(keys: Metadata, size: int) -> PreTokenizer:
     if (name := keys.text("pre", "default")) not in PRE_TOKENIZERS:
         raise needs_original(f"its pre-tokenizer {quoted(name)} is unknown")
-    if keys.switch("normalizer.lowercase", False) or keys.switch("add_space_prefix", False):
+    if keys.flag("normalizer.lowercase", False) or keys.flag("add_space_prefix", False):
         raise needs_original("its tokenizer rewrites the text")
     return MISNAMED.get((name, size), PRE_TOKENIZERS[name])
 
 
 def _prefix_scheme(keys: Metadata) -> str | None:
-    if not keys.switch("add_space_prefix", True):
+    if not keys.flag("add_space_prefix", True):
         return None
     scheme = keys.text("metaspace.prepend_scheme", "legacy")
     if scheme not in (*_PREPEND_SCHEMES, "legacy"):
@@ -76,42 +76,42 @@ def _prefix_scheme(keys: Metadata) -> str | None:
     return None if scheme == "never" else scheme
 
 
-def build_tokenizer(keys: Metadata, tokens: Tokens, recipe: Recipe) -> Tokenizer:
-    if recipe.pre:
-        tokenizer = _byte_level(keys, tokens, recipe.pre)
+def build_tokenizer(keys: Metadata, tokens: Tokens, settings: TokenizerSettings) -> Tokenizer:
+    if settings.pre:
+        tokenizer = _byte_level(keys, tokens, settings.pre)
     else:
-        tokenizer = _sentencepiece(keys, tokens, recipe.prefix_scheme)
-    tokenizer.add_tokens([_added_token(text, token, tokens, recipe) for text, token in tokens.added().items()])
-    ends = {name: token for name, token in (("bos", recipe.bos), ("eos", recipe.eos)) if token is not None}
+        tokenizer = _sentencepiece(keys, tokens, settings.prefix_scheme)
+    tokenizer.add_tokens([_added_token(text, token, tokens, settings) for text, token in tokens.added().items()])
+    ends = {name: token for name, token in (("bos", settings.bos), ("eos", settings.eos)) if token is not None}
     if ends:
         template = [part for part in ("bos", "$A", "eos") if part in ends or part == "$A"]
-        # Under names of our own, as the template's syntax would misread a text with a space or a colon.
+        # The template uses our own names, because its syntax would misread a token that contains a space or a colon.
         named = [{"id": name, "ids": [token], "tokens": [tokens.texts[token]]} for name, token in ends.items()]
         tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=named)
     return tokenizer
 
 
-def _added_token(text: str, token: int, tokens: Tokens, recipe: Recipe) -> AddedToken:
+def _added_token(text: str, token: int, tokens: Tokens, settings: TokenizerSettings) -> AddedToken:
     control = tokens.is_control(token)
     # Gemma's runs of spaces match only once the spaces have been replaced. A legacy prefix would spoil that.
-    is_spaces = SPACE in text and not control and tokens.sentencepiece and recipe.prefix_scheme is None
-    strips = recipe.strips_after_markers and text not in ("<unk>", "<s>", "<|endoftext|>")
+    is_spaces = SPACE in text and not control and tokens.sentencepiece and settings.prefix_scheme is None
+    strips = settings.strips_after_markers and text not in ("<unk>", "<s>", "<|endoftext|>")
     return AddedToken(text, special=control, normalized=is_spaces, rstrip=strips)
 
 
 def listed_merges(keys: Metadata, tokens: Tokens) -> Iterator[tuple[str, str]]:
-    """Checked here, because the library's own error would quote the file's text raw."""
+    """The file's merges. They are checked here, because the library's error would print the file's text unescaped."""
     known = {text: text for text in tokens.ids()}
     for merge in keys.texts("merges"):
         left, _, right = merge.partition(" ")
         if left not in known or right not in known or left + right not in known:
             raise damaged(f"its merge {quoted(merge)} is not of two tokens into a third")
-        yield known[left], known[right]  # The strings that exist already cost no more memory.
+        yield known[left], known[right]  # Reusing the vocabulary's strings saves memory.
 
 
 def _byte_level(keys: Metadata, tokens: Tokens, pre: PreTokenizer) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(tokens.ids(), list(listed_merges(keys, tokens)), ignore_merges=pre.ignore_merges))
-    if keys.switch("normalizer.nfc", pre.nfc):
+    if keys.flag("normalizer.nfc", pre.nfc):
         tokenizer.normalizer = normalizers.NFC()
     steps: list[pre_tokenizers.PreTokenizer] = (
         [pre_tokenizers.Digits(individual_digits=True)] if pre.lone_digits else []
@@ -139,7 +139,7 @@ def _sentencepiece(keys: Metadata, tokens: Tokens, scheme: str | None) -> Tokeni
 
 
 def _merges_by_score(tokens: Tokens, scores: tuple[float, ...]) -> list[tuple[str, str]]:
-    """SentencePiece keeps no merges: it joins the two neighbours that make the piece with the best score."""
+    """Derive BPE merges. SentencePiece stores none: it joins the two neighbours that form the best-scoring piece."""
     if any(map(math.isnan, scores)):
         raise damaged("a token's score is not a number")
     mergeable = (TokenType.NORMAL, TokenType.USER_DEFINED)

@@ -61,7 +61,7 @@ class Tokens:
         return Vocabulary(tuple(pieces), added, control, frozenset(end_tokens), encode, adds_prefix_space)
 
     def difference(self, tokenizer: Tokenizer) -> str | None:
-        """The first way in which another tokenizer's ids mean something else."""
+        """Describe the first difference between another tokenizer's tokens and the file's. None if they agree."""
         if (size := tokenizer.get_vocab_size(with_added_tokens=False)) > len(self.texts):
             return f"it has {size} tokens, and the model {len(self.texts)}"
         for token, text in enumerate(self.texts):

@@ -72,7 +72,7 @@ def is_void(term: Term) -> bool:
 
 @cache
 def automaton(term: Term) -> Term | None:
-    """The same language as one rule a state, or None where that takes too many. No parser has to guess in it."""
+    """The term as a deterministic automaton, with one rule for each state. None if that takes too many states."""
     rules, states = {term: Rule(NOTHING)}, [term]
     for state in states:
         targets: dict[Term, list[tuple[int, int]]] = {}
@@ -141,7 +141,7 @@ def _after(term: Term, code: int) -> Term:
 
 
 def _union(parts: list[Term]) -> Term:
-    # In one order, so that equal sets are one state.
+    # Sort the options, so that equal sets of them are interned as one state.
     united = alt(*parts)
     return alt(*sorted(united.parts, key=id)) if isinstance(united, Alt) else united
 

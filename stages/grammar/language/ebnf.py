@@ -1,10 +1,10 @@
-"""Reads EBNF in the dialect that llama.cpp calls GBNF."""
+"""Parses GBNF, which is llama.cpp's variant of EBNF."""
 
 import re
 import sys
 
 from ..refusal import MAX_DEPTH, Refusal, invalid, quoted, too_complex, too_deep
-from .patterns import MAX_REPEAT
+from .patterns import MAX_REPEAT, QUANTIFIERS, TextParser
 from .terms import ANY_CHAR, NOTHING, Rule, Term, alt, chars, complement, repeat, seq, text
 
 _GAP = re.compile(r"(?:\s|#[^\n]*)*")
@@ -13,31 +13,27 @@ _HEAD = re.compile(rf"({_NAME.pattern})\s*::=")
 _COUNT = re.compile(r"\{\s*([0-9]{1,12})?\s*(,\s*([0-9]{1,12})?\s*)?\}")
 _CODE = re.compile(r"\\(?:x([0-9A-Fa-f]{2})|u([0-9A-Fa-f]{4})|U([0-9A-Fa-f]{8}))")
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "a": "\a", "b": "\b", "e": "\x1b", "0": "\0"}
-_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def parse_ebnf(source: str) -> Term:
     return _Parser(source).parse()
 
 
-class _Parser:
+class _Parser(TextParser):
     def __init__(self, source: str) -> None:
-        self._source = source
-        self._at = 0
+        super().__init__(source)
         self._rules: dict[str, Rule] = {}
         self._first_seen: dict[str, int] = {}
 
     def parse(self) -> Term:
         defined: set[str] = set()
         while self._next():
-            head = _HEAD.match(self._source, self._at)
-            if head is None:
+            if (head := self._take(_HEAD)) is None:
                 raise self._error("a rule of the form `name ::= …` is expected")
             if head[1] in defined:
-                raise self._error(f"the rule {quoted(head[1])} is defined twice")
+                raise self._error(f"the rule {quoted(head[1])} is defined twice", head.start())
             defined.add(head[1])
-            rule = self._rule(head[1])
-            self._at = head.end()
+            rule = self._rule(head[1], head.start())
             rule.body = self._options(0)
         for name, at in self._first_seen.items():
             if name not in defined:
@@ -52,17 +48,11 @@ class _Parser:
 
     def _next(self) -> str:
         """The next character that is neither space nor comment."""
-        if gap := _GAP.match(self._source, self._at):
-            self._at = gap.end()
-        return self._source[self._at : self._at + 1]
+        self._take(_GAP)
+        return self._peek()
 
-    def _skip(self, expected: str) -> bool:
-        found = self._source.startswith(expected, self._at)
-        self._at += len(expected) * found
-        return found
-
-    def _rule(self, name: str) -> Rule:
-        self._first_seen.setdefault(name, self._at)
+    def _rule(self, name: str, at: int) -> Rule:
+        self._first_seen.setdefault(name, at)
         return self._rules.setdefault(name, Rule(NOTHING))
 
     def _options(self, depth: int) -> Term:
@@ -78,17 +68,16 @@ class _Parser:
 
     def _quantified(self, body: Term) -> Term:
         for _ in range(MAX_DEPTH):
-            if (mark := self._next()) in _QUANTIFIERS:
+            if (mark := self._next()) in QUANTIFIERS:
                 self._at += 1
-                body = repeat(body, *_QUANTIFIERS[mark])
-            elif count := _COUNT.match(self._source, self._at):
+                body = repeat(body, *QUANTIFIERS[mark])
+            elif count := self._take(_COUNT):
                 low = int(count[1] or 0)
                 high = low if not count[2] else int(count[3]) if count[3] else None
                 if high is not None and high < low:
-                    raise self._error("a count runs backwards")
+                    raise self._error("a count runs backwards", count.start())
                 if max(low, high or 0) > MAX_REPEAT:
                     raise too_complex(f"it repeats something over {MAX_REPEAT} times")
-                self._at = count.end()
                 body = repeat(body, low, high)
             else:
                 return body
@@ -110,10 +99,8 @@ class _Parser:
             return self._class(at)
         if self._skip("."):
             return ANY_CHAR
-        if name := _NAME.match(self._source, at):
-            rule = self._rule(name[0])
-            self._at = name.end()
-            return rule
+        if name := self._take(_NAME):
+            return self._rule(name[0], at)
         raise self._error(f"{quoted(self._source[at])} is not expected")
 
     def _class(self, opened_at: int) -> Term:
@@ -129,14 +116,13 @@ class _Parser:
 
     def _char(self, opened_at: int) -> str:
         at = self._at
-        if found := _CODE.match(self._source, at):
+        if found := self._take(_CODE):
             code = int(found[found.lastindex or 0], 16)
             if code > sys.maxunicode or 0xD800 <= code <= 0xDFFF:
-                raise self._error("an escape names no character")
-            self._at = found.end()
+                raise self._error("an escape names no character", at)
             return chr(code)
         escaped = self._skip("\\")
-        char = self._source[self._at : self._at + 1]
+        char = self._peek()
         if not char:
             raise self._error(f"a {quoted(self._source[opened_at])} is never closed", opened_at)
         if escaped and char.isalnum() and char not in _CONTROLS:

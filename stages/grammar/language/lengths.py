@@ -1,7 +1,7 @@
-"""How much text a grammar can force at a stretch.
+"""Decides whether jump-forward is safe for a grammar, by bounding the text that it can force at once.
 
-Both backends work out the whole of a forced text in one call that cannot be stopped, llguidance with the interpreter
-lock held. Thirty rules that each name the next one twice force a gigabyte.
+Both backends compute a forced text in one call that cannot be interrupted, and llguidance holds the GIL meanwhile.
+Thirty rules that each name the next one twice would force a gigabyte.
 """
 
 import heapq
@@ -13,7 +13,7 @@ MAX_FORCED_CHARS = 4096
 
 
 def may_force_long_text(root: Term) -> bool:
-    """Whether the shortest text of some part is long. No forced stretch within a part is longer than that."""
+    """Whether some part's shortest text is over the limit. A part can never force more than its shortest text."""
     terms = reachable(root)
     users: dict[Term, list[Term]] = {term: [] for term in terms}
     waiting: dict[Term, int] = {}
@@ -22,7 +22,7 @@ def may_force_long_text(root: Term) -> bool:
         for child in needed:
             users[child].append(term)
         waiting[term] = len(needed) if isinstance(term, Seq | Both) else min(1, len(needed))
-    # Parts are settled from the shortest up, so the first option of a choice to be settled is its shortest.
+    # As in Dijkstra's algorithm, terms are settled shortest first, so a choice's first settled option is its shortest.
     shortest: dict[Term, int] = {}
     order = count()
     ready = [(_shortest(term, shortest), next(order), term) for term in terms if not waiting[term]]

@@ -38,29 +38,29 @@ _BACKREFERENCE = re.compile(r"\\(?:[1-9][0-9]*|k<\w+>)|\(\?P=\w+\)")
 _BOUNDARY = re.compile(r"\\[bB]")
 _START = re.compile(r"\^|\\A")
 _END = re.compile(r"\$|\\[zZ]")
-_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 @dataclass(frozen=True)
 class Search:
     term: Term
     exact: bool
-    """Otherwise the term admits more than the pattern does."""
+    """False if the term admits more than the pattern does."""
 
 
 def whole_match(pattern: str) -> Term:
-    """The texts that match from end to end. Refuses what a grammar cannot hold."""
+    """The texts that match from start to end. Refuses a pattern that a grammar cannot enforce."""
     return alt(*_Parser(pattern, searching=False).parse().values())
 
 
 @cache
 def search(pattern: str) -> Search:
-    """The texts that hold a match anywhere, which is what a schema's `pattern` means."""
+    """The texts that contain a match anywhere, which is what a schema's `pattern` means."""
     parser = _Parser(pattern, searching=True)
     try:
         return Search(_padded(parser.parse()), parser.exact)
     except Refusal:
-        return Search(ANYTHING, exact=False)  # The validator has read it, so the final check can hold it.
+        return Search(ANYTHING, exact=False)  # The validator accepted the pattern, so the final check enforces it.
 
 
 def _padded(found: _Anchored) -> Term:
@@ -90,40 +90,47 @@ def _repeated(body: _Anchored, low: int, high: int | None) -> _Anchored:
     free = body.get(_FREE, NOTHING)
     if set(body) == {_FREE} or high == 0:
         return {_FREE: repeat(free, low, high)}
-    # Only the first and the last round can touch an anchor.
+    # Only the first and the last repetition can match an anchor.
     middle = {_FREE: repeat(free, max(low - 2, 0), None if high is None else high - 2)}
     return _merge({_FREE: EMPTY} if low == 0 else {}, body if low <= 1 else {}, _join(_join(body, middle), body))
 
 
-class _Parser:
-    def __init__(self, pattern: str, *, searching: bool) -> None:
-        self._pattern = pattern
-        self._searching = searching
+class TextParser:
+    """The position in a source text, for the regex parser and the EBNF parser."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
         self._at = 0
+
+    def _peek(self) -> str:
+        return self._source[self._at : self._at + 1]
+
+    def _skip(self, expected: str) -> bool:
+        found = self._source.startswith(expected, self._at)
+        self._at += len(expected) * found
+        return found
+
+    def _take(self, expected: re.Pattern[str]) -> re.Match[str] | None:
+        found = expected.match(self._source, self._at)
+        self._at = found.end() if found else self._at
+        return found
+
+
+class _Parser(TextParser):
+    def __init__(self, pattern: str, *, searching: bool) -> None:
+        super().__init__(pattern)
+        self._searching = searching
         self._flags = ""
         self.exact = True
 
     def parse(self) -> _Anchored:
         found = self._options(0)
-        if self._at < len(self._pattern):
+        if self._at < len(self._source):
             raise self._error("a `)` that closes nothing")
         return found
 
     def _error(self, what: str, at: int | None = None) -> Refusal:
         return invalid(f"the pattern has {what} at character {(self._at if at is None else at) + 1}")
-
-    def _peek(self) -> str:
-        return self._pattern[self._at : self._at + 1]
-
-    def _skip(self, expected: str) -> bool:
-        found = self._pattern.startswith(expected, self._at)
-        self._at += len(expected) * found
-        return found
-
-    def _take(self, expected: re.Pattern[str]) -> re.Match[str] | None:
-        found = expected.match(self._pattern, self._at)
-        self._at = found.end() if found else self._at
-        return found
 
     def _loosely(self, feature: str, at: int, stand_in: Term) -> _Anchored:
         if not self._searching:
@@ -148,7 +155,7 @@ class _Parser:
             while (holds := self._skip("(?=")) or self._skip("(?!"):
                 ahead = _padded(_join(found, self._closed_group(depth)))
                 conditions.append(ahead if holds else negation(ahead) if self.exact else ANYTHING)
-        run: list[Term] = []  # Joined at once: one by one would be quadratic.
+        run: list[Term] = []  # Unanchored items are joined in one call, as joining each in turn would be quadratic.
         while self._peek() not in ("", "|", ")"):
             item = self._quantified(self._atom(depth))
             if set(item) == {_FREE}:
@@ -160,8 +167,8 @@ class _Parser:
 
     def _quantified(self, body: _Anchored) -> _Anchored:
         at = self._at
-        if self._peek() in _QUANTIFIERS:
-            low, high = _QUANTIFIERS[self._peek()]
+        if self._peek() in QUANTIFIERS:
+            low, high = QUANTIFIERS[self._peek()]
             self._at += 1
         elif count := self._take(_COUNT):
             if any(len(digits) > 7 or int(digits) > MAX_REPEAT for digits in (count[1], count[3]) if digits):
@@ -186,7 +193,7 @@ class _Parser:
             return self._loosely("a backreference", at, ANYTHING)
         if self._take(_BOUNDARY):
             return self._loosely("a word boundary", at, EMPTY)
-        if self._peek() in _QUANTIFIERS or self._take(_COUNT):
+        if self._peek() in QUANTIFIERS or self._take(_COUNT):
             raise self._error("a quantifier with nothing to repeat", at)
         if self._skip("("):
             return self._group(depth)
@@ -220,8 +227,8 @@ class _Parser:
     def _class(self) -> Ranges:
         at, negated = self._at - 1, self._skip("^")
         ranges: list[tuple[int, int]] = []
-        # ECMAScript closes a class at a leading `]`. Python and PCRE read it as a member, as `[^]]` is always meant.
-        rest = self._pattern[self._at + 1 :] if self._peek() == "]" else ""
+        # ECMAScript closes a class at a leading `]`. Follow Python and PCRE, where it is a member, as authors intend.
+        rest = self._source[self._at + 1 :] if self._peek() == "]" else ""
         if "]" in (rest.partition("[")[0] if self._searching else rest) and self._skip("]"):
             ranges.append((ord("]"), ord("]")))
         while not self._skip("]"):
@@ -231,7 +238,7 @@ class _Parser:
                 ranges += (each for each in self._property(posix[1]) if each[1] < 128)
                 continue
             first = self._member()
-            if _is_single(first) and self._pattern[self._at + 1 : self._at + 2] not in ("", "]") and self._skip("-"):
+            if _is_single(first) and self._source[self._at + 1 : self._at + 2] not in ("", "]") and self._skip("-"):
                 last = self._member()
                 if _is_single(last) and last < first:
                     raise self._error("a range that runs backwards", at)
@@ -244,7 +251,7 @@ class _Parser:
         at = self._at
         if not self._skip("\\"):
             self._at += 1
-            return _single(ord(self._pattern[at]))
+            return _single(ord(self._source[at]))
         if found := self._take(_CODE):
             code = int(found[found.lastindex or 0], 16)
             if 0xD800 <= code < 0xDC00 and (low := self._take(_LOW_SURROGATE)):

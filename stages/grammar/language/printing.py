@@ -4,21 +4,7 @@ import json
 from functools import cache
 
 from .automata import matches_empty
-from .terms import (
-    Alt,
-    Both,
-    Chars,
-    Lexeme,
-    Not,
-    Repeat,
-    Rule,
-    Seq,
-    Term,
-    Text,
-    children,
-    complement,
-    reachable,
-)
+from .terms import Alt, Both, Chars, Lexeme, Not, Repeat, Rule, Seq, Term, Text, children, complement, reachable
 
 # Otherwise llguidance allows just one way to cut forced text into tokens, and the backends' masks would differ.
 LARK_HEADER = '%llguidance {"no_forcing": true}\n'
@@ -60,7 +46,7 @@ def to_ebnf(root: Term) -> str:
 
 
 def _is_loop(term: Term) -> bool:
-    """Under a star, nested choices cost xgrammar 25 ms a token. As a rule that ends in itself, they cost nothing."""
+    """Whether this is a choice under `*`. That costs xgrammar 25 ms a token, but nothing as a right-recursive rule."""
     return isinstance(term, Repeat) and isinstance(term.body, Alt) and (term.low, term.high) == (0, None)
 
 
@@ -134,5 +120,5 @@ def _ebnf_char(code: int) -> str:
 
 
 def to_ecmascript(term: Term) -> str | None:
-    """A pattern that matches the term's texts and no other, or None where the term is beyond one."""
+    """A pattern that matches exactly the term's texts, or None if no regular expression can."""
     return f"^(?:{_regex(term)})$".replace("\\x{", "\\u{") if _is_regex(term) else None

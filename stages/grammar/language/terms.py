@@ -1,7 +1,7 @@
 """The terms that every grammar is made of.
 
-Build them with the functions below, which simplify, and which return one object for equal terms. So terms compare
-and hash in constant time, however large. The table behind that lives as long as a compile child: one job.
+Build terms with the functions below. They simplify and intern: equal terms are one object, so terms of any size compare
+and hash in constant time. The intern table is never cleared, which is safe because a compile child runs only one job.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 Ranges: TypeAlias = tuple[tuple[int, int], ...]
-"""Code points, inclusive at both ends, sorted and apart."""
+"""Ranges of code points, inclusive at both ends, sorted and disjoint."""
 
 _LAST_CODE = 0x10FFFF
 _SURROGATES = (0xD800, 0xDFFF)
@@ -45,7 +45,7 @@ class Repeat:
 
 @dataclass(frozen=True, eq=False)
 class Both:
-    """What every part matches. With `Not`, only inside a lexeme, and only llguidance reads it as it is."""
+    """The intersection of its parts. Like `Not`, it stands only in a lexeme, and only llguidance runs it directly."""
 
     parts: tuple["Term", ...]
 
@@ -57,7 +57,7 @@ class Not:
 
 @dataclass(frozen=True, eq=False)
 class Multiple:
-    """The rest of a decimal that, times 10**scale, divides by `divisor`. Only an automaton can hold it."""
+    """The remaining digits of a decimal that, times 10**scale, is a multiple of `divisor`. It needs `automaton`."""
 
     divisor: int
     scale: int
@@ -78,7 +78,7 @@ class Rule:
 
     body: "Term"
     most_chars: int | None = None
-    """For xgrammar alone, which ends the rule at the first chance after that many."""
+    """A length limit that only xgrammar reads. It ends the rule as soon as it can after that many characters."""
 
 
 Term: TypeAlias = Text | Chars | Seq | Alt | Repeat | Both | Not | Multiple | Lexeme | Rule
@@ -184,7 +184,7 @@ def reachable(root: Term) -> list[Term]:
 
 
 def rebuilt(term: Term, parts: list[Term]) -> Term:
-    """The same kind of term around other children. A rule is left as it is."""
+    """A term of the same kind, with `parts` as its children. A rule is returned unchanged."""
     match term:
         case Seq():
             return seq(*parts)

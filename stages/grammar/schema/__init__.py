@@ -1,1 +1,4 @@
-"""JSON Schema: validated, reduced to the shapes that it admits, and written as a grammar."""
+"""Turns a JSON Schema into a grammar, by way of `document`, `nodes`, `cases`, `shapes` and `writer`, in that order.
+
+A keyword that a step cannot express is added to `unenforced`, and is checked on the finished text instead.
+"""

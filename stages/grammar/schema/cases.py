@@ -1,6 +1,6 @@
-"""Multiplies out `allOf`, `anyOf`, `oneOf`, `not`, `if` and dependencies into plain cases.
+"""Expands `allOf`, `anyOf`, `oneOf`, `not`, `if` and dependencies into a list of cases (disjunctive normal form).
 
-A value is valid where it meets every node of some case. A keyword that this cannot express is left out and named.
+A value is valid if it meets every node of some case. A keyword that cannot be expanded is listed as unenforced.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,8 +13,8 @@ from .merged import TYPES, Merged
 from .nodes import NEVER, Node
 
 _MAX_CASES = 64
-"""How far keywords may multiply each other. One `anyOf` alone may be of any length."""
-_MAX_RIVAL_CHECKS = 20_000
+"""The most cases that keywords may multiply into. A single `anyOf` may be longer."""
+_MAX_BRANCH_PAIRS = 20_000
 _MAX_NEGATED_OPTIONS = 8
 _MAX_LOOK_DEPTH = 4
 _OPPOSITES = {
@@ -39,18 +39,18 @@ _NOT_NEGATED = (
 @dataclass(frozen=True)
 class Case:
     nodes: tuple[Node, ...] = ()
-    unheld: tuple[str, ...] = ()
+    unenforced: tuple[str, ...] = ()
     """Pointers to the keywords that were left out."""
     picks: tuple[tuple[Node, int], ...] = ()
     """The branch taken at each `oneOf`. The other branches have yet to be ruled out."""
 
     def __and__(self, other: "Case") -> "Case":
         nodes = tuple(dict.fromkeys(self.nodes + other.nodes))
-        return Case(nodes, self.unheld + other.unheld, self.picks + other.picks)
+        return Case(nodes, self.unenforced + other.unenforced, self.picks + other.picks)
 
 
 def cases_of(nodes: Sequence[Node]) -> list[Case]:
-    return [exact for case in _all_of(nodes) for exact in _without_rivals(case)]
+    return [exact for case in _all_of(nodes) for exact in _exclude_other_branches(case)]
 
 
 def _all_of(nodes: Iterable[Node]) -> list[Case]:
@@ -74,14 +74,14 @@ def _product(left: list[Case], right: list[Case], pointer: str) -> list[Case]:
 @cache
 def _expand(node: Node) -> list[Case]:
     keywords = node.keywords
-    # Properties are written in the order of the source, so the node's own stand where its keywords do.
+    # A case's order of nodes is the order of its properties, so add this node where its `properties` stands.
     found = [Case() if "properties" in keywords else Case((node,))]
     for name, value in keywords.items():
         if name in ("properties", "required"):
             own = Case((node if name == "properties" else Node(node.pointer, {name: value}),))
             found = [case & own for case in found]
         elif name in DYNAMIC_REFS or (name == "$ref" and value is None):
-            found = [case & Case(unheld=(node.at(name),)) for case in found]
+            found = [case & Case(unenforced=(node.at(name),)) for case in found]
         elif name in ("$ref", "allOf"):
             for child in value if name == "allOf" else [value]:
                 found = _product(found, _expand(child), node.at(name))
@@ -93,13 +93,13 @@ def _expand(node: Node) -> list[Case]:
             ]
             found = _product(found, options, node.at(name))
     for name, condition in _conditions(node):
-        options = [Case(unheld=(node.at(name),))] if condition is None else _expand(condition)
+        options = [Case(unenforced=(node.at(name),))] if condition is None else _expand(condition)
         found = _product(found, options, node.at(name))
     return found
 
 
 def _conditions(node: Node) -> Iterator[tuple[str, Node | None]]:
-    """The keywords that can be said as an `anyOf`. None where one cannot."""
+    """Rewrite `not`, `if` and the dependency keywords each as an `anyOf`, or as None if that is not possible."""
     keywords, here = node.keywords, node.pointer
     if "not" in keywords:
         yield "not", _negated(keywords["not"])
@@ -117,7 +117,7 @@ def _conditions(node: Node) -> Iterator[tuple[str, Node | None]]:
 
 @cache
 def _negated(node: Node, depth: int = 0) -> Node | None:
-    """A node whose values all fail `node`, or None where too few of the failing values could be described."""
+    """A node that admits only values which fail `node`. None if it would leave out too many of those values."""
     keywords, here = node.keywords, node.pointer
     if depth > _MAX_LOOK_DEPTH or node.barred_values or node.barred_pattern is not None:
         return None
@@ -157,36 +157,36 @@ def _negated(node: Node, depth: int = 0) -> Node | None:
     return None if None in options else Node(here, {"anyOf": options})
 
 
-def _without_rivals(case: Case) -> list[Case]:
-    """Narrow a case until it cannot also meet another branch of its `oneOf`s."""
+def _exclude_other_branches(case: Case) -> list[Case]:
+    """Narrow a case so that none of its values also meets another branch of a `oneOf`."""
     found = [replace(case, picks=())]
     for holder, picked in case.picks:
         branches = holder.keywords["oneOf"]
         if _are_distinct_constants(holder):
             continue
-        unheld = Case(unheld=(holder.at("oneOf"),))
-        if len(branches) ** 2 > _MAX_RIVAL_CHECKS:
-            found = [each & unheld for each in found]
+        unenforced = Case(unenforced=(holder.at("oneOf"),))
+        if len(branches) ** 2 > _MAX_BRANCH_PAIRS:
+            found = [each & unenforced for each in found]
             continue
-        for rival in branches[:picked] + branches[picked + 1 :]:
-            narrowed = [new for each in found for new in _apart_from(each, rival, unheld)]
-            found = narrowed if len(narrowed) <= _MAX_NEGATED_OPTIONS else [each & unheld for each in found]
+        for branch in branches[:picked] + branches[picked + 1 :]:
+            narrowed = [new for each in found for new in _apart_from(each, branch, unenforced)]
+            found = narrowed if len(narrowed) <= _MAX_NEGATED_OPTIONS else [each & unenforced for each in found]
     return found
 
 
-def _apart_from(case: Case, rival: Node, unheld: Case) -> list[Case]:
-    overlaps = [other for other in _expand(rival) if not _is_impossible(case.nodes + other.nodes)]
+def _apart_from(case: Case, branch: Node, unenforced: Case) -> list[Case]:
+    overlaps = [other for other in _expand(branch) if not _is_impossible(case.nodes + other.nodes)]
     if not overlaps:
         return [case]
-    # Keys that the rival needs and this case never mentions would only ever be invented: forbid those.
+    # If the other branch requires a key that this case never mentions, forbidding that key keeps the two apart.
     own = Merged(case.nodes)
     keys = [next((key for key in Merged(other.nodes).required if key not in own.names), None) for other in overlaps]
     if None not in keys and own.likely_types == ["object"]:
-        return [case & Case((Node(rival.pointer, {"type": ["object"], "properties": dict.fromkeys(keys, NEVER)}),))]
-    if (failed := _negated(rival)) and not any(other.picks for other in _expand(failed)):
+        return [case & Case((Node(branch.pointer, {"type": ["object"], "properties": dict.fromkeys(keys, NEVER)}),))]
+    if (failed := _negated(branch)) and not any(other.picks for other in _expand(failed)):
         options = (case & other for other in _expand(failed))
         return [option for option in options if not _is_impossible(option.nodes)]
-    return [case & unheld]
+    return [case & unenforced]
 
 
 @cache

@@ -1,6 +1,6 @@
-"""A schema as people send it, tidied into the one form that the grammar and the validator both read.
+"""Normalizes a user's schema into the one form that both the grammar writer and the validator read.
 
-But for `nullable`, the tidying keeps every keyword in its place, so that a pointer means the same as in the original.
+Every keyword stays in its place, except beside `nullable`, so a JSON pointer means the same as in the original.
 """
 
 import json
@@ -40,7 +40,7 @@ _BASE = "https://schema.invalid/root"
 class Document:
     root: Any
     draft: Draft
-    """Drafts 4 and 6 are read as 7, which they differ from only in spellings that are tidied away."""
+    """Drafts 4 and 6 are read as draft 7. They differ from it only in ways that are normalized here."""
     schemas: dict[str, dict[str, Any]]
     """Every subschema that can apply, by its pointer."""
     targets: dict[str, str]
@@ -95,7 +95,7 @@ class _Reader:
             if any("prefixItems" in each or "$dynamicRef" in each for each in schemas.values()):
                 raise invalid("it writes tuples both as `prefixItems` and as a list under `items`. Keep to one draft")
             self._draft = 2019
-        # A dynamic reference depends on the resources' names. Otherwise they go: many in the wild are malformed.
+        # Drop ids and anchors, since many real ones are malformed. Only a dynamic reference still needs them.
         if not any(keyword in each for each in schemas.values() for keyword in DYNAMIC_REFS):
             for pointer, (schema, _) in self._seen.items():
                 for keyword in _NAMES:
@@ -110,7 +110,7 @@ class _Reader:
     def _index(self, pointer: str, schema: Any, base: str) -> None:
         if not isinstance(schema, dict) or pointer in self._seen:
             return
-        _tidy(schema)
+        _normalize(schema)
         if schema.get("nullable") is True:
             self._moved.update((pointer, keyword) for keyword in _allow_null(schema))
         name = schema.get("$id", schema.get("id"))
@@ -147,22 +147,22 @@ class _Reader:
         return schemas, targets
 
     def _resolve(self, reference: str, base: str, pointer: str) -> str | None:
-        # Generators often give subschemas ids of their own, and still mean the root by `#`.
+        # Also try the root: schema generators often give a subschema its own id, and still mean the root by `#`.
         for start in (base, _BASE):
             with suppress(LookupError, ValueError):
                 resource, fragment = urldefrag(_joined(start, reference))
                 if fragment and not fragment.startswith("/"):
                     return self._named[f"{resource}#{fragment}"]
-                for spelling in (unquote(fragment), fragment):
+                for path in (unquote(fragment), fragment):
                     with suppress(LookupError):
-                        return self._follow(self._named[resource], spelling)
+                        return self._follow(self._named[resource], path)
         if _METASCHEMA.fullmatch(reference):
             return None
         cause = "which is not a schema in it" if reference.startswith("#") else "and nothing is fetched. Inline it"
         raise invalid(f"`$ref` at {place(pointer + '/$ref')} names {quoted(reference)}, {cause}")
 
     def _follow(self, pointer: str, fragment: str) -> str:
-        """Where the schema is that the author's pointer names. Raises `LookupError`."""
+        """Translate the author's pointer into one in the normalized document. Raises `LookupError`."""
         steps, is_data = fragment.split("/")[1:], False
         for left, step in zip(reversed(range(len(steps))), steps, strict=True):
             if pointer in self._seen:
@@ -172,7 +172,7 @@ class _Reader:
         if not isinstance(found, dict | bool):
             raise LookupError(pointer)
         if is_data and pointer not in self._copies:
-            # Tidying it in place would change a value, or drop a property named `title`.
+            # The target is also data, so copy it: normalizing it could change a value or drop a `title` property.
             self._copies[pointer] = f"/{_COPIES}{len(self._copies)}"
             self._root[self._copies[pointer][1:]] = deepcopy(found)
         return self._copies.get(pointer, pointer)
@@ -182,7 +182,7 @@ def _joined(base: str, reference: str) -> str:
     return base + reference if reference.startswith("#") else urljoin(base, reference)  # urljoin drops a URN.
 
 
-def _tidy(schema: dict[str, Any]) -> None:
+def _normalize(schema: dict[str, Any]) -> None:
     # Serializers of typed schemas write null for a keyword that is not set.
     for keyword in (*_ANNOTATIONS, *(name for name, value in schema.items() if value is None and name != "const")):
         schema.pop(keyword, None)
@@ -195,7 +195,7 @@ def _tidy(schema: dict[str, Any]) -> None:
 
 
 def _allow_null(schema: dict[str, Any]) -> Collection[str]:
-    """Gives the keywords that had to move down to `_MOVED_TO`."""
+    """Rewrite OpenAPI's `nullable` in standard keywords. Return the keywords that had to move under `_MOVED_TO`."""
     types = schema.get("type", "null")
     if isinstance(types, list) and "null" not in types:
         types.append("null")

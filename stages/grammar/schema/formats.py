@@ -1,4 +1,4 @@
-"""The standard `format`s as patterns. Each admits only valid values, and all of those that people write."""
+"""The standard `format`s as patterns. Each admits only valid values, and covers the forms in ordinary use."""
 
 from functools import cache
 
@@ -27,7 +27,7 @@ def _groups(low: int, high: int) -> str:
 
 _IPV6 = "|".join([_groups(8, 8), *(f"{_groups(left, left)}::{_groups(0, 7 - left)}" for left in range(8))])
 _IPV6 += f"|::([Ff]{{4}}:)?{_IPV4}"
-# Counted so that the limits of 63 a label, 253 a name and 64 a mailbox hold without a second condition.
+# These counts keep a label within 63 characters, a host name within 253 and a mailbox within 64.
 _LABEL = "[A-Za-z0-9](-?[A-Za-z0-9]){0,20}"
 _HOSTNAME = rf"{_LABEL}(\.{_LABEL}){{0,5}}"
 _EMAIL = rf"[\w+'-](\.?[\w+'%-]){{0,31}}@{_LABEL}(\.{_LABEL}){{1,3}}"
@@ -68,9 +68,9 @@ _PATTERNS = {
     "json-pointer": _JSON_POINTER,
     "relative-json-pointer": rf"(0|[1-9]\d{{0,8}})(#|{_JSON_POINTER})",
 }
-HELD_FORMATS = frozenset(_PATTERNS)
-UNHELD_FORMATS = frozenset({"regex"})
-"""Any other name is an annotation."""
+ENFORCED_FORMATS = frozenset(_PATTERNS)
+UNENFORCED_FORMATS = frozenset({"regex"})
+"""Formats that only the final check enforces. A format in neither set is a mere annotation."""
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What stands between a pair of brackets: one or more entries, with commas. Each text has one derivation."""
+"""Rules for the comma-separated entries of a non-empty object or array. They are unambiguous, so masks stay fast."""
 
 from functools import cache
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Member(NamedTuple):
 def property_list(
     members: list[Member], other: Term, most_others: int | None, comma: Term, low: int, high: int | None
 ) -> Term:
-    """Members keep their order. `other` is any further property, and `low` and `high` count both kinds."""
+    """Members keep their order. `other` matches any undeclared property, and `low` and `high` count both kinds."""
     if other is not NOTHING:
         other = Rule(other)
     elif high is not None and high >= len(members):
@@ -25,7 +25,7 @@ def property_list(
 
 
 def _uncounted(members: list[Member], others: Term, comma: Term) -> Term:
-    """Once the required members are written, others may stand anywhere: inventing one forfeits no member."""
+    """After the required members, undeclared properties may come anywhere, so writing one rules out no later member."""
     declared, rest, may_end = NOTHING, others, True
     for member in reversed(members):
         written = seq(member.term, optional(seq(comma, rest)) if may_end else seq(comma, rest))
@@ -42,7 +42,7 @@ def _counted(members: list[Member], other: Term, most: int | None, comma: Term, 
     def room(count: int) -> int | None:
         return most if high is None else high - count if most is None else min(most, high - count)
 
-    # rests[count] is what is still to come when that many are written.
+    # rests[count] matches the rest of the list, once `count` properties have been written.
     rests = [_run(other, comma, max(low - count, 1), room(count)) for count in range(last + 1)]
     may_end = True
     for member in reversed(members):
@@ -61,7 +61,7 @@ def _run(entry: Term, comma: Term, low: int, high: int | None) -> Term:
 
 
 def distinct_list(items: tuple[Term, ...], low: int, high: int | None, comma: Term) -> Term:
-    """One rule for each set of unused items, so only for a few."""
+    """A list without repeats. It takes one rule for each subset of the items, so it suits only a few."""
 
     @cache
     def rest(unused: tuple[Term, ...]) -> Term:

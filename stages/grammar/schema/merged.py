@@ -1,4 +1,4 @@
-"""What several nodes say about one value, keyword by keyword."""
+"""Combines, keyword by keyword, several subschemas that all apply to one value."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .formats import HELD_FORMATS
+from .formats import ENFORCED_FORMATS
 from .nodes import Node
 from .validation import has_match, satisfies
 
@@ -36,7 +36,7 @@ def type_of(value: Any) -> str:
 
 
 def identity(value: Any) -> Any:
-    """Hashable, and equal where JSON Schema calls two values equal: 1 is 1.0, and is not true."""
+    """A hashable key that follows JSON Schema's equality: 1 equals 1.0, and does not equal true."""
     if isinstance(value, dict):
         return frozenset((key, identity(each)) for key, each in value.items())
     return type_of(value), tuple(map(identity, value)) if isinstance(value, list) else value
@@ -60,18 +60,18 @@ class Merged:
 
     @cached_property
     def types(self) -> list[str]:
-        """`integer` is listed wherever `number` is."""
+        """The types that every node allows. If `number` is among them, so is `integer`."""
         lists = [[*each, "integer"] if "number" in each else each for each in self.each("type")]
         return [kind for kind in TYPES if all(kind in each for each in lists)]
 
     @cached_property
     def likely_types(self) -> list[str]:
-        """Without a `type`, `properties` also admits any string, but that is never what the author wants written."""
+        """The types to generate. With no `type`, `properties` also admits strings, but its author means an object."""
         if self.each("type"):
             return self.types
         hinted = [kind for kind, names in TYPE_KEYWORDS.items() if self.pointers(*names)]
-        # A format such as `int32` is no sign of a string.
-        is_text = self.pointers("minLength", "maxLength", "pattern") or HELD_FORMATS & set(self.each("format"))
+        # A format such as `int32` does not imply a string.
+        is_text = self.pointers("minLength", "maxLength", "pattern") or ENFORCED_FORMATS & set(self.each("format"))
         return [kind for kind in hinted if kind != "string" or is_text] or self.types
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Subschemas as a graph: references followed, and the drafts' spellings made one."""
+"""Builds a graph of subschemas, with references resolved and each draft's keywords renamed to those of 2020-12."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,11 +20,11 @@ _IN_PLACE = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "de
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """Its keywords are the schema's, with a `Node` for each subschema."""
+    """One subschema. `keywords` are as in the schema, with each nested subschema replaced by its `Node`."""
 
     pointer: str
     keywords: dict[str, Any] = field(default_factory=dict)
-    # No keywords say these: they come from negating `enum` and `pattern`.
+    # JSON Schema has no keyword for these two. They come from negating `enum` and `pattern`.
     barred_values: tuple[Any, ...] = ()
     barred_pattern: str | None = None
 
@@ -58,14 +58,14 @@ def graph_of(document: Document) -> Node:
                 }
             else:
                 keywords[name] = node_at(here) if name in ONE_SCHEMA else value
-        _respell(keywords)
+        _to_draft_2020(keywords)
     checked: set[Node] = set()
     for node in nodes.values():
         _break_loops(node, [], checked)
     return node_at("")
 
 
-def _respell(keywords: dict[str, Any]) -> None:
+def _to_draft_2020(keywords: dict[str, Any]) -> None:
     rest = keywords.pop("additionalItems", None)
     if isinstance(keywords.get("items"), list):
         keywords["prefixItems"] = keywords.pop("items")
@@ -80,7 +80,7 @@ def _respell(keywords: dict[str, Any]) -> None:
 
 
 def _break_loops(node: Node, path: list[Node], checked: set[Node]) -> None:
-    """A schema can apply itself to the same value. Where it only repeats its own conditions, that does no harm."""
+    """Handle a `$ref` cycle that stays on one value: cut it if it only repeats its conditions, and else refuse it."""
     if node in path:
         loop = path[path.index(node) :]
         used = {name for each in loop for name in each.keywords}

@@ -21,7 +21,7 @@ from ..language.terms import (
 from .merged import Bound
 
 MAX_DIGITS = 20
-"""On each side of the point, unless a bound itself needs more."""
+"""The most digits on each side of the decimal point, unless a bound itself has more."""
 
 _DIGIT = one_of("0123456789")
 _NONZERO = one_of("123456789")
@@ -32,7 +32,7 @@ _ZERO = Bound(Decimal(0), exclusive=False)
 
 
 def number_term(low: Bound | None, high: Bound | None, *, whole: bool, exponent: bool, limited: bool = True) -> Term:
-    """Without `exponent`, each number has the plain spellings only. `limited` limits the digits."""
+    """`whole` allows only integers, `exponent` also allows scientific notation, and `limited` applies `MAX_DIGITS`."""
     if low is None and high is None:
         return seq(optional(text("-")), _magnitudes(_ZERO, None, whole, exponent, limited))
     positive = _magnitudes(max(low or _ZERO, _ZERO), high, whole, exponent, limited)
@@ -41,12 +41,12 @@ def number_term(low: Bound | None, high: Bound | None, *, whole: bool, exponent:
 
 
 def multiples_of(step: Decimal) -> Term:
-    """To be joined with a `number_term` that has no exponent."""
+    """The multiples of `step`. Intersect the result with a `number_term` that has no exponent."""
     scale = max(0, -int(step.normalize().as_tuple().exponent))
     return seq(optional(text("-")), make(Multiple, int(step.scaleb(scale)), scale, 0, False))
 
 
-def spellings_of(value: Decimal) -> Term:
+def decimal_forms(value: Decimal) -> Term:
     whole, fraction = _digits(value)
     sign = text("-") if value < 0 else optional(text("-")) if value == 0 else EMPTY
     zeros = repeat(text("0"))
@@ -76,7 +76,7 @@ def _magnitudes(low: Bound, high: Bound | None, whole: bool, exponent: bool, lim
 
 
 def _scientific(low: Bound, high: Bound | None) -> Term:
-    """As in 2.5e-07: the powers of ten whose every such number lies within the bounds, where plain digits get long."""
+    """Numbers such as 2.5e-07, for those very small or large powers of ten whose numbers all lie within the bounds."""
 
     def fits(power: int) -> bool:
         least, beyond = Decimal(1).scaleb(power), Decimal(1).scaleb(power + 1)
@@ -88,7 +88,7 @@ def _scientific(low: Bound, high: Bound | None) -> Term:
 
 
 def _two_digits(values: list[int]) -> Term:
-    """A leading zero may be left out."""
+    """Match these exponents, with or without a leading zero."""
     units = {tens: one_of("".join(str(each % 10) for each in values if each // 10 == tens)) for tens in range(10)}
     return alt(units[0], *(seq(text(str(tens)), last) for tens, last in units.items()))
 
@@ -99,7 +99,7 @@ def _digits(value: Decimal) -> tuple[str, str]:
 
 
 def _above(bound: Bound) -> Term:
-    """Among well-formed unsigned decimals, those that a lower bound admits."""
+    """The unsigned decimals that meet a lower bound. The caller must check separately that they are well-formed."""
     whole, fraction = _digits(bound.value)
     digits = repeat(_DIGIT)
     options = [seq(repeat(_DIGIT, len(whole) + 1), _ANY_FRACTION)]
@@ -108,7 +108,7 @@ def _above(bound: Bound) -> Term:
         options.append(seq(text(whole[:at]), _greater(digit), repeat(_DIGIT, rest, rest), _ANY_FRACTION))
     options += (seq(text(f"{whole}.{fraction[:at]}"), _greater(digit), digits) for at, digit in enumerate(fraction))
     options.append(seq(text(f"{whole}.{fraction}"), digits, _NONZERO, digits))
-    return alt(*options, NOTHING if bound.exclusive else spellings_of(bound.value))
+    return alt(*options, NOTHING if bound.exclusive else decimal_forms(bound.value))
 
 
 def _greater(digit: str) -> Term:

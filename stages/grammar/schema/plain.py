@@ -14,22 +14,22 @@ _QUICK_FORMATS = ("date", "time", "date-time", "uuid", "ipv4")
 
 
 class PlainSchema:
-    """Holds only what xgrammar enforces in every style. The rest is listed in `unheld`."""
+    """Keeps only the keywords that xgrammar enforces in every style. The others are listed in `unenforced`."""
 
     def __init__(self, shapes: Shapes) -> None:
-        self.unheld = list(shapes.unheld)
+        self.unenforced = list(shapes.unenforced)
         self._open: list[Slot] = []
         self._shared: list[Slot] = []
         self._inlined = 0
         self.root = self._slot(shapes.root)
         definitions = {}
-        for index, slot in enumerate(self._shared):  # It grows on the way.
+        for index, slot in enumerate(self._shared):  # `_inline` appends to the list during the loop.
             definitions[f"d{index}"] = self._inline(slot)
         if definitions:
             self.root["$defs"] = definitions
 
     def _slot(self, slot: Slot) -> dict[str, Any]:
-        # Inlined where possible: a style picks a value's markup by the `type` that it sees.
+        # Inline where possible, because xgrammar picks a value's markup by a `type` that it can see directly.
         if slot not in self._open and self._inlined < _MAX_INLINED:
             return self._inline(slot)
         if slot not in self._shared:
@@ -53,7 +53,7 @@ class PlainSchema:
                     return {"type": kind}
                 return {"type": "string", "enum": shape.values} if is_text else {"enum": shape.values}
             case Strings():
-                self._leave(shape.source, TYPE_KEYWORDS["string"], also=shape.content is not ANYTHING)
+                self._leave_unenforced(shape.source, TYPE_KEYWORDS["string"], also=shape.content is not ANYTHING)
                 names = [name for name in shape.source.each("format") if name in _QUICK_FORMATS]
                 return {"type": "string", "format": names[0]} if names else {"type": "string"}
             case Numbers():
@@ -63,8 +63,8 @@ class PlainSchema:
             case Objects():
                 return self._objects(shape)
 
-    def _leave(self, source: Merged, keywords: tuple[str, ...], *, also: bool = False) -> None:
-        self.unheld += source.pointers(*keywords) or [node.pointer for node in source.nodes if also]
+    def _leave_unenforced(self, source: Merged, keywords: tuple[str, ...], *, also: bool = False) -> None:
+        self.unenforced += source.pointers(*keywords) or [node.pointer for node in source.nodes if also]
 
     def _numbers(self, shape: Numbers) -> dict[str, Any]:
         found: dict[str, Any] = {"type": "integer" if shape.whole else "number"}
@@ -72,25 +72,25 @@ class PlainSchema:
             if bound and abs(bound.value) < _MAX_BOUND and bound.value == int(bound.value):
                 found[f"exclusive{side}" if bound.exclusive else side.lower()] = int(bound.value)
             else:
-                self._leave(shape.source, (side.lower(), f"exclusive{side}"))
-        self._leave(shape.source, ("multipleOf",), also=bool(shape.barred))
+                self._leave_unenforced(shape.source, (side.lower(), f"exclusive{side}"))
+        self._leave_unenforced(shape.source, ("multipleOf",), also=bool(shape.barred))
         return found
 
     def _arrays(self, shape: Arrays) -> dict[str, Any]:
-        self._leave(shape.source, ("uniqueItems",))
+        self._leave_unenforced(shape.source, ("uniqueItems",))
         found: dict[str, Any] = {"type": "array", "items": self._slot(shape.rest) if shape.rest.shapes else False}
         if shape.prefix:
-            self._leave(shape.source, ("minItems", "maxItems"))
+            self._leave_unenforced(shape.source, ("minItems", "maxItems"))
             return found | {"prefixItems": [self._slot(slot) for slot in shape.prefix]}
         for keyword, count in (("minItems", shape.low), ("maxItems", shape.source.at_most("maxItems"))):
             if count is not None and count <= _MAX_ITEMS:
                 found[keyword] = count
             else:
-                self._leave(shape.source, (keyword,))
+                self._leave_unenforced(shape.source, (keyword,))
         return found
 
     def _objects(self, shape: Objects) -> dict[str, Any]:
-        self._leave(shape.source, ("minProperties", "maxProperties", "patternProperties", "propertyNames"))
+        self._leave_unenforced(shape.source, ("minProperties", "maxProperties", "patternProperties", "propertyNames"))
         others = [self._slot(slot) for _, slot in shape.others if slot.shapes]
         return {
             "type": "object",

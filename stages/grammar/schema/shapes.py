@@ -1,4 +1,4 @@
-"""Reduces a schema to the shapes of the values that will be written, and names the keywords that they miss."""
+"""Reduces a schema to the shapes that each value may take, and lists the keywords that those shapes do not enforce."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,20 +11,20 @@ from ..language.patterns import search
 from ..language.terms import ANY_CHAR, ANYTHING, Term, alt, both, negation, repeat, text
 from ..refusal import place
 from .cases import cases_of
-from .formats import HELD_FORMATS, UNHELD_FORMATS, format_term
+from .formats import ENFORCED_FORMATS, UNENFORCED_FORMATS, format_term
 from .merged import TYPE_KEYWORDS, Merged, type_of
 from .nodes import NEVER, Node
 
 MAX_UNDECLARED = 32
-"""How many properties a model may invent in a row, where the schema lists its own and is silent about others."""
+"""How many undeclared properties may come in a row, if the schema declares some and says nothing about others."""
 _MAX_OVERLAPPING_PATTERNS = 3
 _MAX_JOINT_SLOTS = 400
-"""Values under several subschemas at once multiply. Beyond this many, the deeper ones follow just their first."""
+"""The most slots that may combine several subschemas, as their number can explode. Later ones use only their first."""
 
 
 @dataclass(eq=False, repr=False)
 class Slot:
-    """The place of one value. A recursive schema makes a cycle of these."""
+    """A position in the JSON document, with the shapes that its value may take. A recursive schema makes a cycle."""
 
     nodes: tuple[Node, ...]
     shapes: list["Shape"] = field(default_factory=list)
@@ -63,7 +63,7 @@ class Objects:
     members: dict[str, Slot]
     orders: list[tuple[str, ...]]
     others: list[tuple[Term, Slot]]
-    """Further properties, not declared: their possible names, and the value for those."""
+    """The undeclared properties, as pairs of a term for their names and the slot for their values."""
     most_others: int | None
 
 
@@ -71,23 +71,23 @@ Shape: TypeAlias = Literals | Strings | Numbers | Arrays | Objects
 
 
 class Shapes:
-    """`closed` admits no undeclared properties beside declared ones, unless the schema asks for them."""
+    """With `closed`, an object that declares properties gets no others, unless its schema explicitly allows them."""
 
     def __init__(self, root: Node, *, closed: bool) -> None:
         self._closed = closed
         self._slots: dict[tuple[Node, ...], Slot] = {}
         self._waiting: list[tuple[Node, ...]] = []
         self._joint_slots = 0
-        self.unheld: list[str] = []
+        self.unenforced: list[str] = []
         self.root = self._slot([root])
-        for nodes in self._waiting:  # It grows on the way.
+        for nodes in self._waiting:  # `_slot` appends to the list during the loop.
             for case in cases_of(nodes):
                 shapes = list(self._shapes(Merged(case.nodes)))
                 self._slots[nodes].shapes += shapes
-                self.unheld += case.unheld if shapes else ()
+                self.unenforced += case.unenforced if shapes else ()
 
     def why_nothing(self, has_text: Callable[[Slot], bool]) -> str:
-        """Follows what the root cannot do without, down to the value that is impossible."""
+        """Explain why no value fits the schema, by following required values from the root to the impossible one."""
         path = [self.root]
         while True:
             needed = (slot for shape in path[-1].shapes for slot in _needed(shape) if not has_text(slot))
@@ -104,7 +104,7 @@ class Shapes:
         if len(key) > 1 and key not in self._slots:
             self._joint_slots += 1
             if self._joint_slots > _MAX_JOINT_SLOTS:
-                self.unheld += (node.pointer for node in key[1:])
+                self.unenforced += (node.pointer for node in key[1:])
                 key = key[:1]
         if key not in self._slots:
             self._slots[key] = Slot(key)
@@ -114,7 +114,7 @@ class Shapes:
     def _shapes(self, merged: Merged) -> Iterator[Shape]:
         if merged.literals is not None:
             for kind in {"object", "array"} & set(map(type_of, merged.literals)):
-                self.unheld += merged.pointers(*TYPE_KEYWORDS[kind])
+                self.unenforced += merged.pointers(*TYPE_KEYWORDS[kind])
             yield from [Literals(merged.literals)] if merged.literals else []
             return
         kinds = [kind for kind in merged.likely_types if not merged.has_crossed_bounds(kind)]
@@ -137,21 +137,21 @@ class Shapes:
             if "pattern" in node.keywords:
                 found = search(node.keywords["pattern"])
                 parts.append(found.term)
-                self.unheld += [] if found.exact else [node.at("pattern")]
+                self.unenforced += [] if found.exact else [node.at("pattern")]
             if node.barred_pattern is not None:
                 found = search(node.barred_pattern)
                 parts += [negation(found.term)] if found.exact else []
-                self.unheld += [] if found.exact else [node.at("pattern")]
-            if (name := node.keywords.get("format")) in HELD_FORMATS:
+                self.unenforced += [] if found.exact else [node.at("pattern")]
+            if (name := node.keywords.get("format")) in ENFORCED_FORMATS:
                 parts.append(format_term(name))
-            elif name in UNHELD_FORMATS:
-                self.unheld.append(node.at("format"))
+            elif name in UNENFORCED_FORMATS:
+                self.unenforced.append(node.at("format"))
             parts.append(negation(alt(*(text(value) for value in node.barred_values if isinstance(value, str)))))
         return both(*parts)
 
     def _arrays(self, merged: Merged) -> Arrays:
-        self.unheld += merged.pointers("contains", "minContains", "maxContains") if merged.each("contains") else ()
-        self.unheld += merged.pointers("unevaluatedItems")
+        self.unenforced += merged.pointers("contains", "minContains", "maxContains") if merged.each("contains") else ()
+        self.unenforced += merged.pointers("unevaluatedItems")
         contained = [node.keywords.get("minContains", 1) for node in merged.nodes if "contains" in node.keywords]
         length = max(map(len, merged.each("prefixItems")), default=0)
         rest = merged.item_nodes(length) or ([] if contained else merged.each("unevaluatedItems"))
@@ -159,7 +159,7 @@ class Shapes:
         return Arrays(merged, prefix, self._slot(rest), int(max([merged.at_least("minItems"), *contained])))
 
     def _objects(self, merged: Merged) -> Objects | None:
-        self.unheld += merged.pointers("unevaluatedProperties")
+        self.unenforced += merged.pointers("unevaluatedProperties")
         allowed = both(*map(self._names, merged.each("propertyNames")))
         members = {
             name: self._slot(merged.property_nodes(name))
@@ -179,7 +179,7 @@ class Shapes:
         return Objects(merged, members, self._orders(merged, tuple(members)), others, most)
 
     def _orders(self, merged: Merged, names: tuple[str, ...]) -> list[tuple[str, ...]]:
-        """Properties from several subschemas have no one order, so the order of `required` is allowed too."""
+        """The allowed orders of properties. If several subschemas declare some, that of `required` is allowed too."""
         is_merged = sum(any(each is not NEVER for each in own.values()) for own in merged.each("properties")) > 1
         required_first = tuple(merged.required | dict.fromkeys(names))
         return [names, required_first] if is_merged and not self._closed and required_first != names else [names]
@@ -187,7 +187,7 @@ class Shapes:
     def _others(self, merged: Merged, names: Term) -> Iterator[tuple[Term, Slot]]:
         patterns = {pattern: search(pattern) for each in merged.each("patternProperties") for pattern in each}
         if not all(found.exact for found in patterns.values()):
-            self.unheld += merged.pointers("patternProperties", "additionalProperties")
+            self.unenforced += merged.pointers("patternProperties", "additionalProperties")
             yield names, self._slot([])
             return
         most_at_once = len(patterns) if len(patterns) <= _MAX_OVERLAPPING_PATTERNS else 1
@@ -205,7 +205,7 @@ class Shapes:
     def _names(self, node: Node) -> Term:
         options = []
         for case in cases_of([node]):
-            self.unheld += case.unheld
+            self.unenforced += case.unenforced
             merged = Merged(case.nodes)
             if merged.literals is not None:
                 options += [text(value) for value in merged.literals if isinstance(value, str)]
@@ -222,7 +222,7 @@ def _needed(shape: Shape) -> list[Slot]:
 
 
 def _behind_references(node: Node) -> Node:
-    """So that every use of a definition shares one slot."""
+    """Follow bare `$ref`s to their target, so that every use of a definition shares one slot."""
     while list(node.keywords) == ["$ref"] and node.keywords["$ref"]:
         node = node.keywords["$ref"]
     return node

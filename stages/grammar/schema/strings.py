@@ -31,7 +31,7 @@ MAX_COUNTED_CHARS = 128
 
 _MUST_ESCAPE = (*range(32), ord('"'), ord("\\"))
 _PLAIN = chars(complement((code, code) for code in _MUST_ESCAPE))
-# Any escape of one character. Half a surrogate pair is no character.
+# Any JSON escape of one character. A lone half of a surrogate pair is not allowed.
 _ESCAPE = whole_match(
     r'\\(["\\/bfnrt]|u([0-9A-Ca-cEeFf][0-9A-Fa-f]{3}|[Dd][0-7][0-9A-Fa-f]{2}'
     r"|[Dd][89ABab][0-9A-Fa-f]{2}\\u[Dd][C-Fc-f][0-9A-Fa-f]{2}))"
@@ -43,10 +43,10 @@ def free_string(low: int = 0, high: int | None = None) -> Term:
 
 
 def counted_string(low: int, high: int | None) -> Term:
-    """`free_string` as one rule a character, whose masks xgrammar can keep. It cannot keep those of a count.
+    """`free_string` with one rule for each character: xgrammar caches the masks of rules, but not those of a count.
 
-    Each rule's first mask reads the whole vocabulary. So a long stretch is one rule with a budget, which is as quick
-    as free text until the budget runs low, but counts an escape as the characters that spell it.
+    Each rule's first mask scans the whole vocabulary, so a wide range of lengths becomes one rule with `most_chars`.
+    That is as fast as free text until the limit is near, but it counts every character of an escape.
     """
     free = repeat(alt(_PLAIN, _ESCAPE))
     if high is None:
@@ -57,7 +57,7 @@ def counted_string(low: int, high: int | None) -> Term:
 
 
 def _counted(low: int, high: int, rest: Term) -> Term:
-    """`high` characters and then `rest`, or from `low` characters on the closing quote."""
+    """Match `high` characters and then `rest`. After `low` characters, the closing quote may end the string early."""
     for count in reversed(range(high)):
         rest = Rule(rest) if not isinstance(rest, Rule) else rest
         rest = Rule(alt(QUOTE if count >= low else NOTHING, seq(_PLAIN, rest), seq(lexeme(_ESCAPE), rest)))
@@ -70,7 +70,7 @@ def string_of(content: Term) -> Term:
 
 @cache
 def _escaped(term: Term) -> Term:
-    """Each character gets one spelling, so that no escape can slip past a negation."""
+    """The term as it is written inside JSON quotes. Each character has one form, so no escape can evade a negation."""
     match term:
         case Text():
             return text(json.dumps(term.text, ensure_ascii=False)[1:-1])

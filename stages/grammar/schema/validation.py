@@ -1,4 +1,4 @@
-"""The real validator. It never fetches anything, and it asserts the standard formats under every draft."""
+"""Builds the validator for the final check. It fetches nothing, and asserts the standard formats under every draft."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _VALIDATORS = {
 }
 _LATER_FORMATS = ("uuid", "duration")
 _PATTERN_BYTES = 128 * 2**20
-# The last option steps over other escapes, so that the second half of one starts no match.
+# Syntax that browsers accept and the validator misreads. The last option consumes any other escape whole.
 _MISREAD = re.compile(r"\\(?P<angle>[<>])|(?P<shorthand>\\[dDsSwW])-(?!\])|\[\^\](?![^\[]*\])|\\.", re.DOTALL)
 _SUSPECT = re.compile(r"\\[<>]|\[\^\](?![^\[]*\])|\\u[Dd][89A-Fa-f]")
 
@@ -39,11 +39,11 @@ def validator_of(document: Document) -> jsonschema_rs.Validator:
             schema["patternProperties"] = _with_readable_keys(patterns)
         return _build(document.root, document.draft)
     except jsonschema_rs.ValidationError as error:
-        raise invalid(_fault(error), str(error)) from None
+        raise invalid(_explain(error), str(error)) from None
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         raise invalid("it is not a JSON schema that can be checked", str(error)) from None
     finally:
-        for schema, patterns in maps:  # The document finds their subschemas by the author's spelling.
+        for schema, patterns in maps:  # Restore the keys, because the document's pointers use the original ones.
             schema["patternProperties"] = patterns
 
 
@@ -52,7 +52,7 @@ def has_match(text: str, pattern: str) -> bool:
 
 
 def satisfies(value: Any, schema: dict[str, Any]) -> bool:
-    """For a small schema of our own making, without references."""
+    """Validate against a small schema that we built ourselves, and that has no references."""
     return _small_validator(json.dumps(schema)).is_valid(value)
 
 
@@ -74,26 +74,26 @@ def _build(schema: Any, draft: int) -> jsonschema_rs.Validator:
 
 
 def _with_readable_keys(patterns: dict[str, Any]) -> dict[str, Any]:
-    respelled: dict[str, Any] = {}
+    readable: dict[str, Any] = {}
     for pattern, schema in patterns.items():
         key = _readable(pattern)
-        while key != pattern and (key in patterns or key in respelled):
-            key += "(?:)"  # Two spellings of one pattern each keep their schema.
-        respelled[key] = schema
-    return respelled
+        while key != pattern and (key in patterns or key in readable):
+            key += "(?:)"  # Two patterns were rewritten to the same text. This keeps both, with the same meaning.
+        readable[key] = schema
+    return readable
 
 
 @cache
 def _readable(pattern: str) -> str:
-    """The pattern as the validator needs it. Browsers take more than it does, and `\\<` is no anchor to them."""
-    for spelling in (pattern, _MISREAD.sub(_respelled, pattern)):
-        if not _SUSPECT.search(spelling) and satisfies(spelling, {"format": "regex"}):
-            return spelling
+    """Rewrite a pattern so that the validator reads it as browsers do: they accept more, and take `\\<` as `<`."""
+    for rewritten in (pattern, _MISREAD.sub(_corrected, pattern)):
+        if not _SUSPECT.search(rewritten) and satisfies(rewritten, {"format": "regex"}):
+            return rewritten
     found = search(pattern)
-    return (found.exact and to_ecmascript(found.term)) or spelling
+    return (found.exact and to_ecmascript(found.term)) or rewritten
 
 
-def _respelled(found: re.Match[str]) -> str:
+def _corrected(found: re.Match[str]) -> str:
     if found["angle"]:
         return found["angle"]
     if found["shorthand"]:
@@ -101,7 +101,7 @@ def _respelled(found: re.Match[str]) -> str:
     return r"[\s\S]" if found[0] == "[^]" else found[0]
 
 
-def _fault(error: jsonschema_rs.ValidationError) -> str:
+def _explain(error: jsonschema_rs.ValidationError) -> str:
     steps = error.instance_path
     if error.kind.name == "$ref" or not steps:
         return "it has a reference or a pattern that cannot be followed"

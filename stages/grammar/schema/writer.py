@@ -29,10 +29,10 @@ from ..language.terms import (
     text,
     without_dead_ends,
 )
-from .formats import HELD_FORMATS, format_term
+from .formats import ENFORCED_FORMATS, format_term
 from .lists import Member, distinct_list, property_list
 from .merged import TYPE_KEYWORDS, Merged, identity
-from .numbers import multiples_of, number_term, spellings_of
+from .numbers import decimal_forms, multiples_of, number_term
 from .shapes import Arrays, Literals, Numbers, Objects, Shape, Shapes, Slot, Strings
 from .strings import counted_string, free_string, string_of
 
@@ -41,7 +41,7 @@ MAX_INDENTED_LEVELS = 16
 MAX_COUNT = 1_000_000
 """Lengths above this are left to the final check."""
 MAX_UNROLLED = 1024
-"""Where a count takes a rule for each step, the most rules that it may take."""
+"""The largest count that may be unrolled into one rule for each step."""
 MAX_UNIQUE_CHOICES = 7
 _MAX_STEP_WITH_DIGIT_LIMIT = 20
 
@@ -66,16 +66,16 @@ def _punctuation(layout: JsonLayout, depth: int) -> _Punctuation:
 
 
 class JsonGrammar:
-    """`has_lexer` says that llguidance will read it. For xgrammar, what is not simple becomes an automaton."""
+    """`has_lexer` means that llguidance will run the grammar. For xgrammar, complex terms are turned into automata."""
 
     def __init__(self, shapes: Shapes, layout: JsonLayout, *, has_lexer: bool) -> None:
         self._layout = layout
         self._has_lexer = has_lexer
         self._rules: dict[tuple[Slot, int], Rule] = {}
         self._waiting: list[tuple[Slot, int]] = []
-        self.unheld = list(shapes.unheld)
+        self.unenforced = list(shapes.unenforced)
         self.is_simple = True
-        """Whether it has only keywords that xgrammar holds as they stand, with quick masks."""
+        """Whether the schema has only keywords that xgrammar enforces directly and with fast masks."""
         root = self._value(shapes.root, 0)
         while self._waiting:
             slot, depth = self._waiting.pop()
@@ -111,16 +111,16 @@ class JsonGrammar:
     def _literal(self, value: Any, depth: int) -> Term:
         marks = _punctuation(self._layout, depth)
         if isinstance(value, dict):
-            items = [seq(_spelled(key), marks.colon, self._literal(each, depth + 1)) for key, each in value.items()]
+            items = [seq(_json_text(key), marks.colon, self._literal(each, depth + 1)) for key, each in value.items()]
         elif isinstance(value, list):
             items = [self._literal(each, depth + 1) for each in value]
         else:
-            return _spelled(value)
+            return _json_text(value)
         body = seq(*[part for item in items for part in (marks.comma, item)][1:]) if items else NOTHING
         return _enclosed("{}" if isinstance(value, dict) else "[]", body, marks, may_be_empty=not items)
 
     def _token(self, term: Term) -> Term | None:
-        """A term with conditions, in the form that the backend can run. None where there is none."""
+        """Convert a term that may have `Both` or `Not` to a form that the backend can run. None if it is too large."""
         self.is_simple = False
         if not self._has_lexer:
             return automaton(term)
@@ -137,13 +137,13 @@ class JsonGrammar:
             return lexeme(free_string(low, high)) if self._has_lexer else counted_string(low, high)
         if token := self._token(string_of(both(content, repeat(ANY_CHAR, low, high)))):
             return token
-        self.unheld += source.pointers("minLength", "maxLength")
+        self.unenforced += source.pointers("minLength", "maxLength")
         if token := self._token(string_of(content)):
             return token
-        names = [name for name in source.each("format") if name in HELD_FORMATS]
+        names = [name for name in source.each("format") if name in ENFORCED_FORMATS]
         if names and content is format_term(names[0]):
             return lexeme(string_of(content))
-        self.unheld += source.pointers("pattern", "format") or [node.pointer for node in source.nodes]
+        self.unenforced += source.pointers("pattern", "format") or [node.pointer for node in source.nodes]
         return lexeme(string_of(format_term(names[0])) if names else free_string())
 
     def _counts(
@@ -152,10 +152,10 @@ class JsonGrammar:
         low, high = max(least, source.at_least(f"min{of}")), source.at_most(f"max{of}")
         if low > low_limit:
             low = 0
-            self.unheld += source.pointers(f"min{of}")
+            self.unenforced += source.pointers(f"min{of}")
         if high is not None and high > high_limit:
             high = None
-            self.unheld += source.pointers(f"max{of}")
+            self.unenforced += source.pointers(f"max{of}")
         return low, high
 
     def _numbers(self, shape: Numbers) -> Term:
@@ -164,18 +164,18 @@ class JsonGrammar:
         term = number_term(source.low, source.high, whole=shape.whole, exponent=not steps and not shape.barred)
         if not (source.low or source.high or steps or shape.barred):
             return lexeme(term)
-        unbarred = negation(alt(*map(spellings_of, shape.barred)))
+        unbarred = negation(alt(*map(decimal_forms, shape.barred)))
         if steps:
             self.is_simple = False
-            # Counting digits beside a large remainder would take too many states.
+            # Limiting the digits too would give the automaton for a large `multipleOf` too many states.
             limited = shape.whole and math.prod(steps) <= _MAX_STEP_WITH_DIGIT_LIMIT
             numbers = number_term(source.low, source.high, whole=shape.whole, exponent=False, limited=limited)
             if token := automaton(both(numbers, unbarred, *map(multiples_of, steps))):
                 return token
-            self.unheld += source.pointers("multipleOf")
+            self.unenforced += source.pointers("multipleOf")
         if token := self._token(both(term, unbarred)):
             return token
-        self.unheld += source.pointers(*TYPE_KEYWORDS["number"])
+        self.unenforced += source.pointers(*TYPE_KEYWORDS["number"])
         return lexeme(number_term(None, None, whole=shape.whole, exponent=True))
 
     def _arrays(self, shape: Arrays, depth: int) -> Term:
@@ -188,7 +188,7 @@ class JsonGrammar:
             if choices is not None and len(choices) <= MAX_UNIQUE_CHOICES:
                 items = tuple(self._literal(each, depth + 1) for each in choices)
                 return _enclosed("[]", distinct_list(items, low, high, marks.comma), marks, may_be_empty=low == 0)
-            self.unheld += shape.source.pointers("uniqueItems")
+            self.unenforced += shape.source.pointers("uniqueItems")
             high = high if choices is None else min(len(choices), high or len(choices))
         first, *others = [self._value(slot, depth + 1) for slot in (shape.prefix or [shape.rest])][:high] or [NOTHING]
         count = 1 + len(others)
@@ -203,14 +203,14 @@ class JsonGrammar:
         limit = max(1, 4 * MAX_UNROLLED // (len(shape.members) + 1))
         low, high = self._counts(source, "Properties", limit, limit)
         members = {
-            name: Member(seq(_spelled(name), marks.colon, self._value(slot, depth + 1)), name in source.required)
+            name: Member(seq(_json_text(name), marks.colon, self._value(slot, depth + 1)), name in source.required)
             for name, slot in shape.members.items()
         }
         other = alt(
             *(seq(self._key(names, source), marks.colon, self._value(slot, depth + 1)) for names, slot in shape.others)
         )
         if other is not NOTHING and low > len(source.required) + 1:
-            self.unheld += source.pointers("minProperties")  # Two of the further properties could be one name.
+            self.unenforced += source.pointers("minProperties")  # The model could write one undeclared name twice.
         orders = ([members[name] for name in order] for order in shape.orders)
         body = alt(*(property_list(order, other, shape.most_others, marks.comma, low, high) for order in orders))
         return _enclosed("{}", body, marks, may_be_empty=not source.required and low == 0)
@@ -223,11 +223,11 @@ class JsonGrammar:
         else:
             token, self.is_simple = lexeme(string_of(names)), False
         if token is None:
-            self.unheld += source.pointers("properties", "patternProperties", "propertyNames")
+            self.unenforced += source.pointers("properties", "patternProperties", "propertyNames")
         return token or lexeme(free_string())
 
 
-def _spelled(value: Any) -> Term:
+def _json_text(value: Any) -> Term:
     return text(json.dumps(value, ensure_ascii=False))
 
 
@@ -238,7 +238,7 @@ def _enclosed(brackets: str, body: Term, marks: _Punctuation, *, may_be_empty: b
 
 
 def _choices(slot: Slot) -> list[Any] | None:
-    """The values of a slot that has only a list of them."""
+    """The slot's distinct values if they are all listed, as by `enum`, or else None."""
     if not all(isinstance(shape, Literals) for shape in slot.shapes):
         return None
     values = (value for shape in slot.shapes if isinstance(shape, Literals) for value in shape.values)

@@ -1,4 +1,4 @@
-"""The compiler and the verifier with their real child processes."""
+"""The compiler and the validator with their real child processes."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from headrace.stages.decode.guidance.mask_threads import MaskThreads
 from headrace.stages.grammar.validator import SchemaValidator
 from headrace.stages.isolation.forkserver import STACK_BYTES
 from headrace.stages.isolation.pool import Pool, WorkerFailure
-from headrace.stages.isolation.slots import Lane
+from headrace.stages.isolation.slots import FairSlots
 from support import ROOT
 from support.grammars import BYTES, admits, constraint_of
 
@@ -33,7 +33,7 @@ def slow(salt=0):
     return constraint_of({"properties": steps})
 
 
-def nursery():
+def forkserver():
     return next(each for each in psutil.Process().children() if "compile_child" in " ".join(each.cmdline()))
 
 
@@ -50,7 +50,7 @@ def is_gone(process):
     return True
 
 
-async def test_equal_constraints_compile_once_and_each_asker_is_blamed_by_its_own_field():
+async def test_equal_constraints_compile_once_and_each_request_is_told_its_own_field():
     async with Compiler(BYTES) as compiler:
         async with anyio.create_task_group() as tasks:
             for _ in range(8):
@@ -77,7 +77,7 @@ async def test_slow_schemas_end_at_the_deadline_and_a_small_one_overtakes_them()
                 tasks.start_soon(ask, constraint)
         assert any(isinstance(each, Grammar) for each in outcomes[:4])
         assert [each.code for each in outcomes if not isinstance(each, Grammar)] == ["grammar_too_complex"] * 6
-        await until(lambda: not nursery().children())
+        await until(lambda: not forkserver().children())
 
 
 async def test_the_limit_on_memory_holds():
@@ -115,12 +115,12 @@ async def test_a_long_chain_of_rules_is_served_as_far_as_decode_has_the_stack_fo
     assert task.outcome is True
 
 
-@pytest.mark.parametrize("victim", ["child", "nursery"])
+@pytest.mark.parametrize("victim", ["child", "forkserver"])
 async def test_a_kill_in_the_middle_of_a_job_costs_that_job_at_most(victim):
     async def kill():
-        # In the slow lane, a child lives long enough to be found.
-        (child,) = await until(lambda: [each for each in nursery().children() if niceness(each) >= os.nice(0) + 7])
-        (child if victim == "child" else nursery()).kill()
+        # In a slow slot, a child lives long enough to be found.
+        (child,) = await until(lambda: [each for each in forkserver().children() if niceness(each) >= os.nice(0) + 7])
+        (child if victim == "child" else forkserver()).kill()
         killed.append(child)
 
     def niceness(process):
@@ -132,19 +132,19 @@ async def test_a_kill_in_the_middle_of_a_job_costs_that_job_at_most(victim):
     async with Compiler(BYTES, CompileLimits(cpu_s=0.8)) as compiler:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(kill)
-            lost = await compiler.compile(slow())
-        assert (lost.code, lost.retryable) == ("internal", True)
+            failed = await compiler.compile(slow())
+        assert (failed.code, failed.retryable) == ("internal", True)
         await until(lambda: is_gone(killed[0]))
         assert isinstance(await compiler.compile(SMALL), Grammar)
 
 
-async def test_cancelling_the_last_asker_stops_the_work():
+async def test_cancelling_the_last_waiter_stops_the_work():
     async with Compiler(BYTES, CompileLimits(cpu_s=600)) as compiler:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(compiler.compile, slow())
-            await until(lambda: nursery().children())
+            await until(lambda: forkserver().children())
             tasks.cancel_scope.cancel()
-        await until(lambda: not nursery().children())
+        await until(lambda: not forkserver().children())
         assert isinstance(await compiler.compile(SMALL), Grammar)
 
 
@@ -171,14 +171,14 @@ async def test_children_die_with_a_killed_parent():
     await until(lambda: all(map(is_gone, family)))
 
 
-async def test_a_lane_serves_tenants_in_turn_and_starves_no_job():
-    lane, served = Lane(1), []
+async def test_slots_serve_tenants_in_turn_and_starve_no_job():
+    slots, served = FairSlots(1), []
 
     async def wait(tenant, size):
-        async with lane.slot(tenant, size):
+        async with slots.slot(tenant, size):
             served.append((tenant, size))
 
-    async with anyio.create_task_group() as tasks, lane.slot("", 0):
+    async with anyio.create_task_group() as tasks, slots.slot("", 0):
         for job in [("a", 9), ("a", 8), ("a", 1), ("a", 7), ("b", 5)]:
             tasks.start_soon(wait, *job)
         await anyio.wait_all_tasks_blocked()
@@ -190,7 +190,7 @@ def calling(*calls):
     return Message(tool_calls=tuple(made))
 
 
-async def test_the_verifier_passes_only_what_is_valid():
+async def test_the_validator_passes_only_what_is_valid():
     schema = {"properties": {"tags": {"uniqueItems": True}, "day": {"format": "date"}}, "required": ["tags"]}
     tool = Tool(name="save", parameters=schema, param="tools[0].function.parameters")
     turn = Turn(answer=constraint_of(schema), tools=(tool,))
@@ -210,21 +210,21 @@ async def test_the_verifier_passes_only_what_is_valid():
         (Turn(tools=(tool,), tool_required=True), Message(content="no"), "called no tool"),
         (Turn(answer=constraint_of(["a"], "choice")), Message(content="b"), "not one of"),
     ]
-    async with SchemaValidator() as verifier:
-        assert await verifier.verify(turn, Message(content='{"tags": [1, true]}')) is None
-        assert await verifier.verify(turn, calling(("save", '{"tags": []}'))) is None
-        assert await verifier.verify(turn, Message(content='{"tags": [], "note": 1, "note": 2}')) is None
-        assert await verifier.verify(Turn(), Message(content="free text")) is None
+    async with SchemaValidator() as validator:
+        assert await validator.verify(turn, Message(content='{"tags": [1, true]}')) is None
+        assert await validator.verify(turn, calling(("save", '{"tags": []}'))) is None
+        assert await validator.verify(turn, Message(content='{"tags": [], "note": 1, "note": 2}')) is None
+        assert await validator.verify(Turn(), Message(content="free text")) is None
         for asked, message, words in faults:
-            fault = await verifier.verify(asked, message)
+            fault = await validator.verify(asked, message)
             assert (fault.code, fault.stage) == ("schema_violation", "detokenize")
             assert words in fault.message
 
 
 async def test_a_check_that_takes_too_long_is_stopped_and_is_no_success():
     schema = {"items": {"allOf": [{"pattern": f"^(?:(a)\\1?)*$|{index}|!"} for index in range(50)]}}
-    async with SchemaValidator(cpu_s=0.2) as verifier:
-        fault = await verifier.verify(
+    async with SchemaValidator(cpu_s=0.2) as validator:
+        fault = await validator.verify(
             Turn(answer=constraint_of(schema)), Message(content=json.dumps(["a" * 20 + "!"] * 9000))
         )
     assert (fault.code, fault.stage) == ("grammar_too_complex", "detokenize")

@@ -18,10 +18,10 @@ from support.grammars import (
     OTHER_END,
     PADDING,
     admits,
+    compiled,
     constraint_of,
     legal_tokens,
     open_matcher,
-    vet,
 )
 
 PATTERNS = [r"a+b?", r"(a|b1){1,2}", r"^[^a]\d*$", r"(?i)A(?:B|)", r"(\w+\s?){1,2}", r"[]a-b]{,2}|é", r"(^a|1)*b"]
@@ -29,15 +29,18 @@ PATTERNS = [r"a+b?", r"(a|b1){1,2}", r"^[^a]\d*$", r"(?i)A(?:B|)", r"(\w+\s?){1,
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_a_pattern_means_what_it_does_in_python(pattern):
-    bare, tagged = vet(pattern, "regex"), vet({"format": {"type": "regex", "pattern": pattern}}, "structural_tag")
+    bare, tagged = (
+        compiled(pattern, "regex"),
+        compiled({"format": {"type": "regex", "pattern": pattern}}, "structural_tag"),
+    )
     for text in ("".join(chars) for size in range(4) for chars in itertools.product("ab1 é", repeat=size)):
         assert admits(bare, text) == admits(tagged, text) == bool(re.fullmatch(pattern, text, re.ASCII)), text
 
 
 def test_a_pattern_that_would_stall_xgrammar_goes_to_llguidance():
-    assert vet(r"(\w+\s?){1,50}", "regex").backend == "llguidance"
-    assert vet('root ::= (word " "?){1,50}\nword ::= [a-z]+', "grammar").backend == "llguidance"
-    assert vet("[a-z ]+", "regex").backend == "xgrammar"
+    assert compiled(r"(\w+\s?){1,50}", "regex").backend == "llguidance"
+    assert compiled('root ::= (word " "?){1,50}\nword ::= [a-z]+', "grammar").backend == "llguidance"
+    assert compiled("[a-z ]+", "regex").backend == "xgrammar"
 
 
 @pytest.mark.parametrize(
@@ -52,12 +55,12 @@ def test_a_pattern_that_would_stall_xgrammar_goes_to_llguidance():
     ],
 )
 def test_each_kind_admits_its_texts(kind, source, good, bad):
-    grammar = vet(source, kind)
+    grammar = compiled(source, kind)
     assert [text for text in good + bad if admits(grammar, text)] == good
 
 
 def test_a_branch_that_cannot_finish_is_never_offered():
-    grammar = vet('root ::= "a" | "b" endless | "(" root ")"\nendless ::= "b" endless', "grammar")
+    grammar = compiled('root ::= "a" | "b" endless | "(" root ")"\nendless ::= "b" endless', "grammar")
     assert legal_tokens(open_matcher(grammar)) == list(b"(a")
 
 
@@ -93,7 +96,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
 )
 def test_a_refusal_names_the_place_and_the_cause(kind, source, words):
     with pytest.raises(Refusal) as raised:
-        vet(source, kind)
+        compiled(source, kind)
     assert raised.value.code == "grammar_invalid"
     assert words in raised.value.reason
 
@@ -109,13 +112,13 @@ def test_a_refusal_names_the_place_and_the_cause(kind, source, words):
 )
 def test_deep_nesting_is_too_complex(kind, source):
     with pytest.raises(Refusal, match="nests deeper") as raised:
-        vet(source, kind)
+        compiled(source, kind)
     assert raised.value.code == "grammar_too_complex"
 
 
 def test_the_legacy_form_of_a_tag():
     structures = [{"begin": "<f=a>", "schema": {"type": "integer", "maximum": 5}, "end": "</f>"}]
-    grammar = vet({"structures": structures, "triggers": ["<f="]}, "structural_tag")
+    grammar = compiled({"structures": structures, "triggers": ["<f="]}, "structural_tag")
     assert admits(grammar, "so <f=a>5</f> then")
     assert not admits(grammar, "so <f=a>6</f>")
 
@@ -125,7 +128,7 @@ def tools(style, **schemas):
         tag(name, schema, style=style, param=f"tools[{index}].function.parameters", tool=name)
         for index, (name, schema) in enumerate(schemas.items())
     ]
-    return vet({"format": {"type": "or", "elements": calls}}, "structural_tag", composed=True)
+    return compiled({"format": {"type": "or", "elements": calls}}, "structural_tag", composed=True)
 
 
 @pytest.mark.parametrize("style", ["json", "qwen_xml", "minimax_xml", "glm_xml", "deepseek_xml", "gemma"])
@@ -154,7 +157,7 @@ def test_a_refusal_in_a_tool_names_it():
 
 @pytest.mark.parametrize(("pattern", "backend"), [("éb.*", "xgrammar"), ("éb.{0,99}", "llguidance")])
 def test_a_matcher_keeps_its_promises(pattern, backend):
-    grammar = vet(pattern, "regex")
+    grammar = compiled(pattern, "regex")
     assert grammar.backend == backend
     matcher = open_matcher(grammar)
     assert matcher.forced_bytes() == "éb".encode()
@@ -173,7 +176,7 @@ def test_a_matcher_keeps_its_promises(pattern, backend):
 
 @pytest.mark.parametrize("pattern", ["ab", "ab{1,20}"])
 def test_a_finished_text_can_end_and_be_rolled_back(pattern):
-    matcher = open_matcher(vet(pattern, "regex"))
+    matcher = open_matcher(compiled(pattern, "regex"))
     written = sum(map(matcher.accept, b"a" + b"b" * 20))
     for _ in range(2):
         assert legal_tokens(matcher) == [END, OTHER_END]
@@ -185,8 +188,8 @@ def test_a_finished_text_can_end_and_be_rolled_back(pattern):
 
 def test_a_control_token_is_legal_only_where_a_tag_names_it():
     for begin in ("<|call|>", {"type": "token", "token": "<|call|>"}):
-        assert admits(vet({"format": tag(begin, {"const": 1})}, "structural_tag"), [CALL, *b"1;"])
-    free = vet(json.dumps({"format": {"type": "any_text"}}), "structural_tag")
+        assert admits(compiled({"format": tag(begin, {"const": 1})}, "structural_tag"), [CALL, *b"1;"])
+    free = compiled(json.dumps({"format": {"type": "any_text"}}), "structural_tag")
     assert CALL not in legal_tokens(open_matcher(free))
 
 
@@ -217,7 +220,7 @@ LONG_REPEAT = {"type": "repeat", "min": 100_000, "max": 100_000, "content": {"ty
     ids=["regex", "EBNF", "Lark", "nested schema", "long array", "tag"],
 )
 def test_a_grammar_that_forces_a_vast_text_is_followed_by_its_masks_alone(kind, source):
-    matcher = open_matcher(vet(source, kind))
+    matcher = open_matcher(compiled(source, kind))
     assert matcher.forced_bytes() == b""
     assert legal_tokens(matcher) in ([ord("a")], [ord("[")])
 
@@ -232,7 +235,7 @@ def test_a_tool_that_forces_a_vast_text_is_followed_by_its_masks_alone():
 def test_requests_that_use_up_a_shared_lexer_do_not_fail_each_other(monkeypatch):
     # Each text below takes about 200 states.
     monkeypatch.setattr(backends, "_LLGUIDANCE_LIMITS", llguidance.LLParserLimits(max_lexer_states=300))
-    grammar, matchers = vet("a{1,200}|b{1,200}|c{1,200}|d{1,900}", "regex"), Matchers(BYTES)
+    grammar, matchers = compiled("a{1,200}|b{1,200}|c{1,200}|d{1,900}", "regex"), Matchers(BYTES)
     writers = {letter: matchers.open(grammar) for letter in b"abc"}
     for _ in range(190):
         for letter, matcher in writers.items():
@@ -247,10 +250,12 @@ def test_requests_that_use_up_a_shared_lexer_do_not_fail_each_other(monkeypatch)
 
 
 @pytest.mark.parametrize("tagged", [False, True], ids=["bare", "in a tag"])
-def test_the_trial_walk_visits_rules_that_lie_far_from_the_start(tagged, monkeypatch):
+def test_the_probe_visits_rules_that_lie_far_from_the_start(tagged, monkeypatch):
     walked = []
     monkeypatch.setattr(GrammarProbe, "_walk", lambda _, grammar, *limits: walked.append(grammar))
     source = 'root ::= "x"{999} tangle\ntangle ::= tangle tangle | "a"'
     tag = {"format": {"type": "grammar", "grammar": source}}
-    GrammarProbe(BYTES).vet(constraint_of(tag, "structural_tag") if tagged else constraint_of(source, "grammar"))
+    GrammarProbe(BYTES).choose_grammar(
+        constraint_of(tag, "structural_tag") if tagged else constraint_of(source, "grammar")
+    )
     assert any(admits(grammar, "aaa") for grammar in walked)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from headrace.stages.grammar.refusal import Refusal
-from headrace.stages.grammar.schema.formats import HELD_FORMATS
-from headrace.stages.grammar.validator_child import find_fault
+from headrace.stages.grammar.schema.formats import ENFORCED_FORMATS
+from headrace.stages.grammar.validator_child import find_violation
 from support import shared_data
-from support.grammars import admits, vet, wander
+from support.grammars import admits, compiled, wander
 
 INT, TEXT = {"type": "integer"}, {"type": "string"}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
@@ -33,7 +33,7 @@ class Person(BaseModel):
     friend: "Person | None" = None
 
 
-HELD = {
+ENFORCED = {
     "multipleOf": ({"type": "integer", "multipleOf": 5, "minimum": 1}, [15], [13, 0]),
     "cents": ({"type": "number", "multipleOf": 0.25, "maximum": 9}, [1.75, -2], [1.7, 9.25]),
     "allOf": ({"allOf": [record(a=INT), record(b=INT)]}, [{"a": 1, "b": 2}], [{"a": 1}, {"b": 2}]),
@@ -128,16 +128,16 @@ HELD = {
 
 
 @pytest.mark.parametrize("tagged", [False, True], ids=["bare", "in a tag"])
-@pytest.mark.parametrize(("schema", "valid", "invalid"), HELD.values(), ids=HELD)
-def test_the_grammar_holds_the_keyword(schema, valid, invalid, tagged):
-    grammar = vet(in_a_tag(schema), "structural_tag") if tagged else vet(schema)
+@pytest.mark.parametrize(("schema", "valid", "invalid"), ENFORCED.values(), ids=ENFORCED)
+def test_the_grammar_enforces_the_keyword(schema, valid, invalid, tagged):
+    grammar = compiled(in_a_tag(schema), "structural_tag") if tagged else compiled(schema)
     assert grammar.checked_at_end == ()
     for value in valid + invalid:
         text = json.dumps(value, ensure_ascii=False)
-        assert admits(grammar, text) == (find_fault(json.dumps(schema), text) is None) == (value in valid), text
+        assert admits(grammar, text) == (find_violation(json.dumps(schema), text) is None) == (value in valid), text
     for seed in range(3):
         if text := wander(grammar, seed, limit=300):
-            assert find_fault(json.dumps(schema), json.dumps(json.loads(text))) is None, text
+            assert find_violation(json.dumps(schema), json.dumps(json.loads(text))) is None, text
 
 
 @pytest.mark.parametrize(
@@ -149,11 +149,11 @@ def test_the_grammar_holds_the_keyword(schema, valid, invalid, tagged):
         ({**INT, "not": {"multipleOf": 2}}, "/not", 4),
     ],
 )
-def test_what_no_grammar_holds_is_listed_and_caught_at_the_end(schema, pointer, miss):
-    grammar = vet(schema)
+def test_what_no_grammar_enforces_is_listed_and_caught_at_the_end(schema, pointer, miss):
+    grammar = compiled(schema)
     assert grammar.checked_at_end == (pointer,)
     assert admits(grammar, json.dumps(miss))
-    assert f"`{pointer}`" in find_fault(json.dumps(schema), json.dumps(miss))
+    assert f"`{pointer}`" in find_violation(json.dumps(schema), json.dumps(miss))
 
 
 LOOP = {"$defs": {"a": {"$ref": "#/$defs/b"}, "b": {"$ref": "#/$defs/a"}}, "$ref": "#/$defs/a"}
@@ -181,7 +181,7 @@ LOOP = {"$defs": {"a": {"$ref": "#/$defs/b"}, "b": {"$ref": "#/$defs/a"}}, "$ref
 )
 def test_a_refusal_names_the_place_and_the_cause(schema, words):
     with pytest.raises(Refusal) as raised:
-        vet(schema)
+        compiled(schema)
     assert raised.value.code == "grammar_invalid"
     assert words in raised.value.reason
 
@@ -196,7 +196,7 @@ def test_both_backends_write_the_same_layouts(string, backend):
         "indented": json.dumps(value, indent=2),
     }
     for layout in (*texts, "flexible"):
-        grammar = vet(schema, layout=layout)
+        grammar = compiled(schema, layout=layout)
         assert grammar.backend == backend
         assert [name for name, text in texts.items() if admits(grammar, text)] in ([layout], list(texts))
         assert admits(grammar, texts["compact"]) == (layout in ("compact", "flexible"))
@@ -205,29 +205,29 @@ def test_both_backends_write_the_same_layouts(string, backend):
 
 
 def test_a_model_cannot_go_on_for_ever_where_the_schema_is_silent():
-    assert not admits(vet({"type": "number"}), "0." + "0" * 21)
-    assert not admits(vet(INT), "1" * 21)
-    assert not admits(vet(record(a=INT)), '{"a": 1, "b": 2}')
-    grammar = vet({"properties": {"a": INT}})
+    assert not admits(compiled({"type": "number"}), "0." + "0" * 21)
+    assert not admits(compiled(INT), "1" * 21)
+    assert not admits(compiled(record(a=INT)), '{"a": 1, "b": 2}')
+    grammar = compiled({"properties": {"a": INT}})
     assert admits(grammar, '{"b": 2, "a": 1}')
     assert not admits(grammar, '{"\\u0061": "not a number"}')
     assert not admits(grammar, json.dumps({f"k{index}": 0 for index in range(33)}))
 
 
 def test_the_order_is_that_of_properties_and_not_that_of_required():
-    grammar = vet({"properties": dict.fromkeys("abc", INT), "required": list("cab")})
+    grammar = compiled({"properties": dict.fromkeys("abc", INT), "required": list("cab")})
     assert [each for each in ("abc", "cab") if admits(grammar, json.dumps(dict.fromkeys(each, 1)))] == ["abc"]
 
 
 def test_a_raw_control_character_is_not_json():
-    assert not any(admits(vet(schema), '"a\tb"') for schema in (TEXT, {"maxLength": 9}, {"pattern": "[^,]"}))
+    assert not any(admits(compiled(schema), '"a\tb"') for schema in (TEXT, {"maxLength": 9}, {"pattern": "[^,]"}))
 
 
-@pytest.mark.parametrize("name", sorted(HELD_FORMATS))
+@pytest.mark.parametrize("name", sorted(ENFORCED_FORMATS))
 def test_a_format_admits_only_valid_values(name):
     schema = json.dumps({"format": name})
-    grammar = vet(schema)
-    assert [text for seed in range(15) if (text := wander(grammar, seed)) and find_fault(schema, text)] == []
+    grammar = compiled(schema)
+    assert [text for seed in range(15) if (text := wander(grammar, seed)) and find_violation(schema, text)] == []
 
 
 DECIMALS = st.decimals(-120, 120, places=2)
@@ -238,7 +238,7 @@ DECIMALS = st.decimals(-120, 120, places=2)
 def test_number_bounds_are_exact(first, second, low_open, high_open, others):
     low, high = min(first, second), max(first, second) + Decimal("0.01")
     names = "exclusiveMinimum" if low_open else "minimum", "exclusiveMaximum" if high_open else "maximum"
-    grammar = vet({"type": "number", names[0]: float(low), names[1]: float(high)})
+    grammar = compiled({"type": "number", names[0]: float(low), names[1]: float(high)})
     for value in [*others, *(edge + Decimal(step) for edge in (low, high) for step in ("0", "0.001", "-0.001"))]:
         inside = low < value < high or (value == low and not low_open) or (value == high and not high_open)
         assert admits(grammar, f"{value + 0:f}") == inside, value
@@ -270,7 +270,7 @@ def test_any_text_of_a_fully_enforced_schema_is_valid():
     @given(SCHEMAS)
     def check(schema):
         try:
-            grammar = vet(schema)
+            grammar = compiled(schema)
         except Refusal as refusal:
             grammar, reason = None, refusal.reason
             assert "no value" in reason
@@ -288,13 +288,13 @@ def _assert_no_invalid_instance_succeeds(group, grammar):
         text = json.dumps(test["data"], ensure_ascii=False)
         if not test["valid"] and admits(grammar, text):
             assert grammar.checked_at_end
-            assert find_fault(json.dumps(group["schema"]), text)
+            assert find_violation(json.dumps(group["schema"]), text)
 
 
 def test_a_sample_of_real_schemas_is_served_and_safe():
     lines = shared_data("real-schemas.jsonl").read_bytes().splitlines()
     for group in map(json.loads, random.Random(0).sample(lines, 40)):
-        _assert_no_invalid_instance_succeeds(group, vet(group["schema"]))
+        _assert_no_invalid_instance_succeeds(group, compiled(group["schema"]))
 
 
 def test_no_invalid_instance_of_the_official_suite_succeeds():
@@ -302,7 +302,7 @@ def test_no_invalid_instance_of_the_official_suite_succeeds():
     for file in shared_data("json-schema-test-suite").glob("*.json"):
         for group in json.loads(file.read_bytes()):
             try:
-                grammar = vet(group["schema"])
+                grammar = compiled(group["schema"])
             except Refusal:
                 continue
             served += 1
