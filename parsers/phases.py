@@ -89,8 +89,8 @@ class PhaseTable:
         markers = {marker for edges in self._edges.values() for marker in edges}
         self.near_markers = alphabet.tokens_near(markers, BLANKS) if has_grammar else []
         """The only tokens that a mask around a marker must examine. Found at start-up, so that no step waits for it."""
-        self.opener = as_symbols(tools.opener) if tools else ""
         self._opener_text = tools.opener if tools else ""
+        self.opener = as_symbols(self._opener_text)
 
     # These two are lazy, so that a process that reads no turns never builds the tokenizer.
     @cached_property

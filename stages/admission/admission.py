@@ -21,20 +21,16 @@ class Admission:
         self._max_model_len = max_model_len
         self._prompts = PromptBuilder(checkpoint, output_format, max_model_len=max_model_len)
         self._defaults = sampling_defaults(checkpoint.generation_config)
-        format = output_format.reasoning
-        self._marker_tokens = (
-            len(output_format.vocabulary.encode(format.opens[0] + format.forced_closing)) if format else 0
-        )
+        format, vocabulary = output_format.reasoning, output_format.vocabulary
+        self._marker_tokens = len(vocabulary.encode(format.opens[0] + format.forced_closing)) if format else 0
 
     def admit(self, request: Request, *, seed: int) -> Job:
         """`seed` is used if the request has none. Raises `RequestError`."""
-        output_format = self._output_format
+        output_format, vocabulary = self._output_format, self._output_format.vocabulary
         tools = callable_tools(request)
         prompt = self._prompts.build(request)
         max_tokens = self._max_tokens(request, len(prompt.tokens))
-        sampling = resolve_sampling(
-            request, self._defaults, len(output_format.vocabulary), max_tokens=max_tokens, seed=seed
-        )
+        sampling = resolve_sampling(request, self._defaults, len(vocabulary), max_tokens=max_tokens, seed=seed)
         budget = 0 if thinking_switch(request) is False else request.thinking_token_budget
         turn = Turn(
             start=prompt.start,
@@ -53,7 +49,7 @@ class Admission:
             if output_format.tools is None:
                 message = "This deployment knows no tool-call format for its model. Its operator can name one with "
                 raise invalid_request(message + "--tool-call-parser.", "tools")
-            constraint = turn_constraint(turn, output_format.tools, output_format.vocabulary, request.json_layout)
+            constraint = turn_constraint(turn, output_format.tools, vocabulary, request.json_layout)
         return Job(prompt=prompt.tokens, sampling=sampling, turn=turn, constraint=constraint)
 
     def _max_tokens(self, request: Request, prompt_tokens: int) -> int:

@@ -22,7 +22,9 @@ def sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
         try:
             Request.model_validate({"prompt": [0], name: value})
         except ValidationError:
-            log.warning("%s in the model's generation config is out of range, and is ignored", name)
+            log.warning(
+                "%s in the model's generation config has the wrong type or is out of range, so it is ignored", name
+            )
         else:
             defaults[name] = value
     return defaults

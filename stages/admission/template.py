@@ -18,17 +18,10 @@ from .thinking import thinking_variables
 log = logging.getLogger(__name__)
 
 _CONTINUE_HERE = BREAK[::-1]
-_RESERVED = frozenset(
-    {
-        "messages",
-        "conversations",
-        "tools",
-        "chat_template",
-        "add_generation_prompt",
-        "continue_final_message",
-        "return_assistant_tokens_mask",
-    }
-)
+_RESERVED = {
+    *("messages", "conversations", "tools", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
+}
 
 
 class ChatTemplate:

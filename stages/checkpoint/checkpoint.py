@@ -173,11 +173,13 @@ class Checkpoint:
 
 def _find_gguf(model: str, *, weights: bool) -> tuple[list[Path], list[int]]:
     """Both lists are empty where `model` names no GGUF model. What is on disk wins over the hub."""
+    if "://" in model:
+        raise SetupError("--model takes no URL; name a path, a hub repository, REPO:Q4_K_M or REPO:FILE.gguf")
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
         if safetensors_files(path) or not any(path.glob("*.[gG][gG][uU][fF]")):
             return [], []
-        from .gguf.local import model_in
+        from .gguf.parts import model_in
 
         return model_in(path), []
     on_hub = None if os.path.lexists(path) else _REPOSITORY_AND_TAG.fullmatch(model)
@@ -186,7 +188,7 @@ def _find_gguf(model: str, *, weights: bool) -> tuple[list[Path], list[int]]:
 
         return fetch(on_hub[1], on_hub[2], weights=weights)
     if os.path.lexists(path) or model.lower().endswith(".gguf"):
-        from .gguf.local import parts_of
+        from .gguf.parts import parts_of
 
         return parts_of(path), []
     return [], []

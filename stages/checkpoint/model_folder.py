@@ -7,11 +7,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
 from tokenizers import AddedToken, Tokenizer
 
 from ...schemas.errors import SetupError
 
 log = logging.getLogger(__name__)
+
+
+class _KnownFields(BaseModel, extra="allow"):
+    """The fields that Headrace itself reads from a model's JSON files, so that a wrong type is refused by name."""
+
+    vocab_size: int | None = None
+    max_position_embeddings: int | None = None
+    n_positions: int | None = None
+    eos_token_id: int | list[int] | None = None
+    chat_template: str | list[dict[str, str]] | None = None
+    text_config: "_KnownFields | None" = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +49,7 @@ class ModelFolder:
     @cached_property
     def chat_templates(self) -> dict[str, str]:
         if (file := self.path / "chat_template.jinja").is_file():
-            return {"default": read_template(file)}
+            return {"default": _read_text(file, f"{file.name} of {self.label}")}
         found = self.tokenizer_config.get("chat_template") or self._read_json("chat_template.json").get("chat_template")
         if isinstance(found, list):
             return {each["name"]: each["template"] for each in found}
@@ -58,16 +70,18 @@ class ModelFolder:
 
     def _read_tokenizer(self) -> Tokenizer:
         file = self.path / "tokenizer.json"
+        text = _read_text(file, f"{file.name} of {self.label}") if file.is_file() else None
         try:
-            if not file.is_file():
+            if text is None:
                 from transformers import AutoTokenizer  # Slow to import; it converts the older formats.
 
                 converted: Tokenizer = AutoTokenizer.from_pretrained(self.path).backend_tokenizer
                 return converted
-            tokenizer = Tokenizer.from_file(str(file))
+            tokenizer = Tokenizer.from_str(text)
         except Exception as error:
             log.debug("the tokenizer failed to load", exc_info=True)
-            raise SetupError(f"{self.label} has no usable tokenizer.json") from error
+            cause = "" if text is None else f": {str(error)!a:.200}"
+            raise SetupError(f"{self.label} has no usable tokenizer.json{cause}") from error
         # Some checkpoints list further added tokens in the tokenizer's configuration alone.
         listed = self.tokenizer_config.get("added_tokens_decoder", {})
         for token in sorted(listed, key=int):
@@ -76,21 +90,34 @@ class ModelFolder:
         return tokenizer
 
     def _read_json(self, name: str) -> dict[str, Any]:
-        file = self.path / name
+        file, label = self.path / name, f"{name} of {self.label}"
+        # transformers reads config.json too, and rejects a byte-order mark there without saying why.
+        text = _read_text(file, label, "utf-8" if name == "config.json" else "utf-8-sig") if file.is_file() else "{}"
         try:
-            fields = json.loads(file.read_bytes()) if file.is_file() else {}
-        except (OSError, ValueError):
-            fields = None
-        if not isinstance(fields, dict):
-            raise SetupError(f"{name} of {self.label} is not a readable JSON object")
-        return fields
+            return _KnownFields.model_validate(json.loads(text)).model_dump(exclude_unset=True)
+        except ValidationError as error:
+            place = ".".join(str(step) for step in error.errors()[0]["loc"] if step in _KnownFields.model_fields)
+            raise SetupError(f"{label} has the wrong type of value at {place or 'the top level'}") from None
+        except ValueError as error:
+            raise SetupError(f"{label} is not JSON: {error}") from None
 
 
 def read_template(file: Path) -> str:
+    """Read the file that `--chat-template` names. Most text is valid Jinja, so a wrong file must be caught here."""
+    source = _read_text(file, f"the chat template {file}")
+    if "messages" not in source or file.suffix.lower() == ".json":
+        raise SetupError(f"the chat template {file} is not a Jinja template that reads `messages`")
+    return source
+
+
+def _read_text(file: Path, label: str, encoding: str = "utf-8-sig") -> str:
     try:
-        return file.read_text(encoding="utf-8-sig")
+        text = file.read_text(encoding)
     except (OSError, UnicodeError):
-        raise SetupError(f"the chat template {file} is not a readable UTF-8 file") from None
+        raise SetupError(f"{label} is not a readable UTF-8 file") from None
+    if text.startswith("version https://git-lfs"):
+        raise SetupError(f"{label} is a Git LFS pointer; fetch the file with `git lfs pull`")
+    return text
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -3,8 +3,7 @@
 import random
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
@@ -40,6 +39,8 @@ _SHORT_WALK = (16, 0.03)
 _LONG_WALK = (160, 1.0)
 _PART_WALK = (12, 0.1)
 _ALL_PARTS_S = 1.0
+_TRANSLATORS = {"choice": from_choice, "regex": from_regex, "grammar": from_grammar}
+_PARSERS = {"regex": regex_term, "grammar": ebnf_term}
 _LARK_PLACE = re.compile(r"at ([0-9]+)\(([0-9]+)\)")
 _LARK_NAME = re.compile(r'unknown name: "([\w-]+)"')
 _OVER_A_LIMIT = re.compile(r"too (?:big|many|complex|deep|expensive)|fuel|limit|exceed", re.IGNORECASE)
@@ -73,20 +74,15 @@ class GrammarProbe:
             raise too_complex("its parts refer to each other too deeply. Flatten it") from None
         raise refusals[0]
 
-    def _candidates(self, constraint: Constraint) -> Iterable[tuple[Grammar, list[Term]]]:
+    def _candidates(self, constraint: Constraint) -> Iterator[tuple[Grammar, list[Term]]]:
         """Each candidate grammar, with those of the user's terms that xgrammar would run as they were written."""
-        source = constraint.source
-        match constraint.kind:
-            case "json":
-                return ((each, []) for each in from_schema(source, constraint.layout))
-            case "choice":
-                return ((each, []) for each in from_choice(source))
-            case "regex":
-                return _with_user_terms(from_regex(source), partial(regex_term, source))
-            case "grammar":
-                return _with_user_terms(from_grammar(source), partial(ebnf_term, source))
-            case "structural_tag":
-                return [from_tag(constraint, self._vocabulary)]
+        source, kind = constraint.source, constraint.kind
+        if kind == "structural_tag":
+            yield from_tag(constraint, self._vocabulary)
+            return
+        for grammar in from_schema(source, constraint.layout) if kind == "json" else _TRANSLATORS[kind](source):
+            terms = [_PARSERS[kind](source)] if kind in _PARSERS and grammar.backend == "xgrammar" else []
+            yield grammar, [term for term in terms if for_xgrammar(term) is term]
 
     def _walk_parts(self, terms: list[Term]) -> None:
         """Walk each rule alone: a walk from the start seldom passes free text, and decode can't stop a slow mask."""
@@ -123,12 +119,6 @@ class GrammarProbe:
                 raise _too_slow()
             if time.process_time() > deadline:
                 return
-
-
-def _with_user_terms(grammars: Iterable[Grammar], read: Callable[[], Term]) -> Iterator[tuple[Grammar, list[Term]]]:
-    for grammar in grammars:
-        terms = [read()] if grammar.backend == "xgrammar" else []
-        yield grammar, [term for term in terms if for_xgrammar(term) is term]
 
 
 def _too_slow() -> Refusal:

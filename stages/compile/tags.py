@@ -149,7 +149,7 @@ class _Rewriter:
     def _rewrite_user_term(self, term: Term) -> dict[str, Any]:
         fastest = for_xgrammar(self._note_forced_length(term))
         self.as_written += [term] if fastest is term else []
-        return _ebnf(to_ebnf(fastest))
+        return _ebnf(fastest)
 
     def _leaf(self, node: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         source = node[_SOURCE_FIELDS[node["type"]]]
@@ -169,7 +169,7 @@ class _Rewriter:
         written = json_grammar(shapes, self._constraint.layout, has_lexer=False)
         self._note_forced_length(written.root)
         if style == "json":
-            return _ebnf(to_ebnf(written.root)), written.unenforced
+            return _ebnf(written.root), written.unenforced
         plain = PlainSchema(shapes)
         styled = {"type": "json_schema", "json_schema": plain.root, "style": style}
         return styled | {"max_whitespace_cnt": MAX_WHITESPACE}, plain.unenforced
@@ -186,5 +186,5 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _ebnf(source: str) -> dict[str, Any]:
-    return {"type": "grammar", "grammar": source}
+def _ebnf(term: Term) -> dict[str, Any]:
+    return {"type": "grammar", "grammar": to_ebnf(term)}

@@ -1,8 +1,9 @@
 """Turns each kind of constraint into the grammars that could serve it, the preferred one first."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Literal
 
 from ...schemas.grammar import Grammar, JsonLayout
 from ..grammar.language.automata import automaton
@@ -42,13 +43,12 @@ _LARK_START = re.compile(r"^[ \t]*(?:%llguidance\b|[?!]?start[ \t]*:(?!:=))", re
 def from_schema(source: str, layout: JsonLayout) -> Iterator[Grammar]:
     shapes = shapes_of(source, closed=False)
     written = json_grammar(shapes, layout, has_lexer=True)
-    unenforced = tuple(dict.fromkeys(written.unenforced))
     if written.is_simple and len(reachable(written.root)) <= _MAX_SIMPLE_TERMS:
-        yield _xgrammar(written.root, unenforced)
-    yield _llguidance(written.root, unenforced)
+        yield _grammar("xgrammar", written.root, written.unenforced)
+    yield _grammar("llguidance", written.root, written.unenforced)
     # The last resort, for a pattern that is too large for llguidance: xgrammar, with such patterns unenforced.
     written = json_grammar(shapes, layout, has_lexer=False)
-    yield _xgrammar(written.root, tuple(dict.fromkeys(written.unenforced)))
+    yield _grammar("xgrammar", written.root, written.unenforced)
 
 
 def shapes_of(source: str, *, closed: bool, as_object: bool = False) -> Shapes:
@@ -92,7 +92,7 @@ def from_grammar(source: str) -> Iterator[Grammar]:
     if (inlined := _inlined(root)) is not None:
         yield from _from_regular(inlined)
     else:
-        yield _xgrammar(root)
+        yield _grammar("xgrammar", root)
 
 
 def is_lark(source: str) -> bool:
@@ -114,14 +114,14 @@ def risky_parts(root: Term) -> Iterator[Grammar]:
     for term in reversed(reachable(root)):
         may_recur = isinstance(term, Rule) or (isinstance(term, Repeat) and term.high != 1)
         if may_recur and any(isinstance(each, Rule | Repeat) for each in reachable(children(term)[0])):
-            yield _xgrammar(term)
+            yield _grammar("xgrammar", term)
 
 
 def _from_regular(term: Term) -> Iterator[Grammar]:
     if _is_simple(term):
-        yield _xgrammar(term)
-    yield _llguidance(lexeme(term))
-    yield _xgrammar(for_xgrammar(term))
+        yield _grammar("xgrammar", term)
+    yield _grammar("llguidance", lexeme(term))
+    yield _grammar("xgrammar", for_xgrammar(term))
 
 
 def _is_simple(term: Term) -> bool:
@@ -168,11 +168,8 @@ def _satisfiable(term: Term) -> Term:
     return term
 
 
-def _xgrammar(root: Term, unenforced: tuple[str, ...] = ()) -> Grammar:
-    syntax = syntax_of("ebnf", forces_text=not may_force_long_text(root))
-    return Grammar(backend="xgrammar", syntax=syntax, source=to_ebnf(root), checked_at_end=unenforced)
-
-
-def _llguidance(root: Term, unenforced: tuple[str, ...] = ()) -> Grammar:
-    syntax = syntax_of("lark", forces_text=not may_force_long_text(root))
-    return Grammar(backend="llguidance", syntax=syntax, source=to_lark(root), checked_at_end=unenforced)
+def _grammar(backend: Literal["xgrammar", "llguidance"], root: Term, unenforced: Iterable[str] = ()) -> Grammar:
+    is_ebnf = backend == "xgrammar"
+    syntax = syntax_of("ebnf" if is_ebnf else "lark", forces_text=not may_force_long_text(root))
+    source = to_ebnf(root) if is_ebnf else to_lark(root)
+    return Grammar(backend=backend, syntax=syntax, source=source, checked_at_end=tuple(dict.fromkeys(unenforced)))

@@ -10,6 +10,7 @@ from support.families import FAMILIES, Deployment, write_family
 from support.turns import read
 
 TEXTS = ["Hi there", " two  spaces\n", "é🧭\x00", "</think>\n\n"]
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\nsize 3\n"
 
 
 def amend(folder, name, **fields):
@@ -98,8 +99,9 @@ def test_tokens_listed_only_in_the_tokenizers_config_are_added(folder):
 
 
 def test_where_templates_come_from(folder):
-    (folder / "mine.jinja").write_text("mine")
-    assert Checkpoint.open(str(folder), chat_template=folder / "mine.jinja").chat_templates == {"default": "mine"}
+    (folder / "mine.jinja").write_text("{{ messages }}")
+    given = Checkpoint.open(str(folder), chat_template=folder / "mine.jinja")
+    assert given.chat_templates == {"default": "{{ messages }}"}
     (folder / "chat_template.jinja").unlink()
     named = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
     assert amend(folder, "tokenizer_config.json", chat_template=named).chat_templates == {
@@ -115,6 +117,64 @@ def test_a_broken_file_is_named(folder, name):
     (folder / name).write_text("[")
     with pytest.raises(SetupError, match=name):
         _ = Checkpoint.open(str(folder)).vocabulary
+
+
+def summary(folder):
+    checkpoint = Checkpoint.open(str(folder))
+    return checkpoint.vocabulary.fingerprint, checkpoint.context_length, checkpoint.chat_templates
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_file_saved_on_windows_gives_the_same_model(folder, name):
+    clean = summary(folder)
+    (folder / name).write_text((folder / name).read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert summary(folder) == clean
+
+
+@pytest.mark.parametrize("written", [float, str])
+def test_whole_numbers_in_another_type_give_the_same_model(folder, written):
+    numbers = {"vocab_size": 400, "max_position_embeddings": 64, "eos_token_id": 7}
+    amend(folder, "config.json", **numbers)
+    clean = summary(folder)
+    amend(folder, "config.json", **{name: written(number) for name, number in numbers.items()})
+    assert repr(summary(folder)) == repr(clean)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("config.json", b'{"vocab_size": "many"}', "config.json of .* wrong type of value at vocab_size$"),
+        ("config.json", b'{"text_config": {"vocab_size": 1.5}}', "at text_config.vocab_size$"),
+        ("config.json", b"[]", "at the top level$"),
+        ("config.json", b"\xef\xbb\xbf{}", "config.json of .* BOM"),
+        ("config.json", "{}".encode("utf-16"), "config.json of .* UTF-8"),
+        ("generation_config.json", b'{"eos_token_id": "</s>"}', "generation_config.json of .* at eos_token_id$"),
+        ("tokenizer_config.json", b'{\n"a": 1 // one\n}', "tokenizer_config.json of .* not JSON: .* line 2"),
+        ("tokenizer.json", b'{"version": "1.0",\n', "no usable tokenizer.json: .* line 2"),
+        ("tokenizer.json", LFS_POINTER, "tokenizer.json of .* Git LFS pointer"),
+        ("chat_template.jinja", LFS_POINTER, "chat_template.jinja of .* Git LFS pointer"),
+    ],
+)
+def test_a_refusal_is_one_line_that_names_the_file_and_the_cause(folder, name, content, said):
+    (folder / name).write_bytes(content)
+    with pytest.raises(SetupError, match=said) as raised:
+        summary(folder)
+    assert str(raised.value).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("empty.jinja", ""), ("page.jinja", "<!DOCTYPE html>"), ("t.json", '{"chat_template": "{{ messages }}"}')],
+)
+def test_a_file_that_is_not_a_chat_template_is_refused(folder, name, text):
+    (folder / name).write_text(text)
+    with pytest.raises(SetupError, match=f"{name} is not a Jinja template"):
+        _ = Checkpoint.open(str(folder), chat_template=folder / name).chat_templates
+
+
+def test_a_url_is_not_taken_for_a_repository_and_a_tag():
+    with pytest.raises(SetupError, match="takes no URL"):
+        Checkpoint.open("https://example.invalid/maker/model/resolve/main/m.gguf")
 
 
 @pytest.mark.parametrize("index", [None, '{"weight_map": {"w": "model-1.safetensors"}}', "{", "{}"])

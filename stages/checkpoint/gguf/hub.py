@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub.file_download import repo_folder_name
@@ -27,18 +26,13 @@ _HEADERS = "headrace-headers"
 _SIZE_BYTES = 8
 
 
-class Fetched(NamedTuple):
-    files: list[Path]
-    sizes: list[int]
-    """Empty where the files are whole."""
-
-
-def fetch(repository: str, wanted: str, *, weights: bool) -> Fetched:
-    """A copy on disk is used as it is: start-up needs no network, and every stage gets one revision."""
+def fetch(repository: str, wanted: str, *, weights: bool) -> tuple[list[Path], list[int]]:
+    """Return `Checkpoint.gguf_files` and `gguf_sizes`."""
     try:
+        # A copy on disk is used as it is, so start-up needs no network, and every stage gets the same revision.
         cache = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
         if whole := _cached(cache, "snapshots", wanted):
-            return Fetched(whole[1], [])
+            return whole[1], []
         commit, headers = _cached(cache, _HEADERS, wanted) or (None, [])
         if weights or not headers:
             info = hub.model_info(repository, revision=commit, files_metadata=True)
@@ -54,8 +48,8 @@ def fetch(repository: str, wanted: str, *, weights: bool) -> Fetched:
                     _fetch_header(repository, name, commit, sizes[name], header)
             if weights:
                 GgufModel(headers, [sizes[name] for name in names])  # Refuse a bad model before downloading it.
-                return Fetched(_download(repository, names, commit), [])
-        return Fetched(headers, [_whole_size(header) for header in headers])
+                return _download(repository, names, commit), []
+        return headers, [_whole_size(header) for header in headers]
     except SetupError:
         raise
     except Exception as error:

@@ -23,7 +23,6 @@ _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetit
 class GgufModel:
     def __init__(self, files: Sequence[Path], sizes: Sequence[int] = ()) -> None:
         """`files` are the parts in order. If `sizes` gives their whole sizes, the files contain only their headers."""
-        self.files = list(files)
         parts = [Part.open(file, sizes[number] if sizes else None) for number, file in enumerate(files)]
         check_split(parts)
         self._metadata = metadata = parts[0].metadata

@@ -1,4 +1,4 @@
-"""The files of one model: opens each, and checks that together they are whole."""
+"""The files of one model: finds them on disk, opens each, and checks that together they are whole."""
 
 import os
 import stat
@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .faults import blaming, cut_short, damaged, unsupported
+from ....schemas.errors import SetupError
+from .faults import Fault, blaming, cut_short, damaged, quoted, unsupported
 from .header import Header, parse_header
 from .metadata import Metadata
+from .names import listing, models_among, part_names
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,25 @@ class Part:
             file.seek(start)
             if file.readinto(buffer) != len(buffer):
                 raise cut_short("it shrank while it was read")
+
+
+def parts_of(file: Path) -> list[Path]:
+    """The paths of all parts of a model, given any one of them."""
+    parts = [file.with_name(name) for name in part_names(file.name)]
+    with blaming(file):
+        file.stat()
+        if missing := next((part for part in parts if not part.exists()), None):
+            raise Fault(f"is one of {len(parts)} parts, and {quoted(missing.name)} is not beside it")
+    return parts
+
+
+def model_in(folder: Path) -> list[Path]:
+    """The parts of the folder's one model. Empty if it has none."""
+    files = [path.name for path in folder.glob("*") if not path.is_dir()]
+    if len(models := models_among(files)) > 1:
+        raise SetupError(f"the folder {folder} holds several GGUF models: {listing(models)}; name one with --model")
+    present = [name for model in models for name in part_names(model) if name in files]
+    return parts_of(folder / present[0]) if present else []
 
 
 def check_split(parts: Sequence[Part]) -> None:

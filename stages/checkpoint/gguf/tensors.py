@@ -22,12 +22,9 @@ class GgufTensor:
     placement: Placement
 
     def __post_init__(self) -> None:
-        if not _can_expand(self.type) or (
-            self.placement.paired_heads and len(self.shape) == 1 and _is_packed(self.type)
-        ):
-            raise unsupported(
-                f"the tensor {self.entry.name} has the type {self.type.name}; choose another quantization"
-            )
+        name, has_blocks = self.entry.name, GGML_QUANT_SIZES[self.type][0] > 1
+        if not _can_expand(self.type) or (self.placement.paired_heads and len(self.shape) == 1 and has_blocks):
+            raise unsupported(f"the tensor {name} has the type {self.type.name}; choose another quantization")
 
     @property
     def type(self) -> GGMLQuantizationType:
@@ -78,10 +75,6 @@ class GgufTensor:
         data = np.empty((stop - start) * row_bytes, np.uint8)
         self.part.read_into(data.data, self.offset + start * row_bytes)
         return data.reshape(-1, row_bytes)
-
-
-def _is_packed(type: GGMLQuantizationType) -> bool:
-    return GGML_QUANT_SIZES[type][0] > 1
 
 
 @cache

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -72,8 +73,7 @@ class GgufText:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        with blaming(self._file):
-            return self._build(self._settings)
+        return self._build()
 
     def check_merges(self) -> None:
         """Refuse damaged merges, as building the tokenizer would, at a fraction of its cost."""
@@ -93,17 +93,16 @@ class GgufText:
 
     @cached_property
     def _unprefixed(self) -> Tokenizer:
-        if self._settings.prefix_scheme is None:
-            return self.tokenizer
-        with blaming(self._file):
-            return self._build(replace(self._settings, prefix_scheme=None))
+        return self.tokenizer if self._settings.prefix_scheme is None else self._build(prefix_scheme=None)
 
     @cached_property
     def _settings(self) -> TokenizerSettings:
         return read_settings(self._keys, self._architecture, self._size)
 
-    def _build(self, settings: TokenizerSettings) -> Tokenizer:
-        return build_tokenizer(self._keys, Tokens.read(self._keys), settings)
+    def _build(self, **changes: Any) -> Tokenizer:
+        with blaming(self._file):
+            settings = replace(self._settings, **changes)
+            return build_tokenizer(self._keys, Tokens.read(self._keys), settings)
 
     def _token_id(self, name: str) -> int | None:
         key = f"{name}_token_id"

@@ -69,7 +69,6 @@ class Tokens:
             if theirs == text or self.kinds[token] == TokenType.UNUSED:
                 continue
             if theirs is None or theirs.replace(SPACE, " ") != text.replace(SPACE, " "):
-                return (
-                    f"token {token} is {quoted(theirs) if theirs else 'missing'} in it, and {quoted(text)} in the model"
-                )
+                shown = quoted(theirs) if theirs else "missing"
+                return f"token {token} is {shown} in it, and {quoted(text)} in the model"
         return None

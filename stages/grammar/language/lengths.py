@@ -18,7 +18,8 @@ def may_force_long_text(root: Term) -> bool:
     users: dict[Term, list[Term]] = {term: [] for term in terms}
     waiting: dict[Term, int] = {}
     for term in terms:
-        needed = set() if _needs_no_child(term) else set(children(term))
+        needs_no_child = isinstance(term, Not) or (isinstance(term, Repeat) and term.low == 0)
+        needed = set() if needs_no_child else set(children(term))
         for child in needed:
             users[child].append(term)
         waiting[term] = len(needed) if isinstance(term, Seq | Both) else min(1, len(needed))
@@ -37,10 +38,6 @@ def may_force_long_text(root: Term) -> bool:
             if waiting[user] == 0:
                 heapq.heappush(ready, (_shortest(user, shortest), next(order), user))
     return False
-
-
-def _needs_no_child(term: Term) -> bool:
-    return isinstance(term, Not) or (isinstance(term, Repeat) and term.low == 0)
 
 
 def _shortest(term: Term, settled: dict[Term, int]) -> int:
