@@ -76,8 +76,6 @@ class Startup:
         from ..stages.checkpoint.revision import identify_weights
 
         settings = self.settings
-        if settings.quantization and self.checkpoint.gguf:
-            raise SetupError("--quantization is for safetensors checkpoints; a GGUF file is served in its own types")
         # The weights may have been downloaded since the checkpoint was opened.
         identity = identify_weights(self.checkpoint if self.checkpoint.weight_files else self._open(weights=False))
         return Weights(

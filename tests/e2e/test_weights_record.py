@@ -66,7 +66,7 @@ async def test_release_1s_record_opens_and_gains_the_weights(broker_url, tiny_mo
             ({}, "--quantization is none here but int8 in"),
             ({"quantization": "int8", "compute_dtype": "float32"}, "--compute-dtype is float32 here but auto in"),
             ({"quantization": "int8", "dtype": "float16"}, "--dtype is float16 here but auto in"),
-            ({"quantization": "int8", "model": str(file)}, "--quantization is for safetensors"),
+            ({"quantization": "int8", "model": str(file)}, "format is GGUF F32 here but safetensors F32"),
         ]:
             with pytest.raises(SetupError, match=said):
                 await join_as_decode(streams, cluster, **settings)
