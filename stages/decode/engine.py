@@ -60,13 +60,13 @@ class Engine:
     def __init__(
         self,
         model: Model,
-        output_format: OutputFormat,
+        dialect: OutputFormat,
         open_matcher: Callable[[Grammar], Matcher],
         options: EngineOptions | None = None,
     ) -> None:
         self.totals = Totals()
         self._options = options = options or EngineOptions()
-        self._model, self._output_format, self._open_matcher = model, output_format, open_matcher
+        self._model, self._output_format, self._open_matcher = model, dialect, open_matcher
         self._scheduler: Scheduler[EngineRequest] = Scheduler(
             page_size=model.page_size,
             page_count=model.page_count,
@@ -74,13 +74,13 @@ class Engine:
             max_num_seqs=options.max_num_seqs,
             prefix_caching=options.prefix_caching,
         )
-        self._sampler = Sampler(model, output_format.vocabulary)
+        self._sampler = Sampler(model, dialect.vocabulary)
         self._run_ahead: OverlapScheduler | None = None
         if getattr(model, "runs_ahead", False):
             self._run_ahead = OverlapScheduler(cast(AheadModel, model), self._scheduler, options.max_num_seqs)
         self._cost, self._acceptance = StepCost(), Acceptance()
         planner = Lookahead(
-            output_format.vocabulary,
+            dialect.vocabulary,
             self._cost,
             jump_forward=options.jump_forward,
             time_limit_s=options.mask_patience_s / 2,

@@ -188,5 +188,5 @@ def test_a_sequence_that_lacked_room_is_no_candidate_until_room_is_made():
 
 
 def test_scheduling_needs_no_torch():
-    code = "import sys, headrace.stages.decode.scheduler; sys.exit('torch' in sys.modules)"
+    code = "import sys, headrace.stages.decode.scheduling.scheduler; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd="/", check=False).returncode == 0
