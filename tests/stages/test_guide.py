@@ -169,8 +169,10 @@ def test_a_finished_grammar_wins_over_the_wish_to_go_on(wish):
 
 def test_prose_is_forced_into_a_call_or_the_response_format(plain):
     job = prepare(plain, tools=[tool("wait")], response_format=OBJECT, reasoning_effort="none")
-    assert all(text[0] in "<{" for text in legal_texts(plain, job))
-    assert json.loads(insist(plain, job, "Sure thing").content or "{}").keys() <= {"ok"}
+    assert {text[0] for text in legal_texts(plain, job)} == {"<", "{"}
+    call, answer = insist(plain, job, "<Sure thing"), insist(plain, job, "{Sure thing")
+    assert (call.content, call.calls) == (None, [("wait", {})])
+    assert (json.loads(answer.content).keys(), answer.calls) == ({"ok"}, [])
 
 
 def test_an_answer_beside_tools_may_quote_their_opener():
