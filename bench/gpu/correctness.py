@@ -26,7 +26,7 @@ def against_transformers(rig, shape):
     logging.getLogger("headrace").addHandler(warnings)
     model = rig.load(config, interpret=True, max_model_len=4096, kv_cache_bytes=rig.size(2**31, 2**21))
     left_out = "; ".join(record.getMessage() for record in warnings.buffer)
-    yield Finding(f"{shape}: fast paths left out", left_out or "none", "none", model.runs_ahead and not left_out)
+    yield Finding(f"{shape}: fast paths left out", left_out or "none", "none", model.supports_overlap and not left_out)
 
     texts = _ragged_texts(rig, config)
     logits = _paged_logits(rig, model, texts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,10 +14,8 @@ if TYPE_CHECKING:
 class Row:
     """One sequence's share of a step."""
 
-    tokens: Sequence[int]
-    """The tokens that are new in this step."""
-    start: int
-    """The position of the first of them."""
+    tokens: Sequence[int]  # The tokens that are new in this step.
+    start: int  # The position of the first of them.
     pages: Sequence[int]
     """The sequence's page table, passed by reference. It covers at least `start + len(tokens)` positions."""
     outputs: int
@@ -40,7 +38,15 @@ class Model(Protocol):
         """
 
     def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """Return float32 logits, `[len(hidden), vocabulary]`, or only the columns `tokens`.
+        """Return float32 logits, `[len(hidden), vocabulary]` or just the columns `tokens`, for the caller to alter."""
 
-        The caller overwrites them.
-        """
+
+@runtime_checkable
+class OverlapModel(Model, Protocol):
+    """The optional part of a model that overlap scheduling needs."""
+
+    @property
+    def supports_overlap(self) -> bool: ...
+
+    def forward(self, rows: Sequence[Row], sampled: Tensor | None = None) -> Tensor:
+        """`sampled` is on the device, and replaces the rows' tokens. This must not wait for the device."""

@@ -1,10 +1,10 @@
-"""Continuous batching: each step plans, schedules, runs the model once, samples and reports."""
+"""Continuous batching: each step looks ahead, schedules, runs the model once, samples, and appends the new tokens."""
 
 import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,18 +14,19 @@ from ...schemas.grammar import Grammar
 from ...schemas.job import Job
 from ..grammar.backends import BackendError
 from ..grammar.matcher import Matcher
-from .batch import Model, Row
+from .batch import Model, OverlapModel, Row
 from .device.memory import memory_errors
 from .guidance.executor import MaskExecutor
 from .guidance.guide import Guide
 from .guidance.lookahead import Lookahead
 from .guidance.mask_threads import MaskThreadsWedged
 from .options import EngineOptions
-from .request import EngineRequest, Plan, Slot, Update
+from .request import EngineRequest, Slots, Update
 from .sampling.sampler import Draw, Sampler
 from .sampling.selection import NO_TOKEN
-from .scheduling.overlap import AheadModel, OverlapScheduler
+from .scheduling.overlap import OverlapScheduler
 from .scheduling.scheduler import Scheduler
+from .scheduling.status import FINISHED, RUNNING
 from .speculation.ngram import NgramProposer
 from .speculation.policy import Acceptance, StepCost
 
@@ -60,7 +61,7 @@ class Engine:
     def __init__(
         self,
         model: Model,
-        dialect: OutputFormat,
+        dialect: OutputFormat,  # The name stays, because callers pass it by keyword.
         open_matcher: Callable[[Grammar], Matcher],
         options: EngineOptions | None = None,
     ) -> None:
@@ -74,133 +75,122 @@ class Engine:
             max_num_seqs=options.max_num_seqs,
             prefix_caching=options.prefix_caching,
         )
+        self._overlap: OverlapScheduler | None = None
+        if isinstance(model, OverlapModel) and model.supports_overlap:
+            self._overlap = OverlapScheduler(model, self._scheduler)
         self._sampler = Sampler(model, dialect.vocabulary)
-        self._run_ahead: OverlapScheduler | None = None
-        if getattr(model, "runs_ahead", False):
-            self._run_ahead = OverlapScheduler(cast(AheadModel, model), self._scheduler, options.max_num_seqs)
         self._cost, self._acceptance = StepCost(), Acceptance()
-        planner = Lookahead(
-            dialect.vocabulary,
-            self._cost,
-            jump_forward=options.jump_forward,
-            time_limit_s=options.mask_patience_s / 2,
-        )
-        self._planning = MaskExecutor(planner, options)
-        self._generations: dict[str, EngineRequest] = {}
+        self._executor = MaskExecutor(Lookahead(dialect.vocabulary, self._cost, options), options)
+        self._requests: dict[str, EngineRequest] = {}
         self._updates: dict[str, Update] = {}
-        self._reported_early = False
+        self._skipped_forward = False
 
     @property
     def idle(self) -> bool:
-        return not self._generations and not self._updates
+        return not self._requests and not self._updates
 
     def load(self) -> Load:
         scheduler, pool = self._scheduler, self._scheduler.pool
         return Load(len(scheduler.running), len(scheduler.waiting), pool.total - pool.free, pool.total)
 
     def add(self, key: str, job: Job, tokens: Sequence[int] = ()) -> None:
-        """`tokens` is the output that an earlier owner logged. It is not reported again.
+        """Start a request, or resume it from `tokens`, the output that an earlier worker logged.
 
-        Its transitions are, since that owner may not have lived to announce them.
+        Those tokens are not reported again. Their transitions are, since that worker may have died before logging them.
         """
-        if key in self._generations or key in self._updates:
+        if key in self._requests or key in self._updates:
             raise ValueError(f"the engine already has the key {key!r}")
         try:
-            generation = self._restore(key, job, tokens)
+            request = self._create_request(key, job, tokens)
         except Exception as error:  # noqa: BLE001 - A request's content ends that request only.
-            self._updates[key] = Update(key, failure=_explain(key, error))
+            self._updates[key] = Update(key, failure=_failure_of(key, error))
             return
-        if tokens and (transitions := generation.guide.take_transitions()):
-            self._update(generation).transitions = transitions
-        if finish := generation.guide.finish:
-            self._update(generation).finish = finish
+        if tokens and (transitions := request.guide.take_transitions()):
+            self._update(request).transitions = transitions
+        if finish := request.guide.finish:
+            self._update(request).finish = finish
             return
-        self._generations[key] = generation
-        self._scheduler.add(generation)
-        self._planning.request(generation)
+        self._requests[key] = request
+        self._scheduler.add(request)
+        self._executor.request_lookahead(request)
 
     def remove(self, key: str) -> None:
         self._updates.pop(key, None)
-        if key in self._generations:
-            self._forget(self._generations[key])
+        if key in self._requests:
+            self._finish(self._requests[key])
 
     def close(self) -> None:
-        for key in [*self._generations, *self._updates]:
+        for key in [*self._requests, *self._updates]:
             self.remove(key)
-        self._planning.close()
+        self._executor.close()
 
     def step(self) -> list[Update]:
-        """At most one update for each request. Raises `MaskThreadsWedged`."""
-        self._plan()
-        # A forced opening need not wait for the prefill. Never twice running, so that arrivals cannot stall the model.
-        self._reported_early = bool(self._updates) and not self._reported_early
-        if not self._reported_early:
-            if self._run_ahead and (launched := self._run_ahead.take()):
+        """Return at most one update for each request. Raises `MaskThreadsWedged`."""
+        self._collect_lookaheads()
+        # Updates that are ready, such as a forced opening, are returned without waiting for a forward pass. That never
+        # happens twice in a row, or a steady flow of new requests could keep the model from running.
+        self._skipped_forward = bool(self._updates) and not self._skipped_forward
+        if not self._skipped_forward:
+            if self._overlap and (launched := self._overlap.take()):
                 self._run(*launched)
-            elif rows := self._schedule():
+            elif rows := (self._overlap or self._scheduler).schedule():
                 self._run(rows)
             elif not self._updates:
-                self._planning.wait_for_late()
+                self._executor.wait_for_late()
             self.totals.preemptions = self._scheduler.preemptions
         updates, self._updates = self._updates, {}
         return list(updates.values())
 
-    def _restore(self, key: str, job: Job, tokens: Sequence[int]) -> EngineRequest:
+    def _create_request(self, key: str, job: Job, tokens: Sequence[int]) -> EngineRequest:
         pieces = self._output_format.vocabulary.pieces
         _check_tokens(job, tokens, len(pieces))
         guide = Guide(job, self._output_format, self._open_matcher)
-        generation = EngineRequest(key, job, guide, None, Acceptance(self._acceptance))
+        budget_s = self._options.mask_budget_s + self._options.mask_token_s * len(tokens)
+        request = EngineRequest(key, job, guide, Acceptance(self._acceptance), budget_s)
         for token in tokens:
             guide.advance(token)
-            generation.tokens.append(token)
+        request.tokens += tokens
         if self._options.drafts:
-            generation.drafter = NgramProposer(pieces, generation.tokens, len(job.prompt) + job.sampling.max_tokens)
-        generation.mask_credit_s = self._options.mask_budget_s + self._options.mask_token_s * len(tokens)
-        return generation
+            request.proposer = NgramProposer(pieces, request.tokens, len(job.prompt) + job.sampling.max_tokens)
+        return request
 
-    def _plan(self) -> None:
-        """Give every request a plan, unless its grammar is late."""
-        for generation, outcome in self._planning.collect():
-            if isinstance(outcome, Exception):
-                self._fail(generation, _explain(generation.key, outcome))
+    def _collect_lookaheads(self) -> None:
+        """Unblock each request whose lookahead is ready, after appending the forced tokens that it starts with."""
+        for request, slots in self._executor.collect():
+            if isinstance(slots, Exception):
+                self._finish(request, _failure_of(request.key, slots))
+                continue
+            if not request.needs_logits(slots[0]):
+                slots = slots[self._append_tokens(request, slots, {}) :]
+                if request.status is FINISHED:
+                    continue
+            if len(request.tokens) > self._scheduler.capacity:
+                message = f"The request outgrew the server's cache of {self._scheduler.capacity} tokens. Shorten it."
+                self._finish(request, failure("context_length", "decode", message))
+            elif slots:
+                request.slots = slots
+                self._scheduler.unblock(request, request.tokens_to_feed())
             else:
-                self._adopt(generation, outcome)
-
-    def _adopt(self, generation: EngineRequest, plan: Plan) -> None:
-        if not generation.needs_logits(plan[0]):
-            plan = plan[self._take(generation, plan, {}) :]
-            if generation.ended:
-                return
-        if len(generation.tokens) > self._scheduler.capacity:
-            message = f"The request outgrew the server's cache of {self._scheduler.capacity} tokens. Shorten it."
-            self._fail(generation, failure("context_length", "decode", message))
-        elif plan:
-            generation.follow(plan)
-        else:
-            self._planning.request(generation)
-
-    def _schedule(self) -> dict[EngineRequest, Row]:
-        if self._run_ahead:
-            self._run_ahead.withhold_few_guesses()
-        return self._scheduler.schedule()
+                self._executor.request_lookahead(request)
 
     def _run(self, rows: dict[EngineRequest, Row], launched: Tensor | None = None) -> None:
-        """`launched` is the result of a forward pass that ran ahead."""
+        """`launched` has the rows' hidden states, if overlap scheduling has already started their forward pass."""
         started = time.perf_counter()
         try:
             with memory_errors():
                 draws = self._forward(rows, launched)
         except MemoryError:
-            if launched is None:  # Otherwise the scheduler has nothing to undo, and its own step comes next.
-                self._recover(rows)
+            if launched is None:  # An overlapped step has nothing to undo: an ordinary step will retry its rows.
+                self._handle_out_of_memory(rows)
             return
-        for generation, row in rows.items():
-            if own := draws.get(generation):
-                self._take(generation, generation.plan, own)
-                self._planning.request(generation)
-            if not generation.ended:
-                self._scheduler.complete(generation, row)
-        self._plan()
+        for request, row in rows.items():
+            if own := draws.get(request):
+                self._scheduler.block(request)
+                self._executor.request_lookahead(request)
+                self._append_tokens(request, request.slots, own)
+            if request.status is not FINISHED:
+                self._scheduler.complete(request, row)
+        self._collect_lookaheads()
         tokens = sum(len(row.tokens) for row in rows.values())
         seconds = time.perf_counter() - started
         self._cost.record(rows=len(rows), tokens=tokens, draws=sum(map(len, draws.values())), seconds=seconds)
@@ -208,98 +198,93 @@ class Engine:
         self.totals.fed_tokens += tokens
 
     def _forward(self, rows: dict[EngineRequest, Row], launched: Tensor | None) -> dict[EngineRequest, dict[int, Draw]]:
-        """Gives each request's samples, by the slot of its plan."""
-        for generation, row in rows.items():
-            if row.outputs and generation.plan[0].mask_due:
-                self._planning.start_due_mask(generation)
+        """Run the model and sample. Returns each request's draws, by the index of their lookahead slot."""
+        for request, row in rows.items():
+            if row.outputs and request.slots[0].mask_deferred:
+                self._scheduler.block(request)
+                self._executor.request_mask(request)
         hidden = self._model.forward(list(rows.values())) if launched is None else launched
-        self._plan()
+        self._collect_lookaheads()
         draws: dict[EngineRequest, dict[int, Draw]] = {}
         first_row = 0
-        for generation, row in rows.items():
-            # A request whose mask is late sits the step out, and feeds its last token again.
-            if row.outputs and generation.ahead is not None:
-                draws[generation] = generation.draws(row.outputs, first_row)
+        for request, row in rows.items():
+            # A request whose mask is late is still blocked. It is not sampled, and later feeds its last token again.
+            if row.outputs and request.status is RUNNING:
+                draws[request] = request.draws(row.outputs, first_row)
             first_row += row.outputs if launched is None else 1
         if draws:
-            picks = self._sampler.start(hidden, [draw for own in draws.values() for draw in own.values()])
-            if self._run_ahead and all(rows[generation].outputs == 1 for generation in draws):
-                owners = {own[0].hidden_row: generation for generation, own in draws.items()}
-                self._run_ahead.launch([owners[draw.hidden_row] for draw in picks.draws], picks.tokens)
-            picks.read()
+            output = self._sampler.start(hidden, [draw for own in draws.values() for draw in own.values()])
+            if self._overlap and all(rows[request].outputs == 1 for request in draws):
+                owners = {own[0].hidden_row: request for request, own in draws.items()}
+                self._overlap.launch([owners[draw.hidden_row] for draw in output.draws], output.tokens)
+            output.read()
         return draws
 
-    def _recover(self, rows: dict[EngineRequest, Row]) -> None:
+    def _handle_out_of_memory(self, rows: dict[EngineRequest, Row]) -> None:
         tokens = sum(len(row.tokens) for row in rows.values())
         log.warning("the device ran out of memory in a step of %d rows and %d tokens", len(rows), tokens)
-        self._scheduler.retract()
-        if tokens == 1 and not (generation := next(iter(rows))).ended:
-            self._fail(generation, failure("overloaded", "decode", "The server has no memory for this request."))
+        self._scheduler.undo_step()
+        if tokens == 1 and (request := next(iter(rows))).status is not FINISHED:
+            self._finish(request, failure("overloaded", "decode", "The server has no memory for this request."))
 
-    def _take(self, generation: EngineRequest, plan: Plan, draws: dict[int, Draw]) -> int:
-        """Append tokens for as long as the plan holds. Gives their number."""
-        guide, update = generation.guide, self._update(generation)
-        taken = 0
+    def _append_tokens(self, request: EngineRequest, slots: Slots, draws: dict[int, Draw]) -> int:
+        """Append forced and sampled tokens, up to the first that differs from its slot's. Returns how many."""
+        guide, update = request.guide, self._update(request)
+        count = 0
         try:
-            for slot in plan:
-                if draw := draws.get(taken):
+            for slot in slots:
+                if draw := draws.get(count):
                     token = _token_of(draw)
-                elif generation.needs_logits(slot) or slot.token is None:
+                elif request.needs_logits(slot) or slot.token is None:
                     break
                 else:
                     token = slot.token
                 guide.advance(token)
-                generation.tokens.append(token)
+                request.tokens.append(token)
                 update.tokens.append(token)
                 if draw and draw.logprobs and update.logprobs is not None:
                     update.logprobs.append(draw.logprobs)
-                taken += 1
-                if slot.token is not None:
-                    self._count(generation, slot, token, fed=taken <= max(draws, default=0))
+                count += 1
+                if slot.forced:
+                    self.totals.forced_tokens += 1
+                elif slot.token is not None:
+                    # A draft token that was not fed counts too, so that the rates stay current while none is fed.
+                    request.acceptance.record(slot.draft_kind, token == slot.token)
+                    if count <= max(draws):
+                        self.totals.drafted_tokens += 1
+                        self.totals.accepted_tokens += token == slot.token
                 if token != slot.token or guide.finish:
                     break
             update.transitions += guide.take_transitions()
-        except Exception as error:  # noqa: BLE001
-            self._fail(generation, _explain(generation.key, error))
-            return taken
-        self.totals.output_tokens += taken
-        self._planning.earn(generation, taken)
+        except Exception as error:  # noqa: BLE001 - It ends this request only.
+            self._finish(request, _failure_of(request.key, error))
+            return count
+        self.totals.output_tokens += count
+        self._executor.refill_budget(request, count)
         if guide.finish:
             update.finish = guide.finish
-            self._forget(generation)
-        return taken
+            self._finish(request)
+        return count
 
-    def _count(self, generation: EngineRequest, slot: Slot, token: int, *, fed: bool) -> None:
-        if slot.forced:
-            self.totals.forced_tokens += 1
-            return
-        # A guess that was not fed is judged too, so acceptance stays known while drafting does not pay.
-        generation.acceptance.record(slot.kind, token == slot.token)
-        self.totals.drafted_tokens += fed
-        self.totals.accepted_tokens += fed and token == slot.token
+    def _update(self, request: EngineRequest) -> Update:
+        if (update := self._updates.get(request.key)) is None:
+            update = self._updates[request.key] = Update(request.key, logprobs=[] if request.wants_logprobs else None)
+        update.cached_tokens = request.cached_tokens
+        return update
 
-    def _update(self, generation: EngineRequest) -> Update:
-        key = generation.key
-        if key not in self._updates:
-            self._updates[key] = Update(key, logprobs=[] if generation.scored else None)
-        self._updates[key].cached_tokens = generation.cached_tokens
-        return self._updates[key]
-
-    def _fail(self, generation: EngineRequest, reason: Failure) -> None:
-        self._update(generation).failure = reason
-        self._forget(generation)
-
-    def _forget(self, generation: EngineRequest) -> None:
-        del self._generations[generation.key]
-        generation.ended, generation.ahead = True, None
-        self._scheduler.remove(generation)
-        if generation.history:
-            self._sampler.penalties.release(generation.history)
-        self._planning.cancel(generation)
+    def _finish(self, request: EngineRequest, reason: Failure | None = None) -> None:
+        """Free all that the request holds. With a `reason`, report that it failed."""
+        if reason:
+            self._update(request).failure = reason
+        del self._requests[request.key]
+        self._scheduler.finish(request)
+        self._executor.cancel(request)
+        if request.penalty_state:
+            self._sampler.penalties.release(request.penalty_state)
 
 
 def _check_tokens(job: Job, output: Sequence[int], vocabulary_size: int) -> None:
-    """Admission has checked these, but one that is wrong would take the whole batch down."""
+    """Admission has checked the token ids. Check them again, because a wrong one would fail the whole batch."""
     if not job.prompt:
         raise RequestError("invalid_request", "decode", "The prompt is empty.", "prompt")
     for param, ids in (("prompt", (*job.prompt, *output)), ("logit_bias", job.sampling.logit_bias)):
@@ -315,7 +300,7 @@ def _token_of(draw: Draw) -> int:
     raise RequestError("internal", "decode", "The model's output for this request is not a finite number.")
 
 
-def _explain(key: str, error: Exception) -> Failure:
+def _failure_of(key: str, error: Exception) -> Failure:
     if isinstance(error, RequestError):
         return error.failure
     log.error("request %s failed in decode", key, exc_info=error)

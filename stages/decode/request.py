@@ -10,11 +10,11 @@ from ...schemas.tokens import TokenLogprobs
 from ..grammar.bitmask import TokenIds
 from ..grammar.matcher import Bitmask
 from .guidance.guide import Guide
-from .sampling.penalties import History, has_penalties
+from .sampling.penalties import PenaltyState, has_penalties
 from .sampling.sampler import Draw
 from .scheduling.scheduler import Sequence
 from .speculation.ngram import NgramProposer
-from .speculation.policy import Acceptance
+from .speculation.policy import Acceptance, DraftKind
 
 
 @dataclass(slots=True)
@@ -22,66 +22,59 @@ class Update:
     """What happened to a request in one step. After `finish` or `failure` the engine has forgotten the key."""
 
     key: str
-    tokens: list[int] = field(default_factory=list)
-    """The end token is included."""
+    tokens: list[int] = field(default_factory=list)  # The end token is included.
     logprobs: list[TokenLogprobs] | None = None
     transitions: list[ReasoningEnd] = field(default_factory=list)
     cached_tokens: int = 0
-    """Of the prompt. It is final once a token has been sampled; forced text can come before that."""
+    """Prompt tokens found in the prefix cache. Final from the first sampled token; forced text can come earlier."""
     finish: Literal["stop", "length"] | None = None
     failure: Failure | None = None
 
 
 @dataclass(slots=True)
-class Slot:
-    """One position of the output, as far as it is known before the model has run."""
+class LookaheadSlot:
+    """What is known about one coming position of the output before the model has run."""
 
     mask: Bitmask | None = None
-    legal: TokenIds | None = None
-    """The mask's tokens, where they are few."""
-    token: int | None = None
-    """Forced or guessed. The slots after this one hold only if it turns out right."""
+    legal: TokenIds | None = None  # The tokens that the mask allows, if they are few.
+    token: int | None = None  # A forced or a draft token. Later slots are valid only if the output takes it.
     forced: bool = False
-    kind: int = 0
-    """Of the guess."""
-    mask_due: bool = False
-    """The mask is still to be filled, while the model runs."""
+    draft_kind: DraftKind = DraftKind()
+    mask_deferred: bool = False  # The mask is to be filled during the forward pass.
 
 
-Plan = list[Slot]
+Slots = list[LookaheadSlot]
 
 
 class EngineRequest(Sequence):
-    def __init__(self, key: str, job: Job, guide: Guide, drafter: NgramProposer | None, acceptance: Acceptance) -> None:
+    def __init__(self, key: str, job: Job, guide: Guide, acceptance: Acceptance, grammar_budget_s: float) -> None:
         super().__init__(list(job.prompt), job.cache_scope)
         self.key = key
-        self.sampling = job.sampling
-        self.scored = job.sampling.top_logprobs is not None
+        self.sampling = sampling = job.sampling
+        self.wants_logprobs = sampling.top_logprobs is not None
         self.guide = guide
-        self.drafter = drafter
+        self.proposer: NgramProposer | None = None
         self.acceptance = acceptance
-        self.history = History(job.sampling, self.tokens, len(job.prompt)) if has_penalties(job.sampling) else None
-        self.plan: Plan = []
-        self.mask_credit_s = 0.0
-        self.slowness = 0
-        self.ended = False
+        self.penalty_state = PenaltyState(sampling, self.tokens, len(job.prompt)) if has_penalties(sampling) else None
+        self.slots: Slots = []
+        self.grammar_budget_s = grammar_budget_s
+        self.slowness = 0  # How slow its grammar has lately been, as scored by `MaskExecutor`.
 
-    def needs_logits(self, slot: Slot) -> bool:
-        return self.scored or not slot.forced
+    def needs_logits(self, slot: LookaheadSlot) -> bool:
+        return self.wants_logprobs or not slot.forced
 
-    def follow(self, plan: Plan) -> None:
-        # Forced tokens at the end of a plan are not fed: no logits depend on them yet, and the request may end there.
-        last = len(plan) - 1
-        while not self.needs_logits(plan[last]):
+    def tokens_to_feed(self) -> list[int]:
+        """The tokens before the last slot that needs logits. No logits depend on the rest, so they are not fed."""
+        last = len(self.slots) - 1
+        while not self.needs_logits(self.slots[last]):
             last -= 1
-        self.plan = plan
-        self.ahead = [slot.token for slot in plan[:last] if slot.token is not None] if last else []
+        return [slot.token for slot in self.slots[:last] if slot.token is not None] if last else []
 
     def draws(self, outputs: int, first_row: int) -> dict[int, Draw]:
-        """What to sample, by slot, when the model has given hidden states for the first `outputs` slots."""
-        position, ahead = len(self.tokens) - self.prompt_length, self.ahead or []
+        """What to sample, by the slot's index, given hidden states for the first `outputs` slots."""
+        position, fed = len(self.tokens) - self.prompt_length, self.lookahead_tokens
         return {
-            at: Draw(first_row + at, self.sampling, position + at, slot.mask, slot.legal, self.history, ahead[:at])
-            for at, slot in enumerate(self.plan[:outputs])
+            at: Draw(first_row + at, self.sampling, position + at, slot.mask, slot.legal, self.penalty_state, fed[:at])
+            for at, slot in enumerate(self.slots[:outputs])
             if self.needs_logits(slot)
         }

@@ -1,4 +1,4 @@
-"""One channel's bytes as whole characters."""
+"""Decodes the bytes of one channel (reasoning, content or tool calls) into whole characters."""
 
 import codecs
 from io import StringIO
@@ -10,7 +10,7 @@ _MAX_HELD_BLANKS = 16
 
 
 class Channel:
-    """`trim_start` lists what to drop at the start. With `hold_end`, trailing whitespace waits to see what follows."""
+    """Drops leading characters that are in `trim_start`. `hold_end` holds trailing whitespace until text follows."""
 
     def __init__(self, *, trim_start: str = "", hold_end: bool = False) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -21,11 +21,11 @@ class Channel:
 
     @property
     def text(self) -> str:
-        """All that was given out."""
+        """All the text that has been returned so far."""
         return self._whole.getvalue()
 
     def continue_after(self, earlier: bytes) -> None:
-        """Keep the unfinished character that `earlier` ends in, if any, and none of its text."""
+        """If `earlier` ends in the middle of a character, let the next bytes complete it. Its text is dropped."""
         self._decoder.decode(earlier)
 
     def feed(self, symbols: str) -> str:
@@ -39,7 +39,7 @@ class Channel:
         return text
 
     def pause(self, *, cut: bool = False) -> str:
-        """A marker follows, so held whitespace was its padding. A character that was `cut` by force is dropped."""
+        """Call before a marker. Drops held whitespace, and an unfinished character if a budget `cut` the text."""
         if cut:
             self._decoder.reset()
         if not self._decoder.getstate()[0]:

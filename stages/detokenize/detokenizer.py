@@ -1,4 +1,4 @@
-"""One request's events. They depend on nothing but the calls made, so a takeover replays them exactly."""
+"""Turns one request's tokens into events. The same calls give the same events, so a takeover can replay them."""
 
 import hashlib
 from collections import deque
@@ -19,7 +19,7 @@ from ...schemas.tokens import TokenLogprobs
 from .channel import Channel
 
 _MAX_CHARACTER_BYTES = 4
-_LOGPROBS_PER_EVENT = 100  # With 20 alternatives each, an event still fits a broker message.
+_LOGPROBS_PER_EVENT = 100  # With 20 alternatives each, an event still fits in a broker message.
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
@@ -31,10 +31,10 @@ class _Call:
     announced: bool = False
 
 
-class _Piece(NamedTuple):
-    """Neighbours with the same `owner` become one event."""
+class _Segment(NamedTuple):
+    """Text for a channel or a tool call (by index), or a transition. Consecutive text for one `target` is one event."""
 
-    owner: Literal["reasoning", "content"] | int | Transition
+    target: Literal["reasoning", "content"] | int | Transition
     text: str = ""
 
 
@@ -45,7 +45,7 @@ class Detokenizer:
         self._end_tokens = output_format.vocabulary.end_tokens
         self._call_id_seed = call_id_seed
         turn = job.turn
-        # A prompt may stop in mid-thought, and then a leading space belongs to the text.
+        # A prompt may end in the middle of reasoning, and then a leading space is part of the text.
         self._reasoning = Channel(trim_start="\n" if turn.start == "reasoning" else BLANKS, hold_end=True)
         self._content = Channel(hold_end=bool(turn.tools) and self._reader.free_text)
         self._call_text = Channel()
@@ -68,13 +68,13 @@ class Detokenizer:
 
     def feed(self, tokens: Iterable[int], logprobs: Sequence[TokenLogprobs] | None = None) -> list[Event]:
         events: list[Event] = []
-        pieces: list[_Piece] = []
+        segments: list[_Segment] = []
         skipped: list[int] = []
         for index, token in enumerate(tokens):
             if not logprobs and self._reader.skip(token):
                 skipped.append(token)
                 continue
-            self._route_skipped(skipped, pieces)
+            self._route_skipped(skipped, segments)
             if self._reader.finish:
                 break
             parts = self._reader.feed(token)
@@ -82,20 +82,20 @@ class Detokenizer:
                 self._reports_logprobs = True
                 self._waiting.append((token, logprobs[index]))
                 self._collect_logprobs()
-            self._route(parts, pieces)
+            self._route(parts, segments)
             if len(self._unsent) >= _LOGPROBS_PER_EVENT:
-                events += self._events(pieces)
-                pieces = []
-        self._route_skipped(skipped, pieces)
-        return events + self._events(pieces)
+                events += self._events(segments)
+                segments = []
+        self._route_skipped(skipped, segments)
+        return events + self._events(segments)
 
     def flush(self) -> list[Event]:
-        pieces: list[_Piece] = []
+        segments: list[_Segment] = []
         parts = self._reader.flush()
         self._collect_logprobs()
-        self._route(parts, pieces)
-        pieces += [_Piece("reasoning", self._reasoning.flush()), _Piece("content", self._content.flush())]
-        return self._events(pieces)
+        self._route(parts, segments)
+        segments += [_Segment("reasoning", self._reasoning.flush()), _Segment("content", self._content.flush())]
+        return self._events(segments)
 
     def message(self) -> Message:
         calls = tuple(
@@ -112,36 +112,36 @@ class Detokenizer:
     def finish_reason(self, decode_reason: Literal["stop", "length", "cancelled"]) -> str:
         return "tool_calls" if decode_reason == "stop" and self._parser and self._parser.whole else decode_reason
 
-    def _route_skipped(self, skipped: list[int], pieces: list[_Piece]) -> None:
+    def _route_skipped(self, skipped: list[int], segments: list[_Segment]) -> None:
         if skipped:
-            self._route([self._reader.machine.text_of_skipped(skipped)], pieces)
+            self._route([self._reader.machine.text_of_skipped(skipped)], segments)
             skipped.clear()
 
-    def _route(self, parts: list[Part], pieces: list[_Piece]) -> None:
+    def _route(self, parts: list[Part], segments: list[_Segment]) -> None:
         for part in parts:
             if isinstance(part, Transition):
-                pieces += [_Piece("reasoning", self._reasoning.pause(cut=part.cause == "budget")), _Piece(part)]
+                segments += [_Segment("reasoning", self._reasoning.pause(cut=part.cause == "budget")), _Segment(part)]
             elif part.channel == "reasoning":
-                pieces.append(_Piece("reasoning", self._reasoning.feed(part.symbols)))
+                segments.append(_Segment("reasoning", self._reasoning.feed(part.symbols)))
             elif part.channel == "answer":
-                pieces.append(_Piece("content", self._content.feed(part.symbols)))
+                segments.append(_Segment("content", self._content.feed(part.symbols)))
             elif self._parser:
-                pieces.append(_Piece("content", self._content.pause()))
+                segments.append(_Segment("content", self._content.pause()))
                 for name, arguments in self._parser.feed(self._call_text.feed(part.symbols)):
                     if name is not None:
                         self._calls.append(_Call(self._next_call_id(), name))
-                    pieces.append(_Piece(len(self._calls) - 1, arguments))
+                    segments.append(_Segment(len(self._calls) - 1, arguments))
 
-    def _events(self, pieces: list[_Piece]) -> list[Event]:
+    def _events(self, segments: list[_Segment]) -> list[Event]:
         events: list[Event] = []
-        kept = (piece for piece in pieces if piece.text or not isinstance(piece.owner, str))
-        for owner, group in groupby(kept, key=lambda piece: piece.owner):
-            texts = [piece.text for piece in group]
-            if isinstance(owner, Transition):
-                events += [ReasoningEnd(reasoning_tokens=owner.reasoning_tokens, cause=owner.cause)] * len(texts)
-            elif isinstance(owner, int):
-                events.append(self._call_event(owner, "".join(texts)))
-            elif owner == "reasoning":
+        kept = (segment for segment in segments if segment.text or not isinstance(segment.target, str))
+        for target, group in groupby(kept, key=lambda segment: segment.target):
+            texts = [segment.text for segment in group]
+            if isinstance(target, Transition):
+                events += [ReasoningEnd(reasoning_tokens=target.reasoning_tokens, cause=target.cause)] * len(texts)
+            elif isinstance(target, int):
+                events.append(self._call_event(target, "".join(texts)))
+            elif target == "reasoning":
                 events.append(Reasoning(text="".join(texts)))
             else:
                 events += self._content_events("".join(texts))
@@ -151,7 +151,7 @@ class Detokenizer:
         if not self._reports_logprobs:
             return [Content(text=text)]
         unsent, self._unsent = self._unsent, []
-        # There are too many for one event only where a long stop string held their text back.
+        # The logprobs need several events only if a long stop string held their text back.
         return [
             Content(text="" if start else text, logprobs=tuple(unsent[start : start + _LOGPROBS_PER_EVENT]))
             for start in range(0, len(unsent) or 1, _LOGPROBS_PER_EVENT)
@@ -172,7 +172,7 @@ class Detokenizer:
         """Keep the log probabilities of the tokens that just became part of the answer."""
         machine = self._reader.machine
         for token in () if self._reader.calling else machine.released:
-            # What waits before it was reasoning, a marker or a gap.
+            # Tokens that wait before this one were reasoning, a marker or whitespace, which have no logprobs reported.
             while self._waiting and self._waiting[0][0] != token:
                 self._waiting.popleft()
             if self._waiting and token not in self._end_tokens:

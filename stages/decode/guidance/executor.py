@@ -1,4 +1,8 @@
-"""Gets each request its next plan, on the step thread or a mask thread, and holds it to its budget of grammar time."""
+"""Runs each request's lookahead, on the step thread or a mask thread, within the request's budget of grammar time.
+
+Invariant: a request is blocked from `request_lookahead` or `request_mask` until `collect` returns it. Meanwhile a
+mask thread may be using its guide and proposer, so the step thread must not touch them or append to its tokens.
+"""
 
 import time
 from collections.abc import Callable
@@ -6,92 +10,88 @@ from functools import partial
 
 from ....schemas.errors import RequestError
 from ..options import EngineOptions
-from ..request import EngineRequest, Plan
+from ..request import EngineRequest, Slots
 from .lookahead import Lookahead
 from .mask_threads import MaskThreads, Task
 
 _LATE_WAIT_S = 0.01
-# Slowness rises by two with an overdue task and falls by one with a quick one, so one hiccup does not make it slow.
+# A request's slowness rises by 2 with an overdue task and falls by 1 with a quick one. From _SLOW on, its tasks go to
+# the slow pool. So a single overdue task does not send it there, unless that task takes _VERY_LATE_S.
 _SLOW = 3
-_NO_HICCUP_S = 0.2
-
-Outcome = tuple[EngineRequest, Plan | Exception]
+_VERY_LATE_S = 0.2
 
 
 class MaskExecutor:
-    """From a request's submission to its outcome, a mask thread owns its guide and drafter, and its tokens stand."""
-
-    def __init__(self, planner: Lookahead, options: EngineOptions) -> None:
-        self._planner = planner
+    def __init__(self, lookahead: Lookahead, options: EngineOptions) -> None:
+        self._lookahead = lookahead
         self._options = options
-        self._threads: MaskThreads[Plan] = MaskThreads(
+        self._threads: MaskThreads[Slots] = MaskThreads(
             limit=options.mask_threads, patience_s=options.mask_patience_s, stuck_s=options.mask_budget_s
         )
-        self._wanted: list[tuple[EngineRequest, Callable[[EngineRequest], Plan | None]]] = []
-        self._tasks: dict[EngineRequest, Task[Plan]] = {}
+        # What `collect` tries on the step thread. If that gives no slots, a mask thread computes them.
+        self._inline: dict[EngineRequest, Callable[[EngineRequest], Slots]] = {}
+        self._tasks: dict[EngineRequest, Task[Slots]] = {}
 
-    def request(self, generation: EngineRequest) -> None:
-        generation.ahead = None
-        self._wanted.append((generation, self._planner.plan_quickly))
+    def request_lookahead(self, request: EngineRequest) -> None:
+        self._inline[request] = self._lookahead.compute_without_matcher
 
-    def start_due_mask(self, generation: EngineRequest) -> None:
-        """Call before the forward pass, and `collect` after launching it."""
-        generation.ahead = None
-        if generation.guide.may_be_slow:
-            self._submit(generation, self._planner.fill_due_mask)
+    def request_mask(self, request: EngineRequest) -> None:
+        """Start on the request's deferred mask. Call this before the forward pass, and `collect` after it."""
+        if request.guide.may_be_slow:
+            self._submit(request, self._lookahead.fill_deferred_mask)
         else:
-            self._wanted.append((generation, self._planner.fill_due_mask))
+            self._inline[request] = self._lookahead.fill_deferred_mask
 
-    def earn(self, generation: EngineRequest, tokens: int) -> None:
-        earned = min(self._options.mask_budget_s, generation.mask_credit_s + tokens * self._options.mask_token_s)
-        generation.mask_credit_s = max(generation.mask_credit_s, earned)
+    def refill_budget(self, request: EngineRequest, tokens: int) -> None:
+        if request.grammar_budget_s < (most := self._options.mask_budget_s):
+            request.grammar_budget_s = min(most, request.grammar_budget_s + tokens * self._options.mask_token_s)
 
-    def cancel(self, generation: EngineRequest) -> None:
-        if task := self._tasks.pop(generation, None):
+    def cancel(self, request: EngineRequest) -> None:
+        self._inline.pop(request, None)
+        if task := self._tasks.pop(request, None):
             self._threads.abandon(task)
 
-    def collect(self) -> list[Outcome]:
-        """The plans that are ready, or will be in a moment. Raises `MaskThreadsWedged`."""
-        outcomes: list[Outcome] = []
-        wanted, self._wanted = self._wanted, []
-        for generation, quick_work in wanted:
-            if generation.ended:
-                continue
+    def collect(self) -> list[tuple[EngineRequest, Slots | Exception]]:
+        """Return the lookaheads that are ready, or will be within `mask_patience_s`. Raises `MaskThreadsWedged`."""
+        results: list[tuple[EngineRequest, Slots | Exception]] = []
+        inline, self._inline = self._inline, {}
+        for request, work in inline.items():
             try:
-                if plan := quick_work(generation):
-                    outcomes.append((generation, plan))
-                    continue
+                slots = work(request)
             except Exception as error:  # noqa: BLE001 - It ends this request only.
-                outcomes.append((generation, error))
+                results.append((request, error))
                 continue
-            self._submit(generation, self._planner.plan)
+            if slots:
+                results.append((request, slots))
+            else:
+                self._submit(request, self._lookahead.compute)
         self._threads.wait_for_quick()
         now = time.monotonic()
-        for generation, task in list(self._tasks.items()):
-            if (outcome := self._outcome(generation, task, now)) is not None:
-                outcomes.append((generation, outcome))
-        return outcomes
+        for request, task in list(self._tasks.items()):
+            if (result := self._poll(request, task, now)) is not None:
+                results.append((request, result))
+        return results
 
     def wait_for_late(self) -> None:
-        if self._tasks and not self._wanted:
+        if self._tasks and not self._inline:
             self._threads.wait_for_any(list(self._tasks.values()), _LATE_WAIT_S)
 
     def close(self) -> None:
         self._threads.close()
 
-    def _submit(self, generation: EngineRequest, work: Callable[[EngineRequest], Plan]) -> None:
-        self._tasks[generation] = self._threads.submit(partial(work, generation), slow=generation.slowness >= _SLOW)
+    def _submit(self, request: EngineRequest, work: Callable[[EngineRequest], Slots]) -> None:
+        self._tasks[request] = self._threads.submit(partial(work, request), slow=request.slowness >= _SLOW)
 
-    def _outcome(self, generation: EngineRequest, task: Task[Plan], now: float) -> Plan | Exception | None:
+    def _poll(self, request: EngineRequest, task: Task[Slots], now: float) -> Slots | Exception | None:
         finished, seconds = task.finished, task.seconds(now)
-        if seconds > generation.mask_credit_s:
-            self.cancel(generation)
+        if seconds > request.grammar_budget_s:
+            self.cancel(request)
             message = "Following the constraint takes too long for each token. Simplify its patterns or rules."
             return RequestError("grammar_too_complex", "decode", message)
         if not finished:
             return None
-        del self._tasks[generation]
-        generation.mask_credit_s -= seconds
-        change = -1 if seconds <= self._options.mask_patience_s else 2 if seconds < _NO_HICCUP_S else _SLOW
-        generation.slowness = min(max(0, generation.slowness + change), 2 * _SLOW)
+        del self._tasks[request]
+        request.grammar_budget_s -= seconds
+        change = -1 if seconds <= self._options.mask_patience_s else 2 if seconds < _VERY_LATE_S else _SLOW
+        request.slowness = min(max(0, request.slowness + change), 2 * _SLOW)
         return task.outcome

@@ -1,7 +1,7 @@
-"""What may come next in one request's turn, and when it ends.
+"""Tracks one request's output: which tokens may come next, where reasoning ends, and when the request finishes.
 
 `advance` runs on the step thread, costs the same at any length and never calls the matcher. `fill_mask` and
-`forced_bytes` may be slow or raise where `may_be_slow` says so. One thread at a time uses a guide.
+`forced_bytes` may be slow or raise while `may_be_slow` is true. Only one thread at a time may use a guide.
 """
 
 from collections.abc import Callable, Iterator
@@ -75,18 +75,18 @@ class Guide:
             if not mask.any():
                 mask[:] = mask_without(frozenset(), size)
         elif machine.rules.phase in THINKING:
-            whole = marker_masks(machine.table, machine.rules, machine.held).whole
-            np.bitwise_and(whole, mask_without(self._end_tokens, size), out=mask)
+            markers = marker_masks(machine.table, machine.rules, machine.held)
+            np.bitwise_and(markers.not_straddling, mask_without(self._end_tokens, size), out=mask)
         else:
             self._fill_answer_mask(self._answer, mask)
             if too_early or self._sampling.ignore_eos:
-                # Where the grammar can only end, it wins.
+                # Forbid the end tokens, unless the grammar allows nothing else.
                 going_on = mask & mask_without(self._end_tokens, size)
                 if going_on.any():
                     mask[:] = going_on
 
     def forced_bytes(self) -> bytes:
-        """The text that must come next. During a closing sequence only `fill_mask`'s tokens spell it."""
+        """The text that must come next. While reasoning is being closed by force, `fill_mask` fixes its tokens too."""
         machine = self._reader.machine
         if machine.forced:
             return b"".join(self._pieces[token] for token in machine.forced)
@@ -96,7 +96,7 @@ class Guide:
 
     @contextmanager
     def tentative(self) -> Iterator[None]:
-        """Undo on leaving whatever is done inside. Entering and leaving never call the matcher."""
+        """On leaving the block, undo every `advance` made in it. Entering and leaving never call the matcher."""
         reader, transitions = self._reader, self._transitions
         length = len(self._answer.tokens) if self._answer else 0
         self._reader, self._transitions = reader.snapshot(), []
@@ -108,12 +108,12 @@ class Guide:
                 self._answer.truncate(length)
 
     def _fill_answer_mask(self, answer: "_AnswerGrammar", mask: Bitmask) -> None:
-        """What is held may be the answer's own text or the start of a marker, so both readings stay open."""
+        """Held-back text may be part of the answer or the start of a marker, so allow the tokens that fit either."""
         machine = self._reader.machine
         if machine.rules.phase in ANCHORED:
             markers = marker_masks(machine.table, machine.rules, machine.held)
             answer.fill_mask_after(machine.pending, mask)
-            mask &= markers.whole
+            mask &= markers.not_straddling
             mask |= markers.continuing
         else:
             answer.matcher().fill_mask(mask)
@@ -123,7 +123,7 @@ class Guide:
             raise RequestError("grammar_invalid", "decode", "The grammar allows no way to go on from the text so far.")
 
     def _allow_wrapper(self, answer: "_AnswerGrammar", mask: Bitmask) -> None:
-        """The closer of a wrapper may follow a complete answer. `mask` is the grammar's, before what is held."""
+        """Allow the marker that closes a complete answer. `mask` is the grammar's, not counting held-back tokens."""
         machine = self._reader.machine
         closing = marker_masks(machine.table, machine.rules, machine.held).continuing
         complete = machine.aligned and self._may_end(mask)
@@ -132,7 +132,7 @@ class Guide:
         if complete:
             mask |= closing
         elif self._may_end(mask) and self._may_end(closing):
-            # The answer itself ends in a closer, which an end token would remove. The wrapper's own has to follow.
+            # The answer's own text ends like the closing marker, and ending now would strip it. Require a real marker.
             mask &= mask_without(self._end_tokens, len(self._pieces))
             mask |= marker_masks(machine.table, machine.rules, "").continuing & ~closing
 
@@ -170,7 +170,7 @@ class _AnswerGrammar:
         return self._matcher
 
     def fill_mask_after(self, tokens: tuple[int, ...], mask: Bitmask) -> None:
-        """The mask if `tokens` were part of the answer: empty where they can't be."""
+        """Fill the mask as if `tokens` were part of the answer. It is empty if the grammar rejects them."""
         matcher = self.matcher()
         for token in tokens:
             if not matcher.accept(token):

@@ -1,7 +1,7 @@
-"""Spells the text that a grammar forces in the tokens that the model would have used.
+"""Jump-forward: turns the text that a grammar forces into the tokens that the model would have used for it.
 
-Only the next token is decided, and from nothing but the tokens before it and the forced text. So a request that is
-resumed or preempted in the middle of forced text goes on exactly as it would have.
+Each call decides one token, from only the tokens before it and the forced text. So a request that is resumed or
+preempted in the middle of forced text goes on with the same tokens.
 """
 
 from collections.abc import Sequence
@@ -20,12 +20,12 @@ class Retokenizer:
         self._first_token = lru_cache(maxsize=8192)(self._tokenize)
 
     def next_token(self, before: Sequence[int], forced: bytes) -> int | None:
-        """`before` is the last `CONTEXT_TOKENS` tokens. None where the tokenizer cannot say."""
+        """`before` is the last `CONTEXT_TOKENS` tokens. Returns None if the tokenizer gives no usable token."""
         context = b"".join(self._vocabulary.pieces[token] for token in before)
         return self._first_token(context.lstrip(_CONTINUATION_BYTES), forced[:_WINDOW_BYTES])
 
     def _tokenize(self, context: bytes, forced: bytes) -> int | None:
-        # Where the model has itself split what the tokenizer would join, the forced text is tokenized alone.
+        # If the tokenizer merges the end of the context with the forced text, tokenize the forced text alone.
         token = self._token_at(context + forced, len(context))
         return self._token_at(forced, 0) if token is None else token
 

@@ -1,7 +1,7 @@
-"""Looks ahead of a request's tokens: what is forced, what is worth guessing, and the mask at each position.
+"""Computes a request's lookahead: the forced token or draft token, and the mask, at each coming position.
 
-Planning leaves the guide as it found it. What is forced depends on the tokens alone. What is guessed, and how far a
-plan reaches, also depend on timing, and never change the output.
+The guide is left unchanged. Forced tokens depend only on the tokens so far. Draft tokens and the length of a
+lookahead also depend on timing, but never change the output.
 """
 
 import time
@@ -13,109 +13,107 @@ from ....parsers.vocabulary import Vocabulary
 from ....schemas.errors import RequestError
 from ...grammar.backends import bitmask_of
 from ...grammar.bitmask import allows, legal_tokens
-from ..request import EngineRequest, Plan, Slot
+from ..options import EngineOptions
+from ..request import EngineRequest, LookaheadSlot, Slots
 from ..sampling.sampler import padding_tokens
-from ..speculation.policy import StepCost, pays
+from ..speculation.policy import DraftKind, StepCost, worth_feeding
 from .jump_forward import CONTEXT_TOKENS, Retokenizer
 
-_MOST_SLOTS = 48
-_MOST_GUESSES = 12
+_MAX_SLOTS = 48
+_MAX_DRAFT_TOKENS = 12
 _FEW_TOKENS = 256
-_OPEN: Plan = [Slot()]
+_UNCONSTRAINED = [LookaheadSlot()]
 
 
 class Lookahead:
-    def __init__(self, vocabulary: Vocabulary, cost: StepCost, *, jump_forward: bool, time_limit_s: float) -> None:
+    def __init__(self, vocabulary: Vocabulary, cost: StepCost, options: EngineOptions) -> None:
         self._cost = cost
-        self._jump_forward = jump_forward
-        self._time_limit_s = time_limit_s
-        self._speller = Retokenizer(vocabulary)
+        self._jump_forward = options.jump_forward
+        self._time_limit_s = options.mask_patience_s / 2
+        self._retokenizer = Retokenizer(vocabulary)
         self._size = len(vocabulary)
         self._lengths = np.array([len(piece) for piece in vocabulary.pieces])
         self._real_tokens = bitmask_of(set(range(self._size)) - set(padding_tokens(vocabulary)), self._size)
 
-    def plan_quickly(self, generation: EngineRequest) -> Plan | None:
-        """For the step thread. None where the plan would need the grammar."""
-        if not generation.guide.masked and not self._drafting(generation):
-            return _OPEN
-        return self._walk(generation, may_block=False) or None
+    def compute_without_matcher(self, request: EngineRequest) -> Slots:
+        """Safe on the step thread. Returns no slots if the lookahead needs the matcher, which may be slow."""
+        if not request.guide.masked and not (request.proposer and self._cost.break_even < 1):
+            return _UNCONSTRAINED
+        return self.compute(request, use_matcher=False)
 
-    def plan(self, generation: EngineRequest) -> Plan:
-        return self._walk(generation, may_block=True)
-
-    def fill_due_mask(self, generation: EngineRequest) -> Plan:
-        self._fill(generation, generation.plan[0])
-        return generation.plan
-
-    def _walk(self, generation: EngineRequest, *, may_block: bool) -> Plan:
-        guide, break_even = generation.guide, self._cost.break_even
+    def compute(self, request: EngineRequest, *, use_matcher: bool = True) -> Slots:
+        guide, break_even = request.guide, self._cost.break_even
         deadline = time.monotonic() + self._time_limit_s
-        plan: Plan = []
-        ahead: list[int] = []
-        chance, guesses, sure_length = 1.0, 0, 0  # `sure_length` slots stand however the last guess turns out.
-        with ExitStack() as trial:
-            while may_block or not guide.may_be_slow:
+        slots: Slots = []
+        tokens: list[int] = []
+        chance, drafts, draft_end = 1.0, 0, 0  # `slots[:draft_end]` ends with the last draft token.
+        with ExitStack() as undo:
+            while use_matcher or not guide.may_be_slow:
                 try:
-                    slot = self._look(generation, ahead)
+                    slot = self._next_slot(request, tokens)
                 except RequestError:
-                    if guesses:
-                        return plan[:sure_length]  # A dead end that the model may never go down.
+                    if drafts:
+                        return slots[:draft_end]  # Only a draft leads to this dead end, and the model may reject it.
                     raise
-                plan.append(slot)
-                if slot.token is None or len(plan) == _MOST_SLOTS:
-                    return plan
+                slots.append(slot)
+                if slot.token is None or len(slots) == _MAX_SLOTS:
+                    return slots
                 if not slot.forced:
-                    chance *= generation.acceptance.chance(slot.kind)
-                    guesses, sure_length = guesses + 1, len(plan)
-                if guesses and (guesses > _MOST_GUESSES or not pays(chance, len(plan) - sure_length + 1, break_even)):
-                    return plan[:sure_length]
+                    chance *= request.acceptance.chance(slot.draft_kind)
+                    drafts, draft_end = drafts + 1, len(slots)
+                at_stake = len(slots) - draft_end + 1
+                if drafts and (drafts > _MAX_DRAFT_TOKENS or not worth_feeding(chance, at_stake, break_even)):
+                    return slots[:draft_end]
                 if time.monotonic() > deadline:
-                    return plan
-                if not ahead:
-                    trial.enter_context(guide.tentative())
+                    return slots
+                if not tokens:
+                    undo.enter_context(guide.tentative())
                 guide.advance(slot.token)
-                ahead.append(slot.token)
+                tokens.append(slot.token)
                 if guide.finish:
-                    return plan
+                    return slots
         return []
 
-    def _look(self, generation: EngineRequest, ahead: list[int]) -> Slot:
-        guide, slot = generation.guide, Slot()
+    def fill_deferred_mask(self, request: EngineRequest) -> Slots:
+        self._fill_mask(request, request.slots[0])
+        return request.slots
+
+    def _next_slot(self, request: EngineRequest, tokens: list[int]) -> LookaheadSlot:
+        """`tokens` are those of the slots so far, and the guide has advanced over them."""
+        guide, slot = request.guide, LookaheadSlot()
         forced_text = guide.forced_bytes() if self._jump_forward and guide.masked else b""
         if forced_text:
-            before = (generation.tokens[-CONTEXT_TOKENS:] + ahead)[-CONTEXT_TOKENS:]
-            slot.token = self._speller.next_token(before, forced_text)
-        elif self._drafting(generation) and generation.drafter and (guess := generation.drafter.guess(ahead)):
-            slot.token, slot.kind = guess
+            before = (request.tokens[-CONTEXT_TOKENS:] + tokens)[-CONTEXT_TOKENS:]
+            slot.token = self._retokenizer.next_token(before, forced_text)
+        elif request.proposer and self._cost.break_even < 1 and (draft := request.proposer.propose(tokens)):
+            slot.token, slot.draft_kind = draft
         if not guide.masked:
             return slot
-        if not (ahead or forced_text or generation.slowness or self._promising(generation, slot)):
-            slot.mask_due = True  # No token to feed depends on it.
+        if not (tokens or forced_text or request.slowness or self._is_promising(request, slot)):
+            slot.mask_deferred = True  # The row's tokens do not depend on this mask, so the forward pass need not wait.
             return slot
-        self._fill(generation, slot)
+        self._fill_mask(request, slot)
         if self._jump_forward and slot.legal is not None and len(slot.legal) == 1:
             slot.token, slot.forced = int(slot.legal[0]), True
         elif forced_text and slot.token is not None:
-            # A legal token that runs on past the forced text is a real choice, and the model's to make.
-            slot.forced = slot.legal is not None and bool(self._lengths[slot.legal].max() <= len(forced_text))
-            slot.kind = -1 - slot.token
-            if slot.forced:
-                slot.legal = np.array([slot.token])
-                slot.mask = bitmask_of([slot.token], self._size) if generation.scored else None
-            elif not generation.drafter:
+            # If a legal token runs past the end of the forced text, the model must choose, and ours is only a draft.
+            if slot.legal is not None and self._lengths[slot.legal].max() <= len(forced_text):
+                slot.forced, slot.legal = True, np.array([slot.token])
+                slot.mask = bitmask_of([slot.token], self._size) if request.wants_logprobs else None
+            elif request.proposer:
+                slot.draft_kind = DraftKind(jump_forward_token=slot.token)
+            else:
                 slot.token = None
         return slot
 
-    def _fill(self, generation: EngineRequest, slot: Slot) -> None:
+    def _fill_mask(self, request: EngineRequest, slot: LookaheadSlot) -> None:
         mask = np.empty_like(self._real_tokens)
-        generation.guide.fill_mask(mask)
+        request.guide.fill_mask(mask)
         mask &= self._real_tokens
-        slot.mask, slot.legal, slot.mask_due = mask, legal_tokens(mask, _FEW_TOKENS), False
+        slot.mask, slot.legal, slot.mask_deferred = mask, legal_tokens(mask, _FEW_TOKENS), False
         if slot.token is not None and not allows(mask, slot.token):
             slot.token = None
 
-    def _drafting(self, generation: EngineRequest) -> bool:
-        return generation.drafter is not None and self._cost.break_even < 1
-
-    def _promising(self, generation: EngineRequest, slot: Slot) -> bool:
-        return slot.token is not None and pays(generation.acceptance.chance(slot.kind), 1, self._cost.break_even)
+    def _is_promising(self, request: EngineRequest, slot: LookaheadSlot) -> bool:
+        chance = request.acceptance.chance
+        return slot.token is not None and worth_feeding(chance(slot.draft_kind), 1, self._cost.break_even)

@@ -1,4 +1,4 @@
-"""The masks that follow from a format alone. They are worked out once and shared by every request."""
+"""The masks that depend only on the output format. They are computed once and shared by every request."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,9 +11,9 @@ from ...grammar.matcher import Bitmask
 
 class MarkerMasks(NamedTuple):
     continuing: Bitmask
-    """The tokens that go on with a gap or a marker."""
-    whole: Bitmask
-    """All tokens but those that end a marker and begin the answer, of which a grammar could check only a part."""
+    """The tokens that continue a marker, or the whitespace before one."""
+    not_straddling: Bitmask
+    """Every token except those that both end a marker and begin the answer, which the grammar cannot check."""
 
 
 @lru_cache(maxsize=64)
@@ -23,7 +23,7 @@ def mask_without(tokens: frozenset[int], size: int) -> Bitmask:
 
 def marker_masks(table: PhaseTable, rules: Rules, held: str) -> MarkerMasks:
     if rules.phase in ANCHORED:
-        held = held.lstrip(BLANKS).rjust(len(held))  # Of a gap only the length matters.
+        held = held.lstrip(BLANKS).rjust(len(held))  # Only the length of leading whitespace matters to the masks.
     return _marker_masks(table, rules, held)
 
 

@@ -1,4 +1,4 @@
-"""Refuses, from the configuration alone, what a paged cache of keys and values would get wrong."""
+"""Reads a model's configuration, and refuses architectures that a paged KV cache would compute wrongly."""
 
 import logging
 from collections.abc import Sequence
@@ -37,23 +37,23 @@ def read_config(checkpoint: Checkpoint, max_model_len: int) -> Any:
     except Exception as error:
         log.debug("the configuration failed to load", exc_info=True)
         raise refusal(checkpoint, f"transformers rejects its {'sizes' if described else 'config.json'}") from error
-    if reason := _obstacle(config, max_model_len):
+    if reason := _reason_to_refuse(config, max_model_len):
         raise refusal(checkpoint, reason)
     return config
 
 
 def windows_agree(text_config: Any, layers: Sequence[AttentionLayer], max_model_len: int) -> bool:
-    """A few models put their window in the mask alone, where our attention never learns of it, or the reverse."""
+    """Whether mask and attention have the same sliding window. Ours ignores the mask, so they have to agree."""
     window = getattr(text_config, "sliding_window", None)
     if not window or window >= max_model_len:
         return True
     if not hasattr(type(text_config), "sliding_window") and any(layer.window for layer in layers):
-        return False  # A stray field, from which the definition builds no mask.
+        return False  # The config class has no such field, so transformers builds no mask from it.
     kinds = getattr(text_config, "layer_types", None) or [_SLIDING] * len(layers)
     return [kind == _SLIDING for kind in kinds] == [bool(layer.window) for layer in layers]
 
 
-def _obstacle(config: Any, max_model_len: int) -> str | None:
+def _reason_to_refuse(config: Any, max_model_len: int) -> str | None:
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return "it is not a decoder-only language model"
     definition = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -74,7 +74,7 @@ def _obstacle(config: Any, max_model_len: int) -> str | None:
 
 
 def _fixed_rotary_limit(text: Any) -> int | None:
-    """Past this length the frequencies follow the longest sequence in the batch, and cached keys go stale."""
+    """The length past which rotary frequencies follow the batch's longest sequence, which makes cached keys wrong."""
     parameters = getattr(text, "rope_parameters", None) or {}
     for rope in (parameters, *(each for each in parameters.values() if isinstance(each, dict))):
         if rope.get("rope_type") == "longrope":

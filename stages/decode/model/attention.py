@@ -1,4 +1,4 @@
-"""Where transformers' attention layers call us, and what a paged cache has to offer them."""
+"""Redirects transformers' attention layers to a paged KV cache, and defines the interface of such a cache."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from .packing import PackedBatch
 IMPLEMENTATION = "headrace"
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""Takes a layer's index and its new queries, keys and values, each `[tokens, heads, size]`. Stores, then attends."""
+"""Given a layer's index, queries, keys and values (`[tokens, heads, size]`), caches the last two and attends."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class AttentionLayer:
 
 class PagedCache(Protocol):
     def begin(self, batch: PackedBatch) -> Attend:
-        """Work out once a step where the batch's keys and values lie."""
+        """Locate the batch's keys and values, once for all layers, and return the step's attention function."""
 
 
 def values_per_token(layers: Sequence[AttentionLayer]) -> int:
@@ -46,7 +46,7 @@ def run_decoder(decoder: nn.Module, tokens: Tensor, positions: Tensor, attend: A
 
 
 def survey(decoder: nn.Module, device: torch.device) -> list[AttentionLayer]:
-    """Learn each layer's shape by watching one token go through: configurations name these things in many ways."""
+    """Record each layer's shape by running one token, because configurations name these sizes in many ways."""
     layers: list[AttentionLayer] = []
 
     def record(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:

@@ -1,4 +1,4 @@
-"""What differs from one device to the next. The base class does everything with plain torch operators."""
+"""The interface to one kind of device. The base class implements it with plain torch operators."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,9 +19,9 @@ Step = Callable[[PackedBatch], Tensor]
 class Backend(ABC):
     device: torch.device
     weight_dtype: torch.dtype
-    """What the weights are loaded as."""
+    """The type in which the weights are loaded."""
     dtype: torch.dtype
-    """Of activations."""
+    """The type of activations."""
     cache_share: float
     """How much of the free memory the cache takes by default."""
     group: Group | None = None
@@ -36,7 +36,7 @@ class Backend(ABC):
 
     @abstractmethod
     def step_tokens(self, weight_count: int) -> int:
-        """The token budget of a step, for a decoder with so many weights."""
+        """The token budget of a step, for a decoder with `weight_count` weights."""
 
     def prepare(self, model: nn.Module) -> None:
         """Make a freshly loaded model ready to run on the device."""
@@ -58,10 +58,10 @@ class Backend(ABC):
         return step
 
     def finish_checks(self, cache: PagedCache) -> bool:
-        """The start-up comparisons are done. Returns whether the arithmetic is less exact from now on."""
+        """Called after the start-up comparisons. Returns whether the arithmetic is less exact from now on."""
         return False
 
-    def wait(self) -> None:  # noqa: B027 - The CPU is never behind.
+    def wait(self) -> None:  # noqa: B027 - The CPU has no queued work to wait for.
         """Return once the device has done what it was given."""
 
     def project(self, head: nn.Module, hidden: Tensor, tokens: Tensor | None) -> Tensor:

@@ -27,7 +27,7 @@ def commonest_type(gguf: "GgufModel") -> str:
 
 
 def read_gguf(name: str, gguf: "GgufModel", config: Any, dtype: torch.dtype, *, matrices: bool) -> Any:
-    """Without `matrices`, each is a placeholder of the right shape, for a backend that reads the file's blocks."""
+    """If `matrices` is false, matrices are placeholders of the right shape, for a backend that reads them itself."""
     _check_shapes(name, gguf, config)
     if matrices and commonest_type(gguf) not in STORED_TYPES:
         log.warning(
@@ -55,7 +55,7 @@ def read_gguf(name: str, gguf: "GgufModel", config: Any, dtype: torch.dtype, *, 
 
 
 def _check_shapes(name: str, gguf: "GgufModel", config: Any) -> None:
-    """On a model without memory, so that no size in the header is allocated before the tensors bear it out."""
+    """Check on the meta device, so that a header's sizes allocate nothing before the tensors confirm them."""
     try:
         with torch.device("meta"):
             wanted = dict(AutoModelForCausalLM.from_config(config).named_parameters())

@@ -25,44 +25,44 @@ class PackedBatch:
     outputs: list[int]
     """The indexes of the tokens whose hidden states are wanted."""
     sampled: Tensor | None = None
-    """On the device, in place of `tokens`. Only for a model that runs ahead."""
+    """On the device, in place of `tokens`. Only under overlap scheduling."""
 
 
 class Growth(NamedTuple):
     """What a row's page table has gained since it was last seen: `pages[known:needed]`."""
 
-    seat: int
-    """A small number that stays the table's own until it is forgotten."""
+    table_id: int
+    """A small number that identifies the page table for as long as it is tracked."""
     known: int
     needed: int
 
 
 class TableTracker:
-    """Knows page tables by identity, since they only grow. So a step costs its new pages, and not its contexts."""
+    """Recognises page tables by identity. They only grow, so a step need only handle the pages that are new."""
 
-    def __init__(self, most_rows: int) -> None:
-        self.seats = 2 * most_rows + 2
-        """Only a step with more rows than this gets a higher seat. The spare ones keep rows that sit a step out."""
-        self._tables: OrderedDict[int, tuple[Sequence[int], int, int]] = OrderedDict()  # The longest unseen first.
+    def __init__(self, max_num_seqs: int) -> None:
+        self.capacity = 2 * max_num_seqs + 2
+        """Table ids stay below this unless a step has more rows. The spare ids keep tables that skip a step."""
+        self._tables: OrderedDict[int, tuple[Sequence[int], int, int]] = OrderedDict()  # Least recently seen first.
 
     @contextmanager
     def advance(self, rows: Sequence[Row]) -> Iterator[list[Growth]]:
-        """If the block raises, it may not have dealt with the new pages, so every table is forgotten."""
+        """If the block raises, it may not have stored the new pages, so every table is forgotten."""
         try:
-            yield [self._see(row, max(self.seats, len(rows))) for row in rows]
+            yield [self._track(row, max(self.capacity, len(rows))) for row in rows]
         except BaseException:
             self._tables.clear()
             raise
 
-    def _see(self, row: Row, seats: int) -> Growth:
+    def _track(self, row: Row, capacity: int) -> Growth:
         tables, key = self._tables, id(row.pages)
         if entry := tables.pop(key, None):
-            _, seat, known = entry
+            _, table_id, known = entry
         else:
-            seat, known = len(tables) if len(tables) < seats else tables.popitem(last=False)[1][1], 0
+            table_id, known = len(tables) if len(tables) < capacity else tables.popitem(last=False)[1][1], 0
         needed = max(known, pages_for(row.start + len(row.tokens)))
-        tables[key] = row.pages, seat, needed  # Holding the table keeps its id from being used again.
-        return Growth(seat, known, needed)
+        tables[key] = row.pages, table_id, needed  # The reference keeps Python from reusing the table's `id`.
+        return Growth(table_id, known, needed)
 
 
 def pack(rows: Sequence[Row], page_count: int, growths: Sequence[Growth] | None = None) -> PackedBatch:

@@ -1,4 +1,4 @@
-"""The engine's `Model`: a backend's step, and the output layer."""
+"""Implements the engine's `Model` with a backend's step and the model's output layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,8 +25,8 @@ class PagedModel:
     page_size: int = PAGE_SIZE
 
     @property
-    def runs_ahead(self) -> bool:
-        """Only a step that could be recorded is known never to wait for the device."""
+    def supports_overlap(self) -> bool:
+        """Only a step that was captured as a CUDA graph is known never to wait for the device."""
         return isinstance(self.step, GraphStep)
 
     def forward(self, rows: Sequence[Row], sampled: Tensor | None = None) -> Tensor:

@@ -49,7 +49,7 @@ class PlainCache:
 
 
 def _attend(layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """The queries belong to the last of the keys' positions."""
+    """The queries are those of the last `len(query)` positions of the keys."""
     count, length = len(query), len(keys)
     grouped = query.transpose(0, 1).reshape(layer.kv_heads, -1, layer.key_size)
     scores = ((grouped * layer.scale) @ keys.permute(1, 2, 0)).float().view(layer.heads, count, length)

@@ -16,13 +16,13 @@ def probe_tokens(vocabulary_size: int) -> list[int]:
 
 
 def plain_logits(model: Any, tokens: list[int], device: torch.device) -> Tensor:
-    """From transformers' own forward pass, over the whole sequence."""
+    """The logits of transformers' own forward pass over the whole sequence."""
     logits: Tensor = model(input_ids=torch.tensor([tokens], device=device), use_cache=False).logits
     return logits[0].float()
 
 
 def paged_logits(model: Model, tokens: list[int]) -> Tensor:
-    """In two steps and behind a stranger, so that any state kept outside the pages shows."""
+    """Feed the tokens in two steps, the second after an unrelated row, to expose any state kept outside the pages."""
     half = len(tokens) // 2
     first = model.forward([Row(tokens[:half], 0, [0], half)])
     second = model.forward([Row(tokens[:-3:-1], 0, [1], 0), Row(tokens[half:], half, [0], len(tokens) - half)])

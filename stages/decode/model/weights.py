@@ -56,19 +56,19 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 
 def undo_rounding(checkpoint: Checkpoint, model: Any) -> None:
-    """transformers loads all weights as one type, but some checkpoints keep their norms or routers in float32."""
+    """Restore the norms or routers that a checkpoint keeps in float32: transformers loads all weights as one type."""
     loaded = model.state_dict(keep_vars=True)
     for name, tensor in _stored_tensors(checkpoint):
         weight = loaded.get(name)
         if weight is None or weight.dtype in (torch.float32, STORED_TYPES.get(tensor.get_dtype(), weight.dtype)):
             continue
         stored = tensor[...]
-        if torch.equal(stored.to(weight.dtype), weight):  # Not so where transformers rearranged it.
+        if torch.equal(stored.to(weight.dtype), weight):  # They differ if transformers rearranged the tensor.
             weight.data = stored.clone()
 
 
 def _stored_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
-    """By name. Their values are read only when they are indexed."""
+    """Yield each tensor's name and a lazy slice, whose values are read only when it is indexed."""
     for file in checkpoint.folder.glob("model*.safetensors"):
         with safe_open(file, "pt") as tensors:
             names = tensors.keys()

@@ -1,4 +1,4 @@
-"""From hidden states to tokens: logits, penalties, masks and the pick, with one wait for the device a step."""
+"""From hidden states to tokens: logits, penalties, masks and selection. A step waits for the device only once."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from ...grammar.bitmask import TokenIds
 from ...grammar.matcher import Bitmask
 from ..batch import Model
 from ..device.transfer import download, upload
-from .penalties import History, Penalties
+from .penalties import Penalties, PenaltyState
 from .selection import NO_TOKEN, choose
 
 _ROWS_AT_ONCE = 128  # Bounds the memory that logits take.
@@ -35,15 +35,15 @@ class Draw:
     mask: Bitmask | None = None
     legal: TokenIds | None = None
     """The mask's tokens, where they are few enough that only their logits are worth computing."""
-    history: History | None = None
+    penalty_state: PenaltyState | None = None
     draft: Sequence[int] = ()
-    """The tokens between the history and this position."""
+    """The lookahead tokens between the request's last token and this position."""
     token: int = NO_TOKEN
     logprobs: TokenLogprobs | None = None
 
 
-class Picks:
-    """Tokens that the device may still be picking."""
+class SamplerOutput:
+    """The sampled tokens, which the device may still be computing."""
 
     def __init__(self, draws: list[Draw], tokens: Tensor, scores: list[Tensor]) -> None:
         """`scores` has three tensors for each group of draws that reports logprobs."""
@@ -51,7 +51,7 @@ class Picks:
         self._wait = download([tokens, *scores])
 
     def read(self) -> None:
-        """Fill in the draws. This is the step's one wait."""
+        """Wait for the device, and fill in each draw's `token` and `logprobs`."""
         tokens, *scores = self._wait()
         for draw, token in zip(self.draws, tokens, strict=True):
             draw.token = token
@@ -74,16 +74,16 @@ class Sampler:
         self.start(hidden, draws).read()
 
     @torch.inference_mode()
-    def start(self, hidden: Tensor, draws: Sequence[Draw]) -> Picks:
+    def start(self, hidden: Tensor, draws: Sequence[Draw]) -> SamplerOutput:
         self._padding, self._byte_offsets = self._padding.to(hidden.device), self._byte_offsets.to(hidden.device)
         wide = [draw for draw in draws if not _is_narrow(draw)]
         narrow = [draw for draw in draws if _is_narrow(draw)] if len(wide) < len(draws) else []
         groups = [kind[at : at + _ROWS_AT_ONCE] for kind in (wide, narrow) for at in range(0, len(kind), _ROWS_AT_ONCE)]
-        picks = [self._pick(hidden, group) for group in groups]
-        scores = [part for _, parts in picks for part in parts]
-        return Picks(wide + narrow, torch.cat([tokens for tokens, _ in picks]), scores)
+        results = [self._sample_group(hidden, group) for group in groups]
+        scores = [part for _, parts in results for part in parts]
+        return SamplerOutput(wide + narrow, torch.cat([tokens for tokens, _ in results]), scores)
 
-    def _pick(self, hidden: Tensor, draws: list[Draw]) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def _sample_group(self, hidden: Tensor, draws: list[Draw]) -> tuple[Tensor, tuple[Tensor, ...]]:
         device = hidden.device
         logits = self._logits(hidden[upload([draw.hidden_row for draw in draws], np.int64, device)], draws)
         scored = [row for row, draw in enumerate(draws) if draw.sampling.top_logprobs is not None]
@@ -102,7 +102,7 @@ class Sampler:
         if not _is_narrow(draws[0]):
             # A config.json that states no `vocab_size` leaves the vocabulary without the model's padding.
             return self._model.logits(hidden)[:, : self._size].contiguous()
-        # Spread to the full width, so that a pick does not depend on which way its logits were computed.
+        # Spread to the full width, so that the sampled token does not depend on how its logits were computed.
         logits = torch.full((len(draws), self._size), -math.inf, device=hidden.device)
         wanted = np.unique(np.concatenate([draw.legal for draw in draws if draw.legal is not None]))
         if len(wanted):
@@ -111,14 +111,14 @@ class Sampler:
         return logits
 
     def _penalize(self, logits: Tensor, draws: list[Draw]) -> None:
-        histories = [draw.history for draw in draws if draw.history]
-        drafts = [draw.draft for draw in draws if draw.history]
-        if len(histories) == len(draws):
-            self.penalties.apply(logits, histories, drafts)
-        elif histories:
-            rows = upload([row for row, draw in enumerate(draws) if draw.history], np.int64, logits.device)
+        states = [draw.penalty_state for draw in draws if draw.penalty_state]
+        drafts = [draw.draft for draw in draws if draw.penalty_state]
+        if len(states) == len(draws):
+            self.penalties.apply(logits, states, drafts)
+        elif states:
+            rows = upload([row for row, draw in enumerate(draws) if draw.penalty_state], np.int64, logits.device)
             part = logits.index_select(0, rows)
-            self.penalties.apply(part, histories, drafts)
+            self.penalties.apply(part, states, drafts)
             logits.index_copy_(0, rows, part)
 
     def _mask(self, logits: Tensor, draws: list[Draw]) -> None:
@@ -137,11 +137,12 @@ class Sampler:
 
 
 def padding_tokens(vocabulary: Vocabulary) -> list[int]:
-    """The ids that have a logit and no meaning. They are never sampled."""
+    """The ids that only pad the vocabulary, and have no text. They are never sampled."""
     return [token for token, piece in enumerate(vocabulary.pieces) if not piece and token not in vocabulary.end_tokens]
 
 
 def _is_narrow(draw: Draw) -> bool:
+    """Whether only the logits of the draw's few legal tokens are needed."""
     return draw.legal is not None and draw.sampling.top_logprobs is None
 
 

@@ -1,78 +1,55 @@
-"""Launches the next forward pass on tokens that are still on the device, so that it runs while the host reads them.
+"""Overlap scheduling: the next forward pass starts on the sampled tokens before the host has read them.
 
-Only a batch in which every request gains one token runs ahead. Nothing is guessed: a request that turns out to have
-ended, or to go on with forced text, merely has no use for its row's logits.
+A step overlaps only if every request gains one token. The output is the same: a request that turns out to have
+finished, or to go on with forced text, ignores its row's logits.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
-from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..batch import Model, Row
+from ..batch import OverlapModel, Row
 from ..device.memory import memory_errors
 from ..request import EngineRequest
 from .scheduler import Scheduler
+from .status import FINISHED, RUNNING
 
-# Feeding guesses leaves the device idle while the host plans. Fewer than one in so many rows do not make up for that.
-_ROWS_PER_GUESS = 16
-
-
-class AheadModel(Model, Protocol):
-    """A model whose `runs_ahead` is true."""
-
-    def forward(self, rows: Sequence[Row], sampled: Tensor | None = None) -> Tensor:
-        """`sampled` lies on the device, and stands in for the rows' tokens. This does not wait for it."""
-
-
-class Launched(NamedTuple):
-    rows: dict[EngineRequest, Row]
-    hidden: Tensor
-    """One state for each row, whether or not the row still wants its output."""
+# A step with lookahead tokens cannot overlap. They make up for that only if there is one for every so many rows.
+_ROWS_PER_LOOKAHEAD_TOKEN = 16
 
 
 class OverlapScheduler:
-    """Between `launch` and `take` the scheduler must not be asked for a step, since that could take pages away."""
+    """Invariant: `schedule` is not called between `launch` and `take`, as it could preempt a row that is running."""
 
-    def __init__(self, model: AheadModel, scheduler: Scheduler[EngineRequest], max_num_seqs: int) -> None:
-        self._model, self._scheduler, self._max_num_seqs = model, scheduler, max_num_seqs
-        self._launched: Launched | None = None
+    def __init__(self, model: OverlapModel, scheduler: Scheduler[EngineRequest]) -> None:
+        self._model, self._scheduler = model, scheduler
+        self._launched: tuple[dict[EngineRequest, Row], Tensor] | None = None
 
-    def withhold_few_guesses(self) -> None:
-        """Call before scheduling."""
-        running = self._scheduler.running
-        if _few_guesses(running):
-            for generation in running:
-                if generation.ahead:
-                    generation.ahead = []
+    def schedule(self) -> dict[EngineRequest, Row]:
+        """Schedule an ordinary step, without its lookahead tokens if they are too few to give up overlap for."""
+        if _few_lookahead_tokens(self._scheduler.running):
+            self._scheduler.drop_lookahead_tokens()
+        return self._scheduler.schedule()
 
-    def launch(self, generations: Sequence[EngineRequest], sampled: Tensor) -> None:
-        """`sampled` has the next token of each generation. Does nothing where the scheduler has more to do."""
-        scheduler, page_size = self._scheduler, self._model.page_size
-        could_admit = scheduler.has_candidate and len(scheduler.running) < self._max_num_seqs
-        if could_admit or len(generations) < len(scheduler.running) or not _few_guesses(generations):
-            return
-        full = [each for each in generations if len(each.tokens) == len(each.pages) * page_size]
-        if len(full) > scheduler.pool.free:
-            return
-        for generation in full:
-            generation.pages.append(scheduler.pool.allocate())
-        rows = {each: Row([0], len(each.tokens), each.pages, 1) for each in generations}
-        with suppress(MemoryError), memory_errors():  # The scheduler's own step will meet the lack, and shrink.
-            # A failed pick is negative, and as an index would spoil the device for every request.
-            self._launched = Launched(rows, self._model.forward(list(rows.values()), sampled.clamp(min=0)))
+    def launch(self, requests: list[EngineRequest], sampled: Tensor) -> None:
+        """Start the next forward pass if it can overlap. `sampled` is on the device, and has each request's token."""
+        if _few_lookahead_tokens(requests) and (rows := self._scheduler.schedule_overlapped(requests)):
+            with suppress(MemoryError), memory_errors():  # The ordinary step that follows handles a lack of memory.
+                # A failed sample is NO_TOKEN. As an index it would cause a device error that fails every request.
+                self._launched = rows, self._model.forward(list(rows.values()), sampled.clamp(min=0))
 
-    def take(self) -> Launched | None:
-        """The pass that is under way. Call once the tokens that it was launched on are appended and planned for."""
+    def take(self) -> tuple[dict[EngineRequest, Row], Tensor] | None:
+        """Return the launched rows, and a hidden state for each. Call after appending the sampled tokens."""
         launched, self._launched = self._launched, None
-        if launched is None or all(generation.ended for generation in launched.rows):
+        if launched is None or all(request.status is FINISHED for request in launched[0]):
             return None
-        for generation, row in launched.rows.items():
-            if generation.ahead is None or len(generation.tokens) != row.start + 1:
+        for request, row in launched[0].items():
+            if request.status is not RUNNING or len(request.tokens) != row.start + 1:
                 row.outputs = 0
         return launched
 
 
-def _few_guesses(generations: Collection[EngineRequest]) -> bool:
-    return _ROWS_PER_GUESS * sum(len(each.ahead) for each in generations if each.ahead) < len(generations)
+def _few_lookahead_tokens(requests: Collection[EngineRequest]) -> bool:
+    lookaheads = (len(each.lookahead_tokens) for each in requests if each.lookahead_tokens)
+    return _ROWS_PER_LOOKAHEAD_TOKEN * sum(lookaheads) < len(requests)

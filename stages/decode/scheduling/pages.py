@@ -1,73 +1,72 @@
-"""Who holds each page of the key/value cache, and which prefix it spells. Integers only: the model owns the memory."""
+"""The KV cache's page allocator and prefix cache. It deals in page numbers; the model owns the memory."""
 
 from array import array
 from collections import OrderedDict
 from itertools import count
 
-Prefix = int | str
-"""Names the tokens before a page: the cache scope at the start of a sequence, then a number that is never reused."""
-_Key = tuple[Prefix, bytes]
+PrefixId = int | str
+"""Identifies the tokens before a page: the cache scope before the first page, then a number that is never reused."""
+_Key = tuple[PrefixId, bytes]
 
 
 class PagePool:
-    """A full page can be published under the tokens that it holds. It stays findable until its room is needed."""
+    """A full page can be registered under its tokens. Other sequences can then share it, until it is evicted."""
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self._holders = [0] * total
-        self._blank = list(reversed(range(total)))
-        self._reusable: OrderedDict[int, None] = OrderedDict()  # Published and unheld, least recently used first.
+        self._ref_counts = [0] * total
+        self._empty = list(reversed(range(total)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Registered and unused, least recently used first.
         # The key holds the real tokens, so a hash collision cannot serve another prompt's page.
-        self._published: dict[_Key, tuple[int, Prefix]] = {}
+        self._registered: dict[_Key, tuple[int, PrefixId]] = {}
         self._key_of: dict[int, _Key] = {}
-        self._prefixes = count()
+        self._prefix_ids = count()
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._reusable)
+        return len(self._empty) + len(self._evictable)
 
     def allocate(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
+        if self._empty:
+            page = self._empty.pop()
         else:
-            page, _ = self._reusable.popitem(last=False)
-            self.unpublish(page)
-        self._holders[page] = 1
+            page, _ = self._evictable.popitem(last=False)
+            self.unregister(page)
+        self._ref_counts[page] = 1
         return page
 
-    def share(self, prefix: Prefix, tokens: list[int]) -> tuple[int, Prefix] | None:
-        """Hold the page that has `tokens` after `prefix`, if there is one. Gives it and the prefix that it ends."""
-        found = self._published.get(_key(prefix, tokens))
-        if found:
-            self._holders[found[0]] += 1
-            self._reusable.pop(found[0], None)
+    def acquire(self, prefix: PrefixId, tokens: list[int]) -> tuple[int, PrefixId] | None:
+        """Share the page that has `tokens` after `prefix`, if any. Returns it, and the prefix that includes it."""
+        if found := self._registered.get(_key(prefix, tokens)):
+            self._ref_counts[found[0]] += 1
+            self._evictable.pop(found[0], None)
         return found
 
-    def publish(self, page: int, prefix: Prefix, tokens: list[int]) -> Prefix:
-        """Offer a held page for sharing, unless its twin is on offer already. Gives the prefix that it ends."""
+    def register(self, page: int, prefix: PrefixId, tokens: list[int]) -> PrefixId:
+        """Let others share a page, unless an equal one is registered. Returns the prefix that includes the page."""
         key = _key(prefix, tokens)
-        if key not in self._published:
-            self.unpublish(page)
-            self._published[key] = page, next(self._prefixes)
+        if key not in self._registered:
+            self.unregister(page)
+            self._registered[key] = page, next(self._prefix_ids)
             self._key_of[page] = key
-        return self._published[key][1]
+        return self._registered[key][1]
 
-    def unpublish(self, page: int) -> None:
+    def unregister(self, page: int) -> None:
         if page in self._key_of:
-            del self._published[self._key_of.pop(page)]
+            del self._registered[self._key_of.pop(page)]
 
     def release(self, pages: list[int]) -> None:
         # Last page first, so that a prefix is evicted from its end and what remains can still be found.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             if page in self._key_of:
-                self._reusable[page] = None
+                self._evictable[page] = None
             else:
-                self._blank.append(page)
+                self._empty.append(page)
 
 
-def _key(prefix: Prefix, tokens: list[int]) -> _Key:
-    # Python salts the hash of bytes but not of a tuple of integers, which a prompt could make collide.
+def _key(prefix: PrefixId, tokens: list[int]) -> _Key:
+    # Python salts the hash of bytes but not of a tuple of integers, so a crafted prompt could make tuples collide.
     return prefix, array("I", tokens).tobytes()

@@ -1,44 +1,41 @@
-"""Chooses each step's rows and gives them pages. Integers only.
+"""Chooses each step's rows and gives them pages. It owns every request's status and pages, and imports no torch.
 
-Prefill, resume, forced text and drafts are one mechanism: a row feeds the tokens that have no keys and values yet,
-and after them, where there is room, tokens that may turn out wrong.
+Prefill, resume, forced text and draft tokens are one mechanism. A row feeds the tokens that have no keys and values
+yet, and then, if the step has room, lookahead tokens, which may turn out to be wrong.
 """
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
 from ..batch import Row
-from .pages import PagePool, Prefix
+from .pages import PagePool, PrefixId
+from .status import ADMIT, BLOCK, FINISH, PREEMPT, RUNNING, UNBLOCK, WAITING_BLOCKED
 
-# After the device ran out of memory, the lowered limits grow by a quarter every so many steps.
-_RECOVERY_STEPS = 100
+_RECOVERY_STEPS = 100  # Limits that were lowered for lack of memory grow by a quarter every so many steps.
 
 
 class Sequence:
-    """A run of tokens, and the pages that hold its keys and values."""
+    """The scheduler's part of a request. The engine appends to `tokens`; only the scheduler writes the rest."""
 
     def __init__(self, prompt: list[int], scope: str) -> None:
+        self.status = WAITING_BLOCKED
         self.tokens = prompt
         self.prompt_length = len(prompt)
         self.scope = scope
-        self.ahead: list[int] | None = None
-        """What to feed after `tokens` if there is room. None while the sequence cannot use logits."""
-        self.pages: list[int] = []
-        """Only ever appended to. A sequence that loses its pages gets a new list."""
-        self.computed = 0
-        """How many positions have keys and values. Always short of the last token, which gives the next logits."""
-        self.published = 0
-        self.prefix: Prefix = scope
-        """Names the first `published` pages."""
+        self.lookahead_tokens: list[int] = []  # Draft and forced tokens, fed after `tokens` if the step has room.
+        self.pages: list[int] = []  # Only appended to, which `TableTracker` relies on. Preemption makes a new list.
+        self.computed = 0  # Positions with keys and values. Never the last token, which is fed for its logits.
+        self.registered_pages = 0  # How many leading pages the prefix cache knows.
+        self.prefix: PrefixId = scope  # Identifies the tokens of those pages.
         self.cached_tokens = 0
-        self.preemptions = 0
+        self.was_preempted = False
 
 
 S = TypeVar("S", bound=Sequence)
 
 
 class Scheduler(Generic[S]):
-    """No sequence may be longer than `capacity`. The oldest one can then always go on, at the cost of the newest."""
+    """No sequence may be longer than `capacity`, so the oldest can always go on by preempting newer ones."""
 
     def __init__(
         self, *, page_size: int, page_count: int, step_tokens: int, max_num_seqs: int, prefix_caching: bool
@@ -50,144 +47,166 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self._page_size = page_size
         self._prefix_caching = prefix_caching
-        self._step_tokens = self._most_step_tokens = step_tokens
-        self._seats = self._most_seats = max_num_seqs
+        self._token_limit = self._max_step_tokens = step_tokens
+        self._running_limit = self._max_num_seqs = max_num_seqs
         self._steps = 0
         self._rows: dict[S, Row] = {}
-        self._unfilled: list[tuple[S, int, Prefix, int]] = []  # This step's publications, and the state before each.
-        # Looking a prompt up costs its length, so one that did not fit is tried again only after a change.
-        self._refused: S | None = None
-
-    @property
-    def has_candidate(self) -> bool:
-        """Whether a sequence waits that is not known to lack room."""
-        return bool(self.waiting) and next(iter(self.waiting)) is not self._refused
+        # The pages that this step registers before they are filled, each with the state that `undo_step` restores.
+        self._unfilled: list[tuple[S, int, PrefixId, int]] = []
+        # A prefix lookup is linear in the prompt, so a sequence that did not fit is retried only after a change.
+        self._did_not_fit: S | None = None
 
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
 
-    def remove(self, sequence: S) -> None:
-        self.waiting.pop(sequence, None)
-        if sequence in self.running:
-            del self.running[sequence]
-            self._publish(sequence, sequence.computed)
-            self._release(sequence)
-        self._refused = None
+    def block(self, sequence: S) -> None:
+        """Stop sampling the sequence until its next lookahead or mask is ready."""
+        sequence.status, sequence.lookahead_tokens = BLOCK[sequence.status], []
+
+    def unblock(self, sequence: S, lookahead_tokens: list[int]) -> None:
+        sequence.status, sequence.lookahead_tokens = UNBLOCK[sequence.status], lookahead_tokens
+
+    def finish(self, sequence: S) -> None:
+        sequence.status = FINISH[sequence.status]
+        self._remove(sequence)
+
+    def drop_lookahead_tokens(self) -> None:
+        for sequence in self.running:
+            sequence.lookahead_tokens.clear()
 
     def schedule(self) -> dict[S, Row]:
-        """The next step. Follow it with `complete` for every row, or with `retract`."""
+        """Return the next step's rows. Afterwards call `complete` for every row, or `undo_step`."""
         self._rows, self._unfilled = {}, []
-        self._recover()
+        self._raise_limits()
         self._admit()
-        behind = []
+        prefills = []
         for sequence in list(self.running):
             if len(sequence.tokens) - sequence.computed > 1:
-                behind.append(sequence)
-            elif sequence.ahead is not None and sequence in self.running:
-                self._feed(sequence, 1)
-        # Prompts keep a share of the step even where the streams alone would fill it.
-        budget = max(self._step_tokens - len(self._rows), self._step_tokens // 4, 0 if self._rows else 1)
-        budget = self._catch_up([sequence for sequence in behind if sequence in self.running], budget)
-        self._feed_ahead(budget)
+                prefills.append(sequence)
+            elif sequence.status is RUNNING:
+                self._add_row(sequence, 1)
+        # Prefills keep a quarter of the budget even when the decode rows alone would use it up.
+        budget = max(self._token_limit - len(self._rows), self._token_limit // 4, 0 if self._rows else 1)
+        budget = self._add_prefill_rows([sequence for sequence in prefills if sequence in self.running], budget)
+        self._add_lookahead_tokens(budget)
         return self._rows
 
+    def schedule_overlapped(self, sampling: list[S]) -> dict[S, Row]:
+        """Return a row for the token that each sequence is sampling now, with a placeholder for the token.
+
+        Returns no rows if the next step has more to do than that: to admit, to prefill or to preempt.
+        """
+        could_admit = self._can_try_admission() and len(self.running) < self._max_num_seqs
+        if could_admit or len(sampling) < len(self.running):
+            return {}
+        full = [each for each in sampling if len(each.tokens) == len(each.pages) * self._page_size]
+        if len(full) > self.pool.free:
+            return {}
+        for sequence in full:
+            sequence.pages.append(self.pool.allocate())
+        return {each: Row([0], len(each.tokens), each.pages, 1) for each in sampling}
+
     def complete(self, sequence: S, row: Row) -> None:
-        """Call once the row's new tokens are appended. What was fed ahead and not taken is overwritten later."""
+        """Call after appending the row's new tokens. A later step overwrites the keys of rejected lookahead tokens."""
         sequence.computed = min(row.start + len(row.tokens), len(sequence.tokens) - 1)
 
-    def retract(self) -> None:
-        """Undo the step, which the device had no memory for, and make the next ones half its size."""
+    def undo_step(self) -> None:
+        """Undo a step that ran out of device memory, and limit the next ones to half its size."""
         unfilled = set()
-        for sequence, published, prefix, page in reversed(self._unfilled):
-            sequence.published, sequence.prefix = published, prefix
-            self.pool.unpublish(page)
+        for sequence, registered_pages, prefix, page in reversed(self._unfilled):
+            sequence.registered_pages, sequence.prefix = registered_pages, prefix
+            self.pool.unregister(page)
             unfilled.add(page)
-        self._step_tokens = max(1, sum(len(row.tokens) for row in self._rows.values()) // 2)
-        self._seats = min(self._seats, self._step_tokens)
-        for place, sequence in reversed(list(enumerate(self.running))):
+        self._token_limit = max(1, sum(len(row.tokens) for row in self._rows.values()) // 2)
+        self._running_limit = min(self._running_limit, self._token_limit)
+        for index, sequence in reversed(list(enumerate(self.running))):
             if not unfilled.isdisjoint(sequence.pages[: sequence.computed // self._page_size]):
-                sequence.computed = 0
+                sequence.computed = 0  # It counted on a shared page that the failed step never filled.
                 self._preempt(sequence)
-            elif place >= self._seats:
+            elif index >= self._running_limit:
                 self._preempt(sequence)
         self._steps = 0
 
-    def _recover(self) -> None:
+    def _raise_limits(self) -> None:
         self._steps += 1
         if self._steps % _RECOVERY_STEPS == 0:
-            self._step_tokens = min(self._most_step_tokens, self._step_tokens * 5 // 4 + 1)
-            self._seats = min(self._most_seats, self._seats * 5 // 4 + 1)
+            self._token_limit = min(self._max_step_tokens, self._token_limit * 5 // 4 + 1)
+            self._running_limit = min(self._max_num_seqs, self._running_limit * 5 // 4 + 1)
+
+    def _can_try_admission(self) -> bool:
+        return bool(self.waiting) and next(iter(self.waiting)) is not self._did_not_fit
 
     def _admit(self) -> None:
-        if not self.has_candidate or len(self.running) >= self._seats:
+        if not self._can_try_admission() or len(self.running) >= self._running_limit:
             return
-        # Pages are taken as they are filled, so count those that running prompts will need, and one each to grow.
-        promised = sum(self._pages_short(sequence, len(sequence.tokens)) + 1 for sequence in self.running)
-        while self.has_candidate and len(self.running) < self._seats:
+        # Pages are allocated only as they are filled. Reserve those that running prompts still need, and one more each.
+        reserved = sum(self._missing_pages(sequence, len(sequence.tokens)) + 1 for sequence in self.running)
+        while self._can_try_admission() and len(self.running) < self._running_limit:
             sequence = next(iter(self.waiting))
-            self._share(sequence)
-            promised += self._pages_short(sequence, len(sequence.tokens))
-            if promised > self.pool.free:
+            self._reuse_prefix(sequence)
+            reserved += self._missing_pages(sequence, len(sequence.tokens))
+            if reserved > self.pool.free:
                 self._release(sequence)
-                if not sequence.preemptions:
+                if not sequence.was_preempted:
                     sequence.cached_tokens = 0
-                self._refused = sequence
+                self._did_not_fit = sequence
                 return
-            promised += 1
-            del self.waiting[sequence]
-            self.running[sequence] = None
+            reserved += 1
+            sequence.status = ADMIT[sequence.status]
+            self.running[sequence] = self.waiting.pop(sequence)
 
-    def _catch_up(self, behind: list[S], budget: int) -> int:
-        """Share the budget among sequences with several tokens to feed. Gives what is left of it.
+    def _add_prefill_rows(self, prefills: list[S], budget: int) -> int:
+        """Share the token budget among the sequences that have several tokens to feed. Returns what is left of it.
 
-        The oldest is sure of half, so that it cannot starve. The rest goes to the shortest first, so that one
-        long prompt does not hold up every first token.
+        The oldest gets at least half, so that it cannot starve. The rest goes to the shortest first, so that one
+        long prompt does not delay every other request's first token.
         """
-        if not behind:
+        if not prefills:
             return budget
-        oldest, *others = behind
+        oldest, *others = prefills
         others.sort(key=_backlog)
         limit = max((budget + 1) // 2, budget - sum(map(_backlog, others)))
         for sequence in (oldest, *others):
             if budget <= 0:
                 break
             if sequence in self.running:
-                # Looked up before every chunk: prompts with a common start take turns at it, and none repeats work.
-                self._share(sequence)
-                budget -= self._feed(sequence, limit)
+                # Look the prefix up before every chunk, so that prompts with a common start compute it only once.
+                self._reuse_prefix(sequence)
+                budget -= self._add_row(sequence, limit)
             limit = budget
         return budget
 
-    def _feed(self, sequence: S, limit: int) -> int:
-        """Give the sequence a row of up to `limit` tokens, if pages can be had. Gives the row's length."""
+    def _add_row(self, sequence: S, limit: int) -> int:
+        """Give the sequence a row of up to `limit` tokens, if there are pages for it. Returns the row's length."""
         start, length = sequence.computed, len(sequence.tokens)
-        end = length if sequence.ahead is not None else length - 1
+        end = length if sequence.status is RUNNING else length - 1
         if end - start > limit:
-            # Only a sequence that stands at the end of a page can take over the next from another.
+            # End the chunk with a page: only from there can the sequence reuse a page that another has computed.
             page_end = (start + limit) // self._page_size * self._page_size
             end = page_end if page_end > start else start + limit
-        if end == start or (end > len(sequence.pages) * self._page_size and not self._grow(sequence, end)):
+        if end == start or (end > len(sequence.pages) * self._page_size and not self._allocate(sequence, end)):
             return 0
-        if end // self._page_size > sequence.published:
-            self._publish(sequence, end)
+        if end // self._page_size > sequence.registered_pages:
+            self._register_pages(sequence, end)
         if start < sequence.prompt_length:
-            self._refused = None
+            self._did_not_fit = None
         self._rows[sequence] = Row(sequence.tokens[start:end], start, sequence.pages, int(end == length))
         return end - start
 
-    def _feed_ahead(self, budget: int) -> None:
-        """Guesses take spare room only: they preempt nobody."""
+    def _add_lookahead_tokens(self, budget: int) -> None:
+        """Lookahead tokens use only spare budget and free pages, so they never cause a preemption."""
         for sequence, row in self._rows.items():
-            if sequence.ahead and row.outputs and budget > 0:
+            if sequence.lookahead_tokens and row.outputs and budget > 0:
                 room = (len(sequence.pages) + self.pool.free) * self._page_size - len(sequence.tokens)
-                ahead = sequence.ahead[: min(budget, room)]
-                self._grow(sequence, len(sequence.tokens) + len(ahead))
-                row.tokens = [*row.tokens, *ahead]
-                row.outputs += len(ahead)
-                budget -= len(ahead)
+                extra = sequence.lookahead_tokens[: min(budget, room)]
+                self._allocate(sequence, len(sequence.tokens) + len(extra))
+                row.tokens = [*row.tokens, *extra]
+                row.outputs += len(extra)
+                budget -= len(extra)
 
-    def _grow(self, sequence: S, length: int) -> bool:
-        needed = self._pages_short(sequence, length)
+    def _allocate(self, sequence: S, length: int) -> bool:
+        """Get pages for `length` positions, preempting newer sequences if need be. Returns whether it did."""
+        needed = self._missing_pages(sequence, length)
         while needed > self.pool.free:
             newest = next(other for other in reversed(self.running) if other is sequence or other not in self._rows)
             if newest is sequence:
@@ -196,44 +215,52 @@ class Scheduler(Generic[S]):
         sequence.pages.extend(self.pool.allocate() for _ in range(needed))
         return True
 
-    def _pages_short(self, sequence: S, length: int) -> int:
+    def _missing_pages(self, sequence: S, length: int) -> int:
         return max(0, -(-length // self._page_size) - len(sequence.pages))
 
     def _preempt(self, sequence: S) -> None:
-        self.remove(sequence)
+        sequence.status, sequence.was_preempted = PREEMPT[sequence.status], True
+        self._remove(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
-        sequence.preemptions += 1
         self.preemptions += 1
+
+    def _remove(self, sequence: S) -> None:
+        self.waiting.pop(sequence, None)
+        if sequence in self.running:
+            del self.running[sequence]
+            self._register_pages(sequence, sequence.computed)
+            self._release(sequence)
+        self._did_not_fit = None
 
     def _release(self, sequence: S) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed, sequence.published, sequence.prefix = [], 0, 0, sequence.scope
+        sequence.pages, sequence.computed, sequence.registered_pages, sequence.prefix = [], 0, 0, sequence.scope
 
-    def _share(self, sequence: S) -> None:
-        """Skip the pages that somebody has computed, or is computing in this step."""
-        size = self._page_size
-        if not self._prefix_caching or not sequence.computed == len(sequence.pages) * size == sequence.published * size:
+    def _reuse_prefix(self, sequence: S) -> None:
+        """Skip the pages that another sequence has computed, or is computing in this step."""
+        size, page_count = self._page_size, len(sequence.pages)
+        if not self._prefix_caching or sequence.computed != page_count * size or sequence.registered_pages < page_count:
             return
         while (start := sequence.computed) + size < len(sequence.tokens):
-            found = self.pool.share(sequence.prefix, sequence.tokens[start : start + size])
+            found = self.pool.acquire(sequence.prefix, sequence.tokens[start : start + size])
             if not found:
                 return
             page, sequence.prefix = found
             sequence.pages.append(page)
-            sequence.published += 1
+            sequence.registered_pages += 1
             sequence.computed += size
-            if not sequence.preemptions:
+            if not sequence.was_preempted:
                 sequence.cached_tokens += max(0, min(size, sequence.prompt_length - start))
 
-    def _publish(self, sequence: S, length: int) -> None:
+    def _register_pages(self, sequence: S, length: int) -> None:
         size = self._page_size
-        while self._prefix_caching and (start := sequence.published * size) + size <= length:
-            page = sequence.pages[sequence.published]
+        while self._prefix_caching and (start := sequence.registered_pages * size) + size <= length:
+            page = sequence.pages[sequence.registered_pages]
             if start + size > sequence.computed:
-                self._unfilled.append((sequence, sequence.published, sequence.prefix, page))
-            sequence.prefix = self.pool.publish(page, sequence.prefix, sequence.tokens[start : start + size])
-            sequence.published += 1
+                self._unfilled.append((sequence, sequence.registered_pages, sequence.prefix, page))
+            sequence.prefix = self.pool.register(page, sequence.prefix, sequence.tokens[start : start + size])
+            sequence.registered_pages += 1
 
 
 def _backlog(sequence: Sequence) -> int:

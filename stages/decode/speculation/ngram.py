@@ -1,29 +1,25 @@
-"""Guesses the next token by finding an earlier place where the same text stood, in the prompt or the output.
+"""Proposes a draft token: the one that followed the same text earlier in the prompt or the output.
 
 Text is matched as bytes, since a copy often starts with other tokens than its source: `"Ada` against ` Ada`.
-Places are kept in hash tables of a fixed size, so a token and a guess cost the same at any context length.
+Positions are kept in hash tables of a fixed size, so the cost of a token does not grow with the context.
 """
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
+
+from .policy import DraftKind
 
 _KEY_BYTES = (8, 4, 2)
 _LONGEST_MATCH = 32
 _TABLE_SIZES = (1021, 8191, 65521)  # Primes.
 _BULK = 48  # From this many new tokens, numpy is quicker than a loop.
-
-
-class Guess(NamedTuple):
-    token: int
-    kind: int
-    """Guesses of one kind are right about equally often."""
+_KIND_OF_LENGTH = [DraftKind(ngram_grade=(length**2).bit_length()) for length in range(_LONGEST_MATCH + 1)]
 
 
 class NgramProposer:
-    """Follows a growing list of tokens. It reads them only when asked for a guess."""
+    """`tokens` is the request's own list, which grows. New tokens are indexed only when a draft token is asked for."""
 
     def __init__(self, pieces: Sequence[bytes], tokens: list[int], final_length: int) -> None:
         self._pieces = pieces
@@ -31,17 +27,17 @@ class NgramProposer:
         self._text = bytearray(_LONGEST_MATCH)  # Zeros, so that every window is full.
         self._starts = array("q", [_LONGEST_MATCH])  # Where each token starts in the text, and the next will.
         self._size = next((size for size in _TABLE_SIZES if size >= 2 * final_length), _TABLE_SIZES[-1])
-        self._tables: list[array[int]] = []  # By the bytes before it, the index of the newest token that followed.
-        self._distance = 0  # How far back the last guess was found.
+        self._tables: list[array[int]] = []  # From the hash of some bytes to the position of the last token after them.
+        self._distance = 0  # How many tokens back the last draft token was found.
 
-    def guess(self, ahead: Sequence[int]) -> Guess | None:
-        """What follows the tokens, and then `ahead`."""
-        self._catch_up()
+    def propose(self, lookahead: Sequence[int]) -> tuple[int, DraftKind] | None:
+        """Return the draft token that comes after the request's tokens and `lookahead`."""
+        self._index_new_tokens()
         text, known = self._text, len(self._tokens)
-        recent = (text[-_LONGEST_MATCH:] + b"".join(self._pieces[token] for token in ahead))[-_LONGEST_MATCH:]
-        tail = int.from_bytes(recent)
-        # A copy that is under way comes first: it keeps its source against a newer place that matches as well.
-        places = [known + len(ahead) - self._distance]
+        recent = text[-_LONGEST_MATCH:] + b"".join(self._pieces[token] for token in lookahead)
+        tail = int.from_bytes(recent[-_LONGEST_MATCH:])
+        # The source of the last draft token is tried first, so that a copy keeps its source when a newer one ties.
+        places = [known + len(lookahead) - self._distance]
         places += [table[tail % 256**width % self._size] for table, width in zip(self._tables, _KEY_BYTES, strict=True)]
         best, longest = 0, _KEY_BYTES[-1] - 1
         for place in places:
@@ -53,15 +49,15 @@ class NgramProposer:
                     best, longest = place, length
         if not best:
             return None
-        self._distance = known + len(ahead) - best
-        return Guess(self._tokens[best], (longest * longest).bit_length())
+        self._distance = known + len(lookahead) - best
+        return self._tokens[best], _KIND_OF_LENGTH[longest]
 
-    def _catch_up(self) -> None:
+    def _index_new_tokens(self) -> None:
         if not self._tables:
             self._tables = [array("i", bytes(4 * self._size)) for _ in _KEY_BYTES]
         first = len(self._starts) - 1
         if len(self._tokens) - first >= _BULK:
-            self._read_many(first)
+            self._index_in_bulk(first)
             return
         for place in range(first, len(self._tokens)):
             tail = int.from_bytes(self._text[-8:])
@@ -70,7 +66,7 @@ class NgramProposer:
             self._text += self._pieces[self._tokens[place]]
             self._starts.append(len(self._text))
 
-    def _read_many(self, first: int) -> None:
+    def _index_in_bulk(self, first: int) -> None:
         pieces = [self._pieces[token] for token in self._tokens[first:]]
         starts = np.cumsum([len(self._text), *map(len, pieces)], dtype=np.int64)
         self._text += b"".join(pieces)

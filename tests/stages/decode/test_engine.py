@@ -18,10 +18,10 @@ from headrace.schemas.turn import Turn
 from headrace.stages.decode.engine import Engine, EngineOptions
 from headrace.stages.decode.guidance.guide import Guide
 from headrace.stages.decode.sampling import penalties
-from headrace.stages.decode.sampling.sampler import Picks
+from headrace.stages.decode.sampling.sampler import SamplerOutput
 from headrace.stages.decode.sampling.selection import choose
-from headrace.stages.decode.speculation.ngram import Guess, NgramProposer
-from headrace.stages.decode.speculation.policy import StepCost
+from headrace.stages.decode.speculation.ngram import NgramProposer
+from headrace.stages.decode.speculation.policy import DraftKind, StepCost
 from headrace.stages.grammar.matchers import Matchers
 from support.scripted import ScriptedModel, drain, recite
 
@@ -47,7 +47,7 @@ SAMPLINGS = [
 
 
 @pytest.fixture(autouse=True)
-def guesses_always_pay(monkeypatch):
+def drafts_always_pay(monkeypatch):
     """Otherwise how much is drafted would depend on this machine's timing."""
     monkeypatch.setattr(StepCost, "record", lambda self, **_: setattr(self, "break_even", 0.1))
 
@@ -72,7 +72,7 @@ class Rig:
         return ScriptedModel(len(self.vocabulary), recite({job.prompt: self.encode(text)}, END), **sizes)
 
     def rambler(self, **sizes):
-        """Mostly repeats itself, so that some guesses are right and some are wrong."""
+        """Mostly repeats itself, so that some draft tokens are right and some are wrong."""
         words = [*self.encode(' Ada of Quito",'), END]
 
         def script(tokens):
@@ -153,18 +153,18 @@ def alone(rig):
     return [rig.run(rig.rambler(), job, drafts=False) for job in rig.mixed_jobs()]
 
 
-def running_ahead(model):
-    """Lets a scripted model take tokens from the device, as a GPU's does. `ahead` counts the passes that did."""
+def with_overlap(model):
+    """Lets a scripted model take tokens from the device, as a GPU's does. `overlapped` counts the passes that did."""
     forward = model.forward
 
     def forward_from(rows, sampled=None):
         if sampled is not None:
-            model.ahead += 1
+            model.overlapped += 1
             assert sampled.min() >= 0
             rows = [replace(row, tokens=[token]) for row, token in zip(rows, sampled.tolist(), strict=True)]
         return forward(rows)
 
-    model.forward, model.runs_ahead, model.ahead = forward_from, True, 0
+    model.forward, model.supports_overlap, model.overlapped = forward_from, True, 0
     return model
 
 
@@ -177,8 +177,8 @@ def running_ahead(model):
     ],
     ids=["forcing", "drafts", "preemption"],
 )
-def test_running_ahead_as_a_graph_step_does_changes_nothing(rig, alone, sizes, options):
-    jobs, model, outcomes = rig.mixed_jobs(), running_ahead(rig.rambler(**sizes)), {}
+def test_overlap_scheduling_changes_nothing(rig, alone, sizes, options):
+    jobs, model, outcomes = rig.mixed_jobs(), with_overlap(rig.rambler(**sizes)), {}
     with rig.engine(model, **options) as engine:
         for number, job in enumerate(jobs):
             engine.add(str(number), job)
@@ -188,13 +188,13 @@ def test_running_ahead_as_a_graph_step_does_changes_nothing(rig, alone, sizes, o
             outcomes.pop("cancelled", None)
         drain(engine, outcomes)
         assert engine.load()[:3] == (0, 0, 0)
-    assert model.ahead > 3
+    assert model.overlapped > 3
     assert [replace(outcomes[str(number)], cached_tokens=0) for number in range(len(jobs))] == alone
 
 
 def test_a_steady_batch_has_its_next_pass_launched_before_its_tokens_are_read(rig, monkeypatch):
-    model, launched, read = running_ahead(rig.rambler(page_size=4)), [], Picks.read
-    monkeypatch.setattr(Picks, "read", lambda picks: launched.append(len(model.steps)) or read(picks))
+    model, launched, read = with_overlap(rig.rambler(page_size=4)), [], SamplerOutput.read
+    monkeypatch.setattr(SamplerOutput, "read", lambda output: launched.append(len(model.steps)) or read(output))
     job = rig.job("Go.", GRAMMARS["llguidance"], {"start": "reasoning"}, max_tokens=12, presence_penalty=0.1)
     with rig.engine(model, drafts=False) as engine:
         for key in "abc":
@@ -203,25 +203,25 @@ def test_a_steady_batch_has_its_next_pass_launched_before_its_tokens_are_read(ri
     assert launched == list(range(2, 14))
 
 
-@pytest.mark.parametrize(("streams", "guesses_are_fed"), [(2, True), (17, False)])
-def test_a_stray_guess_does_not_stop_a_large_batch_from_running_ahead(rig, monkeypatch, streams, guesses_are_fed):
-    model, guesser = running_ahead(rig.rambler()), rig.job("Guess.", max_tokens=6, ignore_eos=True)
-    guess = Guess(rig.encode(" of")[0], 0)
+@pytest.mark.parametrize(("streams", "drafts_are_fed"), [(2, True), (17, False)])
+def test_a_stray_guess_does_not_stop_a_large_batch_from_with_overlap(rig, monkeypatch, streams, drafts_are_fed):
+    model, drafting = with_overlap(rig.rambler()), rig.job("Guess.", max_tokens=6, ignore_eos=True)
+    draft = rig.encode(" of")[0], DraftKind()
     monkeypatch.setattr(
-        NgramProposer, "guess", lambda self, ahead: None if ahead or self._tokens[0] != guesser.prompt[0] else guess
+        NgramProposer, "propose", lambda self, fed: None if fed or self._tokens[0] != drafting.prompt[0] else draft
     )
     with rig.engine(model) as engine:
         for number in range(streams):
-            engine.add(str(number), rig.job("Or not.", max_tokens=6, ignore_eos=True) if number else guesser)
+            engine.add(str(number), rig.job("Or not.", max_tokens=6, ignore_eos=True) if number else drafting)
         drain(engine)
-        assert (engine.totals.drafted_tokens > 0) == guesses_are_fed
-    assert (model.ahead == 6) != guesses_are_fed
+        assert (engine.totals.drafted_tokens > 0) == drafts_are_fed
+    assert (model.overlapped == 6) != drafts_are_fed
 
 
-def test_a_failed_pick_is_not_fed_to_a_pass_that_runs_ahead(rig):
-    model = running_ahead(ScriptedModel(len(rig.vocabulary), lambda _: {7: math.nan}))
+def test_a_failed_sample_is_not_fed_to_an_overlapped_step(rig):
+    model = with_overlap(ScriptedModel(len(rig.vocabulary), lambda _: {7: math.nan}))
     assert rig.run(model, rig.job("Go."), drafts=False).failure.code == "internal"
-    assert model.ahead == 1
+    assert model.overlapped == 1
 
 
 @pytest.mark.parametrize(
@@ -229,9 +229,9 @@ def test_a_failed_pick_is_not_fed_to_a_pass_that_runs_ahead(rig):
     [torch.OutOfMemoryError(), RuntimeError("CUDA error: out of memory"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")],
     ids=["torch", "driver", "cublas"],
 )
-def test_a_lack_of_memory_anywhere_in_a_step_that_runs_ahead_changes_nothing(rig, monkeypatch, error):
+def test_a_lack_of_memory_anywhere_in_an_overlapped_step_changes_nothing(rig, monkeypatch, error):
     job = rig.job("Go.", max_tokens=20, ignore_eos=True, frequency_penalty=2)
-    wanted, model, calls = rig.run(rig.rambler(), job).tokens, running_ahead(rig.rambler()), itertools.count()
+    wanted, model, calls = rig.run(rig.rambler(), job).tokens, with_overlap(rig.rambler()), itertools.count()
 
     def now_and_then(work):
         return lambda *arguments: Mock(side_effect=error)() if next(calls) % 11 == 10 else work(*arguments)
@@ -242,10 +242,10 @@ def test_a_lack_of_memory_anywhere_in_a_step_that_runs_ahead_changes_nothing(rig
         engine.add("one", job)
         engine.add("other", job)
         assert [outcome.tokens for outcome in drain(engine).values()] == [wanted] * 2
-    assert model.ahead > 3
+    assert model.overlapped > 3
 
 
-def test_with_forcing_on_neither_drafts_nor_preemption_change_the_output(rig, alone):
+def test_with_jump_forward_on_neither_drafts_nor_preemption_change_the_output(rig, alone):
     jobs = rig.mixed_jobs()
     with rig.engine(rig.rambler(page_size=4, page_count=30, step_tokens=12)) as engine:
         for number, job in enumerate(jobs):

@@ -8,7 +8,7 @@ import torch
 
 from headrace.parsers.vocabulary import Vocabulary
 from headrace.schemas.job import Sampling
-from headrace.stages.decode.sampling.penalties import History, has_penalties
+from headrace.stages.decode.sampling.penalties import PenaltyState, has_penalties
 from headrace.stages.decode.sampling.sampler import Draw, Sampler
 from headrace.stages.decode.sampling.selection import NO_TOKEN, choose, exponential_noise
 from headrace.stages.grammar.backends import bitmask_of
@@ -95,22 +95,22 @@ def test_mixed_batches_equal_the_slow_reference(seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     sampler, streams = Sampler(Identity(), VOCABULARY), []
     for _ in range(4):
-        for *_, history in streams[::3]:
-            sampler.penalties.release(history)
+        for *_, state in streams[::3]:
+            sampler.penalties.release(state)
         del streams[::3]
         for _ in range(rng.choice([1, 8]) if seed else 45):
             sampling, tokens = random_sampling(rng), rng.choices(range(12), k=4)
-            streams.append((sampling, tokens, History(sampling, tokens, 4) if has_penalties(sampling) else None))
+            streams.append((sampling, tokens, PenaltyState(sampling, tokens, 4) if has_penalties(sampling) else None))
         draws, wanted = [], []
         hidden = torch.randn(2 * len(streams), SIZE, generator=generator) * 2
         hidden[:, :12] *= 3
-        for sampling, tokens, history in streams:
+        for sampling, tokens, state in streams:
             for draft in ([], rng.choices(range(12), k=3)):
                 legal = rng.choice([range(SIZE), range(12), [0, *rng.sample(range(SIZE), 300)]])
                 mask = None if len(legal) == SIZE else bitmask_of(legal, SIZE)
                 few = None if mask is None else legal_tokens(mask, 20)
                 row, position = len(draws), len(tokens) + len(draft)
-                draws.append(Draw(row, sampling, position, mask, few, history, draft))
+                draws.append(Draw(row, sampling, position, mask, few, state, draft))
                 scores = reference_scores(hidden[row].tolist(), sampling, tokens[:4], tokens[4:] + draft, legal)
                 wanted.append(reference_pick(reference_distribution(scores, sampling), sampling.seed, position))
         sampler.sample(hidden, draws)
@@ -185,8 +185,8 @@ def test_a_tight_mask_computes_only_its_logits():
 @pytest.mark.parametrize("mask", [None, bitmask_of(range(SIZE), SIZE)], ids=["free", "masked"])
 def test_logits_beyond_the_vocabulary_are_dropped(settings, mask):
     sampling = Sampling(max_tokens=1, **settings)
-    history = History(sampling, [1], 1) if has_penalties(sampling) else None
-    draws = [Draw(row, sampling, 0, mask, history=history) for row in range(2)]
+    state = PenaltyState(sampling, [1], 1) if has_penalties(sampling) else None
+    draws = [Draw(row, sampling, 0, mask, penalty_state=state) for row in range(2)]
     Sampler(Identity(), VOCABULARY).sample(torch.arange(SIZE + 63.0).repeat(2, 1), draws)
     assert [draw.token for draw in draws] == [PADDING[0] - 1] * 2
 
@@ -199,8 +199,8 @@ def test_the_device_is_read_only_once_everything_is_launched():
             random_sampling(rng),
             rng.choice([None, bitmask_of(range(9), SIZE), bitmask_of(range(400), SIZE)]),
         )
-        history = History(sampling, [1, 2, 3], 2) if has_penalties(sampling) else None
-        draws.append(Draw(row, sampling, 0, mask, None if mask is None else legal_tokens(mask, 20), history, [4]))
+        state = PenaltyState(sampling, [1, 2, 3], 2) if has_penalties(sampling) else None
+        draws.append(Draw(row, sampling, 0, mask, None if mask is None else legal_tokens(mask, 20), state, [4]))
     with pytest.raises(NotImplementedError, match="copy out of meta") as raised:
         Sampler(Identity(), VOCABULARY).sample(torch.empty(40, SIZE, device="meta"), draws)
     assert "read" in [entry.name for entry in raised.traceback]

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from headrace.stages.decode.scheduling.scheduler import Scheduler, Sequence
+from headrace.stages.decode.scheduling.status import RequestStatus
 
 
 class Bench:
@@ -23,10 +24,12 @@ class Bench:
         self.cache = {}
         self.fed = 0
 
-    def add(self, prompt, scope=""):
+    def add(self, prompt, scope="", lookahead=()):
+        """With `lookahead=None` the sequence stays blocked."""
         sequence = Sequence(list(prompt), scope)
-        sequence.ahead = []
         self.scheduler.add(sequence)
+        if lookahead is not None:
+            self.scheduler.unblock(sequence, list(lookahead))
         return sequence
 
     def step(self, new_tokens=lambda row: [0]):
@@ -61,46 +64,51 @@ class Bench:
         assert len(held) + scheduler.pool.free == scheduler.pool.total
         assert not any(sequence.pages for sequence in scheduler.waiting)
         for sequence in scheduler.running:
-            assert all(held[page] == 1 for page in sequence.pages[sequence.published :])
+            assert all(held[page] == 1 for page in sequence.pages[sequence.registered_pages :])
 
 
 @pytest.mark.parametrize("seed", range(150))
 def test_random_traffic_reads_the_right_pages_conserves_them_and_finishes(seed):
     rng = random.Random(seed)
-    page_size, page_count, seats = rng.choice([1, 2, 4]), rng.randint(6, 24), rng.randint(1, 6)
+    page_size, page_count, max_num_seqs = rng.choice([1, 2, 4]), rng.randint(6, 24), rng.randint(1, 6)
     bench = Bench(
         page_size=page_size,
         page_count=page_count,
         step_tokens=rng.choice([1, 3, 8, 64]),
-        max_num_seqs=seats,
+        max_num_seqs=max_num_seqs,
         prefix_caching=seed % 5 > 0,
     )
     scheduler, goals, arrivals = bench.scheduler, {}, 20
     stems = [rng.choices(range(2), k=scheduler.capacity) for _ in range(2)]
 
-    def some_of_the_guesses_and_one_more(row):
-        guesses = list(row.tokens[len(row.tokens) - row.outputs + 1 :])
-        return [] if rng.random() < 0.1 else [*guesses[: rng.randint(0, len(guesses))], rng.randrange(2)]
+    def some_of_the_drafts_and_one_more(row):
+        drafts = list(row.tokens[len(row.tokens) - row.outputs + 1 :])
+        return [] if rng.random() < 0.1 else [*drafts[: rng.randint(0, len(drafts))], rng.randrange(2)]
 
     for _ in range(20_000):
         while arrivals and rng.random() < 0.4:
             arrivals -= 1
             length = rng.randint(1, scheduler.capacity)
             prompt = [*rng.choice(stems)[: length - 1], rng.randrange(2)]
-            goals[bench.add(prompt, rng.choice("ab"))] = rng.randint(length, scheduler.capacity)
+            goals[bench.add(prompt, rng.choice("ab"), lookahead=None)] = rng.randint(length, scheduler.capacity)
         for sequence in goals:
-            sequence.ahead = None if rng.random() < 0.1 else rng.choices(range(2), k=rng.choice([0, 0, 3]))
+            if sequence.status is RequestStatus.RUNNING:
+                scheduler.block(sequence)
+            if sequence.status is not RequestStatus.WAITING and rng.random() < 0.9:
+                scheduler.unblock(sequence, rng.choices(range(2), k=rng.choice([0, 0, 3])))
         if rng.random() < 0.02:
             scheduler.schedule()
-            scheduler.retract()
+            scheduler.undo_step()
         else:
-            bench.step(some_of_the_guesses_and_one_more)
+            bench.step(some_of_the_drafts_and_one_more)
         for sequence in [each for each, goal in goals.items() if len(each.tokens) > goal or rng.random() < 0.003]:
-            scheduler.remove(sequence)
+            scheduler.finish(sequence)
             del goals[sequence]
         bench.check_pages()
-        assert len(scheduler.running) <= seats
+        assert len(scheduler.running) <= max_num_seqs
         assert {*scheduler.running, *scheduler.waiting} == set(goals)
+        assert all(each.status.name.startswith("RUNNING") for each in scheduler.running)
+        assert all(each.status.name.startswith("WAITING") for each in scheduler.waiting)
         if not goals and not arrivals:
             break
     assert not goals
@@ -114,7 +122,7 @@ def test_a_burst_computes_its_common_start_once(step_tokens):
     while burst:
         bench.step()
         for sequence in [each for each in burst if len(each.tokens) > 201]:
-            bench.scheduler.remove(sequence)
+            bench.scheduler.finish(sequence)
             burst.remove(sequence)
     assert 208 <= bench.fed <= 220
 
@@ -134,7 +142,7 @@ def test_a_finished_prompt_is_reused_for_equal_tokens_in_its_scope(scope, cachin
     bench = Bench(prefix_caching=caching)
     first = bench.add(range(22), "a")
     bench.first_token(first)
-    bench.scheduler.remove(first)
+    bench.scheduler.finish(first)
     second = bench.add(prompt, scope)
     bench.first_token(second)
     assert second.cached_tokens == cached
@@ -145,7 +153,7 @@ def test_a_prefix_is_evicted_from_its_end():
     for prompt in (range(30), range(100, 114)):
         sequence = bench.add(prompt)
         bench.first_token(sequence)
-        bench.scheduler.remove(sequence)
+        bench.scheduler.finish(sequence)
     again = bench.add(range(30))
     bench.first_token(again)
     assert again.cached_tokens == 16
@@ -161,10 +169,9 @@ def test_a_long_prompt_holds_up_neither_streams_nor_short_prompts():
     assert len(stream.tokens) == before + steps
 
 
-def test_the_newest_is_preempted_and_guesses_preempt_nobody():
+def test_the_newest_is_preempted_and_drafts_preempt_nobody():
     bench = Bench(page_count=6)
-    older, newer = bench.add(range(6)), bench.add(range(10, 16))
-    older.ahead = [5] * 20
+    older, newer = bench.add(range(6), lookahead=[5] * 20), bench.add(range(10, 16))
     while len(older.tokens) <= 12:
         bench.step()
         assert not bench.scheduler.preemptions
@@ -174,17 +181,53 @@ def test_the_newest_is_preempted_and_guesses_preempt_nobody():
     assert list(bench.scheduler.waiting) == [newer]
 
 
-def test_a_sequence_that_lacked_room_is_no_candidate_until_room_is_made():
+def test_a_sequence_that_lacked_room_is_not_tried_again_until_room_is_made():
     bench = Bench(page_count=4)
     first = bench.add(range(6))
     bench.add(range(10, 20))
-    assert bench.scheduler.has_candidate
+    assert bench.scheduler._can_try_admission()
     bench.step()
     bench.step()
     assert bench.scheduler.waiting
-    assert not bench.scheduler.has_candidate
-    bench.scheduler.remove(first)
-    assert bench.scheduler.has_candidate
+    assert not bench.scheduler._can_try_admission()
+    bench.scheduler.finish(first)
+    assert bench.scheduler._can_try_admission()
+
+
+def test_a_blocked_sequence_is_prefilled_but_gets_logits_only_once_it_is_unblocked():
+    bench = Bench()
+    sequence = bench.add(range(6), lookahead=None)
+    row = bench.step()[sequence]
+    assert (sequence.status, len(row.tokens), row.outputs) == (RequestStatus.RUNNING_BLOCKED, 5, 0)
+    assert not bench.step()
+    bench.scheduler.unblock(sequence, [9])
+    row = bench.step()[sequence]
+    assert (sequence.status, row.tokens, row.outputs) == (RequestStatus.RUNNING, [5, 9], 2)
+
+
+def test_a_transition_that_the_table_lacks_raises():
+    bench = Bench()
+    sequence = bench.add(range(6))
+    with pytest.raises(KeyError, match="WAITING"):
+        bench.scheduler.block(sequence)
+    bench.scheduler.finish(sequence)
+    with pytest.raises(KeyError, match="FINISHED"):
+        bench.scheduler.unblock(sequence, [])
+
+
+def test_a_step_overlaps_only_if_nothing_is_to_be_admitted_prefilled_or_preempted():
+    bench = Bench(page_count=3)
+    scheduler, sequence = bench.scheduler, bench.add(range(7))
+    bench.step()
+    row = scheduler.schedule_overlapped([sequence])[sequence]
+    assert (row.start, len(row.pages)) == (8, 3)
+    assert not scheduler.schedule_overlapped([])
+    arrival = bench.add([50])
+    assert not scheduler.schedule_overlapped([sequence])
+    scheduler.finish(arrival)
+    while len(sequence.tokens) < scheduler.capacity:
+        bench.step()
+    assert not scheduler.schedule_overlapped([sequence])
 
 
 def test_scheduling_needs_no_torch():

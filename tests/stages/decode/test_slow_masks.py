@@ -156,7 +156,7 @@ def test_an_empty_mask_ends_only_its_own_request():
 
 
 def test_a_dead_end_that_only_a_draft_goes_down_harms_nothing(monkeypatch):
-    monkeypatch.setattr("headrace.stages.decode.guidance.lookahead.pays", lambda *_: True)
+    monkeypatch.setattr("headrace.stages.decode.guidance.lookahead.worth_feeding", lambda *_: True)
     visits = []
 
     def dead_after_b(_, tokens):

@@ -40,7 +40,7 @@ class TritonCache:
         self._keys = [allocate(layer.kv_heads, layer.key_size) for layer in layers]
         self._values = [allocate(layer.kv_heads, layer.value_size) for layer in layers]
         self._tracker = TableTracker(most_rows)
-        self._tables = torch.zeros(self._tracker.seats, pages_for(length), dtype=torch.int32, device=device)
+        self._tables = torch.zeros(self._tracker.capacity, pages_for(length), dtype=torch.int32, device=device)
         group = max(layer.heads // layer.kv_heads for layer in layers)
         rows = wide_rows(max(map(_head_block, layers)), dtype.itemsize, self._shared_bytes)
         self._tile_tokens = TileTokens(max(1, LEAST_BLOCK // group), max(1, rows // group))
@@ -128,7 +128,7 @@ class TritonCache:
             if places:
                 sent = upload([places, pages], np.int64, self.device)
                 self._tables.view(-1).index_copy_(0, sent[0], sent[1].int())
-        return [growth.seat for growth in growths]
+        return [growth.table_id for growth in growths]
 
 
 def _head_block(layer: AttentionLayer) -> int:

@@ -11,7 +11,7 @@ from .....parsers.vocabulary import Vocabulary
 from .....schemas.job import Sampling
 from ....grammar.matcher import Bitmask
 from ...batch import Model
-from ...sampling.penalties import History
+from ...sampling.penalties import PenaltyState
 from ...sampling.sampler import Draw, Sampler
 
 _FEW_TOKENS = 32
@@ -38,7 +38,7 @@ def _kinds_of_draw(mask: Bitmask, size: int) -> list[Draw]:
         Draw(0, Sampling(max_tokens=1, top_logprobs=5), 0),
         Draw(0, Sampling(max_tokens=1, temperature=1, top_p=0.9), 0),
         *(Draw(0, Sampling(max_tokens=1, temperature=1, top_k=top_k, top_p=0.9), 0) for top_k in (20, 50, 200)),
-        Draw(0, penalized, 1, history=History(penalized, [0, 1], 1), draft=[0]),
+        Draw(0, penalized, 1, penalty_state=PenaltyState(penalized, [0, 1], 1), draft=[0]),
         Draw(0, plain, 0, mask),
         *(Draw(0, plain, 0, mask, np.arange(min(count, size))) for count in (2, _FEW_TOKENS)),
     ]

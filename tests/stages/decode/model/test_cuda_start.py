@@ -15,7 +15,7 @@ from headrace.stages.decode.model import ModelOptions, load, load_model
 from headrace.stages.decode.model.cuda.backend import CudaBackend
 from headrace.stages.decode.model.cuda.reference import float32_logits
 from headrace.stages.decode.model.probe import agree, paged_logits, plain_logits, probe_tokens
-from headrace.stages.decode.sampling.penalties import History
+from headrace.stages.decode.sampling.penalties import PenaltyState
 from headrace.stages.decode.sampling.sampler import Draw, Sampler
 from support.gguf_files import build_gguf
 from support.gpu import DEVICE, HAS_GPU, SMALL_GPU, cuda_backend, runs_kernels
@@ -87,7 +87,7 @@ def test_a_gguf_file_is_expanded_and_takes_every_fast_path(tmp_path, family, kin
     original = build_checkpoint(tmp_path, family, intermediate_size=96, **SMALL)
     checkpoint = build_gguf(original, tmp_path / "model.gguf", kind)
     model = load.load_share(checkpoint, cuda_backend(HALF, OPTIONS), OPTIONS, None)
-    assert model.runs_ahead
+    assert model.supports_overlap
     assert model.step.eager.decoder.func == model.backend._dense.run
     assert (model.head.weight.dtype, model.head.weight.device) == (HALF, DEVICE)
     plain = load_model(checkpoint, replace(OPTIONS, device="cpu", dtype="float32", kernels=False))
@@ -129,7 +129,7 @@ def test_no_request_is_the_first_to_use_one_of_the_samplers_operators(tmp_path):
         Draw(0, Sampling(max_tokens=9), 0),
         Draw(0, Sampling(max_tokens=9, temperature=0.7, top_p=0.5, top_logprobs=2), 0),
         Draw(0, Sampling(max_tokens=9, temperature=1, top_k=5, min_p=0.1), 0, mask),
-        Draw(0, penalized, 1, history=History(penalized, [3, 4, 5], 2), draft=[6]),
+        Draw(0, penalized, 1, penalty_state=PenaltyState(penalized, [3, 4, 5], 2), draft=[6]),
         Draw(0, Sampling(max_tokens=9, temperature=1), 0, mask, np.array([0, 1, 2])),
     ]
     with Operators() as in_requests:

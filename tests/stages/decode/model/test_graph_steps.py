@@ -21,7 +21,7 @@ from headrace.stages.decode.model.cuda import backend as cuda
 from headrace.stages.decode.model.cuda.capture import GraphRecorder, forbid_waits
 from headrace.stages.decode.model.cuda.steps import EagerStep, GraphStep
 from headrace.stages.decode.model.load import load_share
-from headrace.stages.decode.sampling.penalties import History
+from headrace.stages.decode.sampling.penalties import PenaltyState
 from headrace.stages.decode.sampling.sampler import Draw, Sampler
 from headrace.stages.decode.speculation.policy import StepCost
 from support.gpu import HAS_GPU, SMALL_GPU, UncapturedBackend, cuda_backend, runs_kernels
@@ -206,7 +206,7 @@ def varied_draws():
     return [
         Draw(0, Sampling(max_tokens=9, top_logprobs=2), 0),
         Draw(0, Sampling(max_tokens=9, temperature=1, top_k=5, min_p=0.1), 0, mask),
-        Draw(0, penalized, 1, history=History(penalized, [3, 4, 5], 2), draft=[6]),
+        Draw(0, penalized, 1, penalty_state=PenaltyState(penalized, [3, 4, 5], 2), draft=[6]),
         Draw(0, Sampling(max_tokens=9, temperature=1), 0, mask, np.array([0, 1, 2])),
     ]
 

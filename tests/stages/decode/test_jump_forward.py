@@ -6,8 +6,8 @@ from headrace.stages.decode.guidance.jump_forward import CONTEXT_TOKENS, Retoken
 
 
 def spell(vocabulary, before, forced):
-    speller, tokens = Retokenizer(vocabulary), list(before)
-    while forced and (token := speller.next_token(tokens[-CONTEXT_TOKENS:], forced)) is not None:
+    retokenizer, tokens = Retokenizer(vocabulary), list(before)
+    while forced and (token := retokenizer.next_token(tokens[-CONTEXT_TOKENS:], forced)) is not None:
         tokens.append(token)
         forced = forced[len(vocabulary.pieces[token]) :]
     return tokens[len(before) :]
