@@ -17,10 +17,11 @@ ErrorCode = Literal[
     "internal",
 ]
 
-# Worth sending again unchanged, under a new id.
+# After these errors the same body may succeed if it is sent again under a new id.
 _RETRYABLE = frozenset({"overloaded", "timeout", "internal"})
 _MAX_MESSAGE_CHARS = 1000
 _MAX_PARAM_CHARS = 300
+POISON_MESSAGE = "Workers died repeatedly while running this request alone, so it was ended."
 
 
 class Failure(Value):
@@ -41,6 +42,14 @@ def failure(code: ErrorCode, stage: Stage, message: str, param: str | None = Non
         retryable=code in _RETRYABLE,
         param=None if param is None else _sendable(param, _MAX_PARAM_CHARS),
     )
+
+
+def timed_out(stage: Stage) -> Failure:
+    return failure("timeout", stage, "The request did not finish within its `timeout_s`.", "timeout_s")
+
+
+def internal_error(stage: Stage) -> Failure:
+    return failure("internal", stage, "The server failed on this request. The operator's log has the cause.")
 
 
 def _sendable(text: str, limit: int) -> str:

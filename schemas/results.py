@@ -9,6 +9,8 @@ from .base import Record, Value
 from .errors import Failure
 from .events import Usage
 
+Metadata = dict[str, Any] | None
+
 
 class FunctionCall(Value):
     name: str
@@ -41,7 +43,7 @@ class Result(Record):
     result_id: str
     request_sha256: str
     model: str
-    metadata: dict[str, Any] | None = None
+    metadata: Metadata = None
     received_at: datetime
     finished_at: datetime
     finish_reason: str

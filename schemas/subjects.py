@@ -1,8 +1,8 @@
-"""The names of a deployment's subjects and streams."""
+"""The names of a deployment's subjects and streams. Every subject under the prefix is built and parsed here."""
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .errors import SetupError
 
@@ -11,6 +11,9 @@ StreamKind = Literal["requests", "cancels", "work", "jobs", "timers", "tokens", 
 NAME_RULE = "1 to 128 of A-Z a-z 0-9 _ -"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _PREFIX = re.compile(r"[a-z0-9_]{1,64}")
+_LOGS = ("tokens", "out", "results", "parts")
+# What follows the prefix in a stream's subjects, where that is not the stream's kind.
+_ROOTS = {"cancels": "cancel", "jobs": "job", "timers": "due"} | {kind: f"log.{kind}" for kind in _LOGS}
 
 
 def is_name(text: str) -> bool:
@@ -22,6 +25,29 @@ def address_of(subject: str) -> tuple[str, str] | None:
     """The tenant and id of `<prefix>.<kind>.<tenant>.<id>`, if both are legal."""
     parts = subject.split(".")
     return (parts[2], parts[3]) if len(parts) == 4 and is_name(parts[2]) and is_name(parts[3]) else None
+
+
+def tenant_of(subject: str) -> str:
+    """The tenant of `<prefix>.<kind>.<tenant>...`, which may be illegal."""
+    return subject.split(".")[2]
+
+
+def last_token_of(subject: str) -> str:
+    return subject.rpartition(".")[2]
+
+
+class WorkAddress(NamedTuple):
+    stage: str
+    rank: int | None
+    """None if a worker of any rank may take the item."""
+    priority_class: int
+    tenant: str
+
+
+def work_address_of(subject: str) -> WorkAddress | None:
+    """The inverse of `Subjects.work`, or None for a subject that it cannot have built."""
+    found = re.fullmatch(r"\w+\.work\.(\w+)\.(?:any|(\d+))\.(\d+)\.([^.]+)", subject)
+    return WorkAddress(found[1], int(found[2]) if found[2] else None, int(found[3]), found[4]) if found else None
 
 
 @dataclass(frozen=True)
@@ -38,23 +64,38 @@ class Subjects:
     def of(self, *tokens: str | int) -> str:
         return ".".join((self.prefix, *map(str, tokens)))
 
+    def stored(self, kind: StreamKind, *tokens: str | int) -> str:
+        """A subject that the stream captures. The tokens are a tenant and an id for most streams, or wildcards."""
+        return self.of(_ROOTS.get(kind, kind), *tokens)
+
+    def live(self, kind: StreamKind, *tokens: str) -> str:
+        """Where the stream republishes what it has stored: whole for a log, and as a notification for a queue."""
+        return self.of(kind, *tokens) if kind in _LOGS else self.of("wake", _ROOTS.get(kind, kind), *tokens)
+
+    def notified(self, notification: str) -> str:
+        """The stored subject that a queue's notification is about."""
+        return notification.replace(".wake.", ".", 1)
+
     def request(self, tenant: str, id: str) -> str:
-        return f"{self.prefix}.requests.{tenant}.{id}"
+        return self.stored("requests", tenant, id)
 
     def cancel(self, tenant: str, id: str) -> str:
-        return f"{self.prefix}.cancel.{tenant}.{id}"
-
-    def live(self, log: Literal["tokens", "out", "results"], tenant: str, id: str) -> str:
-        return f"{self.prefix}.{log}.{tenant}.{id}"
-
-    def stored(self, log: Literal["tokens", "out", "results"], tenant: str, id: str) -> str:
-        return f"{self.prefix}.log.{log}.{tenant}.{id}"
-
-    def job(self, tenant: str, id: str) -> str:
-        return f"{self.prefix}.job.{tenant}.{id}"
-
-    def work(self, stage: str, rank: int | None, band: int, tenant: str) -> str:
-        return f"{self.prefix}.work.{stage}.{'any' if rank is None else rank}.{band}.{tenant}"
+        return self.stored("cancels", tenant, id)
 
     def result_part(self, tenant: str, id: str) -> str:
-        return f"{self.prefix}.log.parts.{tenant}.{id}"
+        return self.stored("parts", tenant, id)
+
+    def work(self, stage: str, rank: int | None, priority_class: int, tenant: str) -> str:
+        return self.stored("work", stage, "any" if rank is None else rank, priority_class, tenant)
+
+    def quarantine_marker(self, run: str, stage: str, step: str) -> str:
+        return self.stored("jobs", "trial", run, stage, step)
+
+    def control(self, *tokens: str) -> str:
+        return self.of("control", *tokens)
+
+    def discovery(self, name: str) -> str:
+        return self.of("roll", name)
+
+    def compile_check(self, tenant: str) -> str:
+        return self.of("check", "compile", tenant)

@@ -1,11 +1,12 @@
-"""The records of a request's `tokens` log, which decides who owns the request and how it ends."""
+"""The records of the request log, in the `tokens` stream. `pipeline/requests/state.py` says who may write which."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
 from .base import Record, Value
 from .errors import Failure
+from .results import Metadata
 from .work import RequestHeader
 
 
@@ -26,27 +27,28 @@ class Open(Record):
     type: Literal["open"] = "open"
     run: str
     ticket: RequestHeader
-    metadata: dict[str, Any] | None = None
+    metadata: Metadata = None
     cancelled: bool = False
-    """A cancel was already waiting."""
+    """A cancel arrived before the request was admitted."""
 
 
 class Claim(Record):
-    """A worker takes the request. A claim that no release or end follows means that the worker died."""
+    """A decode worker takes the request. If another claim follows with no release between, that worker crashed."""
 
     type: Literal["claim"] = "claim"
     run: str
     owner: str
-    """Unique to this claim, so that a writer knows its own record after a lost receipt."""
+    """Unique to this claim, so that a writer recognises its own record after a lost receipt."""
     item: int
-    """The queue entry that it came from. A second entry for one request yields to the first."""
+    """The sequence of the work item. Any other item for this request is a duplicate, and is dropped."""
     alone: bool = False
+    """The request is in quarantine, and runs with no other on its worker."""
     weights: str | None = None
-    """A hash of the worker's weights and arithmetic. Only a worker with the same goes on from its tokens."""
+    """A hash of the worker's weights and arithmetic. Only a worker with the same hash may resume the request."""
 
 
 class Release(Record):
-    """The owner lets go in good order."""
+    """The owner gives the request back without a crash, as when it drains."""
 
     type: Literal["release"] = "release"
     run: str
@@ -54,7 +56,7 @@ class Release(Record):
 
 
 class Cleared(Record):
-    """A suspect has run alone for long enough, and did no harm."""
+    """A quarantined request has run alone for long enough without a crash, and may join batches again."""
 
     type: Literal["cleared"] = "cleared"
     run: str
@@ -85,8 +87,8 @@ class End(Record):
     run: str
     reason: Literal["stop", "length", "cancelled", "error"]
     failure: Failure | None = None
-    decoded: bool
-    """Whether decode ever claimed it. If so detokenize writes the ending; if not, whoever reads this record."""
+    decoded: bool = False
+    """Whether decode ever claimed the request. If so, detokenize writes the terminal event."""
 
 
 LogRecord = EarlyCancel | Open | Claim | Release | Cleared | Tokens | ReasoningEnded | End

@@ -1,12 +1,13 @@
-"""What the stages hand to each other. None of it holds users' text, so a queue entry can outlive a purge."""
+"""What the stages hand to each other. None of it holds users' text, so a purge can leave a work item in its queue.
+
+The field names are stored, and so are fixed: `ticket` is the request header, and `band` is the priority class.
+"""
 
 from .base import Record, Value
 
-BANDS = (0, 1, 2)
 
-
-def band_of(priority: int) -> int:
-    """Band 0 runs first."""
+def priority_class_of(priority: int) -> int:
+    """Class 0 runs first, then 1, then 2."""
     return 1 + (priority > 0) - (priority < 0)
 
 
@@ -31,13 +32,13 @@ class WorkItem(Record):
 
     ticket: RequestHeader
     fingerprint: str
-    """Of the model and format for which it was admitted."""
+    """A hash of the model and the output format for which the request was admitted."""
     job: tuple[int, ...]
     grammar: tuple[int, ...] = ()
     timer: int = 0
     log_after: int = 0
     job_after: int = 0
-    """Sequences that precede the log and the job. A search from 0 costs the broker more the more it holds."""
+    """Sequences just before the log and the job, to search from. A search from 0 slows down as a stream grows."""
 
 
 class Timer(Record):
@@ -45,14 +46,14 @@ class Timer(Record):
 
 
 class QueuePosition(Record):
-    """Where a request waits, so that one which ends early can be taken out of line."""
+    """The sequences of a request's work item and timer, so that both can be deleted if it ends while it waits."""
 
     item: int
     timer: int
 
 
-class Trial(Record):
-    """A suspect's step is running."""
+class QuarantineMarker(Record):
+    """Stored while a step of a quarantined request runs."""
 
     deaths: int
-    """How many workers it has killed so far."""
+    """How many workers have crashed in this step so far."""

@@ -7,8 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from headrace.schemas import aliases as spellings
-from headrace.schemas import request
+from headrace.schemas import aliases, request
 from headrace.schemas.base import FORMAT_VERSION
 from headrace.schemas.errors import Failure
 from headrace.schemas.events import EVENT_TYPES
@@ -38,7 +37,7 @@ class _Read(GenerateJsonSchema):
 
 
 class _Written(_Read):
-    """What Headrace writes has every field but those that are None."""
+    """For messages that Headrace writes, in which every field is present unless it is None."""
 
     def field_is_required(self, field: Any, total: bool) -> bool:
         return field["schema"].get("default", ...) is not None
@@ -53,7 +52,7 @@ def _closed(properties: Json) -> Json:
 
 
 def _request() -> Json:
-    """The model holds a body once it is tidied. The fields that tidying folds away are added back here."""
+    """`Request` describes a body after its aliases are resolved, so the aliases and ignored fields are added here."""
     schema = request.Request.model_json_schema(schema_generator=_Read)
     fields = schema["properties"]
     switches = dict.fromkeys(("json_object", "disable_any_whitespace"), _FLAG)
@@ -70,10 +69,10 @@ def _request() -> Json:
         "required": ["type"],
     }
     fields["stop"] = {"anyOf": [fields["stop"]["items"], fields["stop"]]}
-    for name, kind in spellings._TOP_LEVEL.items():
+    for name, kind in aliases._TOP_LEVEL.items():
         fields[name] = _CONSTRAINTS[kind] | {"description": f"The same as `structured_outputs.{kind}`."}
-    fields |= dict.fromkeys(spellings._BUDGETS, _BUDGET | {"description": "The thinking budget, or -1 for none."})
-    fields |= {outer: _closed({inner: _BUDGET}) for outer, inner in spellings._NESTED_BUDGETS.items()}
+    fields |= dict.fromkeys(aliases._BUDGETS, _BUDGET | {"description": "The thinking budget, or -1 for none."})
+    fields |= {outer: _closed({inner: _BUDGET}) for outer, inner in aliases._NESTED_BUDGETS.items()}
     fields["add_generation_prompt"] = _FLAG | {"description": "Only as the opposite of `continue_final_message`."}
     fields |= {name: {"const": only} for name, only in request._ONLY_VALUE.items()}
     fields |= {name: {"description": "Accepted, and changes nothing."} for name in sorted(request._INERT)}
@@ -138,9 +137,9 @@ def schemas() -> dict[str, Json]:
 
 
 def _channels() -> list[tuple[str, str, str, str, str | None, str]]:
-    """Each one's name, subject, what a service does on it, its message, the reply to that, and a description."""
+    """For each channel: its name, its subject, a service's action, the message, the reply and a description."""
     subjects, address = Subjects("llm"), ("{tenant}", "{id}")
-    live, stored, of = subjects.live, subjects.stored, subjects.of
+    live, stored, control = subjects.live, subjects.stored, subjects.control
     out, results = subjects.stream("out"), subjects.stream("results")
     return [
         ("submit", subjects.request(*address), "send", "request", "receipt", "An id that is sent again runs once."),
@@ -150,9 +149,9 @@ def _channels() -> list[tuple[str, str, str, str, str | None, str]]:
         ("liveResults", live("results", *address), "receive", "result", None, "One a request. Can miss messages."),
         ("storedResults", stored("results", *address), "receive", "result", None, f"Through a consumer of {results}."),
         ("tokens", live("tokens", *address), "receive", "reasoning-end-record", None, "Other records are opaque."),
-        ("status", of("control.status"), "send", "empty", "status", "The model, topology, workers and queues."),
-        ("worldSize", of("control.world_size"), "send", "world-size-question", "world-size-answer", "May be empty."),
-        ("check", of("control.check", address[0]), "send", "request", "check-answer", "Generates nothing."),
+        ("status", control("status"), "send", "empty", "status", "The model, topology, workers and queues."),
+        ("worldSize", control("world_size"), "send", "world-size-question", "world-size-answer", "May be empty."),
+        ("check", control("check", address[0]), "send", "request", "check-answer", "Generates nothing."),
     ]
 
 

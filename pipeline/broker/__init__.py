@@ -1,1 +1,1 @@
-"""The one subpackage that knows NATS."""
+"""Streams, queues and readers on NATS JetStream. No other package imports nats-py."""

@@ -1,4 +1,4 @@
-"""Where the broker is, and how to prove who we are. No message from here quotes a secret."""
+"""The broker's address, and the credentials and TLS files for it. No error message from here quotes a secret."""
 
 import base64
 import importlib.util
@@ -25,7 +25,7 @@ _INBOX_PREFIX = re.compile(r"(?=.{1,200}$)[\w-]+(\.[\w-]+)*", re.ASCII)
 @dataclass(frozen=True)
 class Auth:
     url: str = field(default=DEFAULT_URL, repr=False)
-    """One or more, joined by commas. A `user:password@` or `token@` in any of them serves for all."""
+    """One or more URLs, joined by commas. A `user:password@` or `token@` in any of them is used for all."""
     credentials: Path | None = None
     nkey: Path | None = None
     tls_ca: Path | None = None
@@ -39,7 +39,7 @@ class Auth:
         return ",".join(server.expand(r"\g<scheme>\g<address>") for server in self._servers())
 
     def connect_options(self) -> dict[str, Any]:
-        """For nats-py. Raises `SetupError` for what can be seen to be wrong without asking the broker."""
+        """The options for nats-py's `connect`. Raises `SetupError` for a mistake that shows without connecting."""
         self._check()
         options: dict[str, Any] = {"servers": self.public_url.split(","), "inbox_prefix": self.inbox_prefix}
         options |= self._login()
@@ -58,7 +58,7 @@ class Auth:
         return [server for text in re.split(separator, self.url.strip()) if (server := _SERVER.fullmatch(text))]
 
     def _login(self) -> dict[str, str]:
-        """nats-py would not undo a URL's escapes, and would take a secret with a slash in it for a host's name."""
+        """Parse the URL's login here: nats-py does not unescape it, and takes a secret with a slash for a host."""
         logins = {server["login"] for server in self._servers() if server["login"]}
         if len(logins) > 1:
             raise SetupError("the addresses in --nats-url have different logins; give one")
@@ -98,7 +98,7 @@ class _Credentials:
         self._jwt, self._seed = self._load()
 
     def sign(self, nonce: str) -> bytes:
-        """Each connection begins here, so a renewed file is picked up. A half-written one is passed over."""
+        """Called on each connect, so the file is read again in case it was renewed. A half-written one is ignored."""
         with suppress(SetupError):
             self._jwt, self._seed = self._load()
         return base64.b64encode(nkeys.from_seed(self._seed).sign(nonce.encode()))
@@ -115,7 +115,7 @@ def _read(file: Path) -> bytes:
     try:
         return file.read_bytes()
     except OSError as error:
-        # A secret is easily given where its file's name belongs.
+        # The user may have given the secret itself in place of a file name, and then it must not be quoted.
         if _SEED.search(bytes(file)) or b"-----BEGIN" in bytes(file):
             raise SetupError("a NATS key or certificate was given as text; give the name of its file") from None
         raise SetupError(f"cannot read {file} ({error.strerror})") from None

@@ -13,30 +13,19 @@ from typing import Any, TypeVar
 import anyio
 import nats.errors
 from nats.aio.client import Client
-from nats.aio.msg import Msg
+from nats.aio.msg import Msg as Msg
 from nats.aio.subscription import Subscription
 
 from ...schemas.errors import SetupError
 from ...schemas.subjects import Subjects
 from .auth import Auth
 
-__all__ = [
-    "ApiError",
-    "Connection",
-    "Msg",
-    "NoResponders",
-    "Unavailable",
-    "connect",
-    "retry_until_available",
-    "status_of",
-]
-
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 REQUEST_TIMEOUT_S = 3.0
 # JetStream is starting, has no leader yet, or is offline: the same call may work in a moment.
-_PASSING_API_ERRORS = frozenset({10004, 10008, 10009, 10118, 10119})
+_TRANSIENT_API_ERRORS = frozenset({10004, 10008, 10009, 10118, 10119})
 _BLANKS = " \t\r\n\v\f"
 _INBOX = re.compile(r"(?=.{1,256}$)[\w-]+(\.[\w#/+=-]+)*", re.ASCII)
 
@@ -50,7 +39,7 @@ class NoResponders(Unavailable):
 
 
 class ApiError(Exception):
-    """JetStream refused."""
+    """JetStream answered with an error."""
 
     def __init__(self, code: int, description: str) -> None:
         super().__init__(f"{description} ({code})")
@@ -74,12 +63,12 @@ async def retry_until_available(call: Callable[[], Awaitable[T]]) -> T:
 
 
 class _Client(Client):
-    """Two shortcuts for the messages that carry tokens. Should nats-py drop these hooks, its own slower ways serve."""
+    """Overrides two private hooks of nats-py for speed. If a release drops them, its own slower code runs instead."""
 
     def __init__(self) -> None:
         super().__init__()
         self.listeners: dict[int, Callable[[Msg], None]] = {}
-        """By subscription. Called by the read loop itself, which spares a queue and a task's turn."""
+        """Callbacks by subscription id. The read loop calls them directly, which saves a queue and a task switch."""
 
     def _build_message(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: Any) -> Any:
         # The server passes on subjects that are not UTF-8, and one such would stop nats-py's read loop.
@@ -103,9 +92,9 @@ class Connection:
         self.subjects = subjects
         self.reconnects = 0
         self.closed = anyio.Event()
-        """Set when the connection has ended for good, as after its credentials were revoked."""
+        """Set when the connection is closed and will not reconnect, as after its credentials were revoked."""
         self.last_error: Exception | None = None
-        """Where a refusal by the server's permissions shows; the request itself just times out."""
+        """A permissions violation shows only here. The request that caused it just times out."""
         self._client = _Client()
         self._inbox = ""
         self._numbers = itertools.count()
@@ -123,14 +112,14 @@ class Connection:
         return self._client.new_inbox()
 
     def may_answer(self, question: Msg) -> bool:
-        """The broker checks no reply subject, so an asker could have us write to a stream or call JetStream's API."""
+        """Whether the reply subject is safe. The broker does not check it, so it could name a stream or the API."""
         return _INBOX.fullmatch(question.reply) is not None and question.reply.split(".")[0] != self.subjects.prefix
 
     async def publish(
         self, subject: str, data: bytes = b"", *, reply: str = "", headers: dict[str, str] | None = None
     ) -> None:
-        """Send without a receipt. While the link is down the message is dropped, as a stale one would mislead."""
-        # nats-py counts the body alone, and the server closes for good on a message that is over with its headers.
+        """Send without a receipt. While disconnected the message is dropped, since it would be stale on arrival."""
+        # nats-py checks only the body's size. The server counts the headers too, and closes the connection if over.
         header_bytes = 12 + sum(len(f"{name}: {text}\r\n".encode()) for name, text in headers.items()) if headers else 0
         if len(data) + header_bytes > self.max_payload:
             raise ValueError(f"a message of {len(data)} bytes is over the broker's limit of {self.max_payload}")
@@ -172,7 +161,7 @@ class Connection:
         """A request that JetStream answers: a publish to a stream, or a call of its API."""
         answer: dict[str, Any] = json.loads((await self.request(subject, data, headers=headers, timeout=timeout)).data)
         if error := answer.get("error"):
-            if error.get("err_code") in _PASSING_API_ERRORS:
+            if error.get("err_code") in _TRANSIENT_API_ERRORS:
                 raise Unavailable(error.get("description"))
             raise ApiError(error.get("err_code", 0), error.get("description", ""))
         return answer
@@ -254,7 +243,7 @@ class Connection:
         is_repeat = type(error) is type(self.last_error)
         self.last_error = error
         if not self._inbox and not isinstance(error, ConnectionError | TimeoutError) and _is_refusal(error):
-            self._connecting.cancel()  # Waiting will not mend wrong credentials or a wrong certificate.
+            self._connecting.cancel()  # Retrying cannot fix wrong credentials or a wrong certificate.
         elif self._inbox and not is_repeat:
             log.warning("broker error: %s", error or type(error).__name__)
 
@@ -277,7 +266,7 @@ class Connection:
 async def connect(
     auth: Auth, subjects: Subjects, *, name: str, wait_s: float = 2.0, ping_s: int = 5
 ) -> AsyncIterator[Connection]:
-    """Raises `SetupError` if no broker lets us in within `wait_s`."""
+    """Raises `SetupError` if no broker accepts the connection within `wait_s`."""
     connection = Connection(auth, subjects)
     try:
         await connection._open(name, wait_s, ping_s)
@@ -301,7 +290,7 @@ def _is_refusal(error: Exception | None) -> bool:
 
 
 def _why(error: Exception | None) -> str:
-    # Our own words, because the library's may quote a URL with its password.
+    # The library's message is not used, because it may quote a URL with its password.
     if isinstance(error, nats.errors.SecureConnWantedError):
         return "it does not offer TLS"
     if isinstance(error, ssl.SSLError) or "certificate" in str(error).lower():

@@ -1,34 +1,34 @@
-"""Whose turn it is: a lower band always first, and tenants in turn within a band."""
+"""Chooses the partition to pull from: the lowest priority class first, and tenants round-robin within a class."""
 
 from typing import NamedTuple
 
 
-class Lane(NamedTuple):
-    """One tenant's line for one stage, in one band."""
+class Partition(NamedTuple):
+    """One tenant's queue for one stage and priority class."""
 
-    band: int
+    priority_class: int
     subject: str
 
 
 class FairScheduler:
-    """The lanes that may have work waiting."""
+    """Holds the partitions that may have work waiting."""
 
     def __init__(self) -> None:
-        self._bands: dict[int, dict[Lane, None]] = {}
+        self._classes: dict[int, dict[Partition, None]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._bands)
+        return bool(self._classes)
 
-    def add(self, lane: Lane) -> None:
-        """A lane that is already in line keeps its place."""
-        self._bands.setdefault(lane.band, {}).setdefault(lane)
+    def add(self, partition: Partition) -> None:
+        """A partition that is already scheduled keeps its position."""
+        self._classes.setdefault(partition.priority_class, {}).setdefault(partition)
 
-    def take(self, room: int) -> tuple[Lane, int]:
-        """Remove the next lane, and say how much of the room is its share. Add it again if it may have more."""
-        band = min(self._bands)
-        line = self._bands[band]
-        lane, share = next(iter(line)), max(1, room // len(line))
-        del line[lane]
-        if not line:
-            del self._bands[band]
-        return lane, share
+    def take(self, room: int) -> tuple[Partition, int]:
+        """Remove the next partition, and return it with its share of `room`. Add it again if it may hold more."""
+        priority_class = min(self._classes)
+        queue = self._classes[priority_class]
+        partition, share = next(iter(queue)), max(1, room // len(queue))
+        del queue[partition]
+        if not queue:
+            del self._classes[priority_class]
+        return partition, share

@@ -66,7 +66,7 @@ class Streams:
         }
 
     async def retention_s(self, kind: StreamKind) -> float:
-        """As the broker has it, which an operator may have changed."""
+        """The stream's age limit. It is read from the broker, because an operator may have changed it."""
         return float((await self.by_kind[kind].info())["config"]["max_age"] / 1e9 or "inf")
 
     async def _check_broker(self) -> None:
@@ -88,49 +88,45 @@ class Streams:
             if error.code != _NO_STREAM:
                 raise
             try:
-                await retry_until_available(
-                    lambda: self.connection.api(f"STREAM.CREATE.{stream.name}", config, timeout=10)
-                )
+                await stream.api("CREATE", config, timeout=10)
             except ApiError as error:
-                if error.code != _NAME_IN_USE:  # Another stage was quicker.
+                if error.code != _NAME_IN_USE:  # Another stage has just created it.
                     raise
             return
         if replace:
             if existing["state"]["bytes"] > config["max_bytes"]:
                 raise SetupError(f"{stream.name} holds more than this --storage-size leaves it; raise it, or purge")
             changes = {name: config[name] for name in ("max_bytes", "max_age", "num_replicas", "duplicate_window")}
-            await retry_until_available(
-                lambda: self.connection.api(f"STREAM.UPDATE.{stream.name}", existing["config"] | changes)
-            )
+            await stream.api("UPDATE", existing["config"] | changes)
 
 
 def _configs(subjects: Subjects, storage: Storage) -> dict[StreamKind, dict[str, Any]]:
-    of = subjects.of
+    stored, live = subjects.stored, subjects.live
 
-    def queue(name: str, captured: str) -> dict[str, Any]:
-        # No age limit: it would delete work that is still owed. The republish wakes idle workers.
-        wake = {"src": of(name, ">"), "dest": of("wake", name, ">"), "headers_only": True}
-        return {"subjects": [of(name, captured)], "retention": "workqueue", "republish": wake}
+    def queue(kind: StreamKind, captured: str) -> dict[str, Any]:
+        # A queue has no age limit, which would delete unfinished work. Its republish wakes idle workers.
+        notify = {"src": stored(kind, ">"), "dest": live(kind, ">"), "headers_only": True}
+        return {"subjects": [stored(kind, captured)], "retention": "workqueue", "republish": notify}
 
-    def kept(captured: str, seconds: float) -> dict[str, Any]:
-        return {"subjects": [of(captured)], "max_age": int(seconds * 1e9)}
+    def kept(kind: StreamKind, captured: str, seconds: float) -> dict[str, Any]:
+        return {"subjects": [stored(kind, captured)], "max_age": int(seconds * 1e9)}
 
-    def log(name: str, seconds: float) -> dict[str, Any]:
-        return kept(f"log.{name}.>", seconds) | {"republish": {"src": of("log", name, ">"), "dest": of(name, ">")}}
+    def log(kind: StreamKind, seconds: float) -> dict[str, Any]:
+        return kept(kind, ">", seconds) | {"republish": {"src": stored(kind, ">"), "dest": live(kind, ">")}}
 
-    # The fence and the job outlive the events, so that a log is never half there while its events can be read.
-    inner_s = 1.25 * storage.events_retention_s
+    # Request logs and jobs are kept longer than events, so that a log is complete while its events can be read.
+    internal_s = 1.25 * storage.events_retention_s
     own: dict[StreamKind, dict[str, Any]] = {
         "requests": queue("requests", "*.>"),
-        "cancels": queue("cancel", "*.>"),
+        "cancels": queue("cancels", "*.>"),
         "work": queue("work", ">"),
-        "jobs": kept("job.>", inner_s),
-        "timers": kept("due.*", 0),
-        "tokens": log("tokens", inner_s),
+        "jobs": kept("jobs", ">", internal_s),
+        "timers": kept("timers", "*", 0),
+        "tokens": log("tokens", internal_s),
         "out": log("out", storage.events_retention_s),
         "results": log("results", storage.results_retention_s),
-        "parts": kept("log.parts.>", storage.results_retention_s + 60),
-        "deployment": kept("deployment.*", 0) | {"max_msgs_per_subject": 1},
+        "parts": kept("parts", ">", storage.results_retention_s + 60),
+        "deployment": kept("deployment", "*", 0) | {"max_msgs_per_subject": 1},
     }
     return {
         kind: {

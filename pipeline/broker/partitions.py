@@ -1,63 +1,63 @@
-"""How a work-queue stream divides into lanes, and how a worker learns which of them hold anything."""
+"""How a work-queue stream divides into partitions, and how a worker learns which of them hold messages."""
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
 import anyio
 
 from ...schemas.errors import SetupError
-from ...schemas.subjects import is_name
+from ...schemas.subjects import is_name, tenant_of, work_address_of
+from ..observability.metrics import DROPPED
 from .connection import connect
-from .fair_scheduler import Lane
+from .fair_scheduler import Partition
 from .stream import Stored, Stream
 
 log = logging.getLogger(__name__)
 
 
-class Lanes(Protocol):
+class Partitions(Protocol):
     stream: Stream
-    subjects: str
-    """A filter that covers all of the lanes."""
+    notifications: str
+    """The subject on which the stream republishes the headers of these partitions' new messages."""
 
-    def hear(self, subject: str, seq: int) -> Lane | None:
-        """A message was announced. Gives its lane, if that is one of ours."""
+    def on_notification(self, subject: str, seq: int) -> Partition | None:
+        """Note that a message was stored. Returns its partition, if this worker serves that one."""
 
-    async def survey(self) -> set[Lane]:
-        """The lanes that hold anything, leased or not."""
+    async def scan(self) -> set[Partition]:
+        """The partitions that hold messages, leased or not."""
 
-    async def left_in(self, lane: Lane) -> Stored | None:
-        """A message that the lane holds although its consumer has none to offer."""
+    async def first_message(self, partition: Partition) -> Stored | None:
+        """The partition's oldest message, read from the stream and not through its consumer."""
 
 
-class StageLanes:
-    """A stage's part of the work stream: `work.<stage>.<rank or any>.<band>.<tenant>`."""
+class StagePartitions:
+    """A stage's part of the work stream, with a partition for each rank, priority class and tenant."""
 
     def __init__(self, stream: Stream, stage: str, rank: int | None = None) -> None:
-        self.stream = stream
-        self.subjects = stream.connection.subjects.of("work", stage, ">")
-        self._ranks = {"any", str(rank)}
+        self.stream, self._rank = stream, rank
+        self.subjects = stream.subject(stage, ">")
+        self.notifications = stream.connection.subjects.live("work", stage, ">")
 
-    def hear(self, subject: str, seq: int) -> Lane | None:
-        return self._lane_of(subject)
+    def on_notification(self, subject: str, seq: int) -> Partition | None:
+        return self._partition_of(subject)
 
-    async def left_in(self, lane: Lane) -> Stored | None:
-        return await self.stream.next(lane.subject)
+    async def scan(self) -> set[Partition]:
+        return set(filter(None, map(self._partition_of, await self.stream.counts(self.subjects))))
 
-    def _lane_of(self, subject: str) -> Lane | None:
-        *_, rank, band, _tenant = subject.split(".")
-        return Lane(int(band), subject) if rank in self._ranks and band.isdecimal() else None
+    async def first_message(self, partition: Partition) -> Stored | None:
+        return await self.stream.next(partition.subject)
 
-    async def survey(self) -> set[Lane]:
-        return {lane for subject in await self.stream.counts(self.subjects) if (lane := self._lane_of(subject))}
+    def _partition_of(self, subject: str) -> Partition | None:
+        address = work_address_of(subject)
+        return Partition(address.priority_class, subject) if address and address.rank in (None, self._rank) else None
 
 
-class TenantLanes:
-    """A stream that publishers fill directly, on `<kind>.<tenant>.<id>`: a lane for each tenant.
+class TenantPartitions:
+    """The requests or the cancels stream, which publishers fill directly, with a partition for each tenant.
 
-    The broker lists subjects but not tenants, and each message has its own subject, so listing a deep stream takes it
-    seconds. That is done only when an announcement was missed; otherwise the tenants that were heard are remembered.
+    The broker can list subjects but not tenants, and each message has its own subject, so listing a deep stream takes
+    seconds. A deep stream is listed only if a notification was missed. Otherwise the notified tenants are remembered.
     """
 
     _SHALLOW_MESSAGES = 2000
@@ -65,85 +65,86 @@ class TenantLanes:
     _DEEP_LISTING_LIMIT_S = 600
     _REMEMBERED_S = 10.0
 
-    def __init__(self, stream: Stream, kind: str, on_stray: Callable[[str], None]) -> None:
-        self.stream = stream
-        self.subjects = stream.connection.subjects.of(kind, ">")
-        self._on_stray = on_stray
-        self._seen_at: dict[Lane, float] = {}
-        self._is_deep = False
+    def __init__(self, stream: Stream) -> None:
+        self.stream, self.subjects = stream, stream.subject(">")
+        self.notifications = stream.connection.subjects.live(stream.kind, ">")
+        self._seen_at: dict[Partition, float] = {}
+        self._is_deep = self._missed_some = self._has_illegal = False
         self._listed_at = -self._DEEP_LISTING_INTERVAL_S
-        self._listed_at_reconnects = -1
-        self._heard_to = 0
-        self._surveyed_to = 0
-        self._missed_some = False
-        self._has_strays = False
-        self._strays_sought_to = 0
+        self._listed_at_reconnects: int | None = None
+        self._notified_to = self._scanned_to = self._illegal_sought_to = 0
 
-    def hear(self, subject: str, seq: int) -> Lane | None:
-        self._missed_some |= seq > self._heard_to + 1
-        self._heard_to = max(self._heard_to, seq)
+    def report_illegal(self, subject: str) -> None:
+        what = "cancel" if self.stream.kind == "cancels" else "request"
+        log.warning("dropped a %s with an illegal tenant or id: %r", what, subject[:300])
+        DROPPED.labels(what).inc()
+
+    def on_notification(self, subject: str, seq: int) -> Partition | None:
+        self._missed_some |= seq > self._notified_to + 1
+        self._notified_to = max(self._notified_to, seq)
         return self._note(subject)
 
-    async def survey(self) -> set[Lane]:
-        # What the previous survey saw has had time to be announced.
-        self._missed_some |= self._heard_to < self._surveyed_to
+    async def scan(self) -> set[Partition]:
+        # By now a notification should have come for every message that the previous scan saw.
+        self._missed_some |= self._notified_to < self._scanned_to
         state = (await self.stream.info())["state"]
-        self._is_deep, self._surveyed_to = state["messages"] > self._SHALLOW_MESSAGES, state["last_seq"]
+        self._is_deep, self._scanned_to = state["messages"] > self._SHALLOW_MESSAGES, state["last_seq"]
         now, reconnects = anyio.current_time(), self.stream.connection.reconnects
         overdue = self._missed_some and now - self._listed_at > self._DEEP_LISTING_INTERVAL_S
         if not self._is_deep or overdue or reconnects != self._listed_at_reconnects:
             self._listed_at_reconnects, self._missed_some = reconnects, False
             self._listed_at = now if self._is_deep else self._listed_at
-            self._seen_at, self._heard_to = {}, max(self._heard_to, self._surveyed_to)
+            self._seen_at, self._notified_to = {}, max(self._notified_to, self._scanned_to)
             for subject in await self._list() if state["messages"] else ():
                 self._note(subject)
         elif oldest := await self.stream.next(self.subjects, state["first_seq"] - 1):
             self._note(oldest.subject)
-        if self._has_strays:
-            await self._drop_some_strays()
+        if self._has_illegal:
+            await self._drop_some_illegal()
         return set(self._seen_at)
 
-    async def left_in(self, lane: Lane) -> Stored | None:
+    async def first_message(self, partition: Partition) -> Stored | None:
         if not self._is_deep:
-            return await self.stream.next(lane.subject)
-        # Looking would walk the whole stream. Forget the tenant; what it may have left is found once it is the oldest.
+            return await self.stream.next(partition.subject)
+        # A search would scan the whole stream, so forget the tenant. A message it left is found once that is oldest.
         oldest = await self.stream.next(self.subjects)
-        if oldest and self._note(oldest.subject) == lane:
+        if oldest and self._note(oldest.subject) == partition:
             return oldest
-        if anyio.current_time() - self._seen_at.get(lane, 0) > self._REMEMBERED_S:
-            self._seen_at.pop(lane, None)
+        if anyio.current_time() - self._seen_at.get(partition, 0) > self._REMEMBERED_S:
+            self._seen_at.pop(partition, None)
         return None
 
     async def _list(self) -> dict[str, int]:
         if not self._is_deep:
             return await self.stream.counts(self.subjects)
-        # On a connection of its own: the broker reads nothing else from it meanwhile, not even a ping.
-        connection, limit_s = self.stream.connection, self._DEEP_LISTING_LIMIT_S
+        # Use a second connection, because the broker reads nothing from a connection during a listing, not even a ping.
+        auth, subjects, limit_s = (
+            self.stream.connection.auth,
+            self.stream.connection.subjects,
+            self._DEEP_LISTING_LIMIT_S,
+        )
         with suppress(SetupError), anyio.move_on_after(limit_s):
-            async with connect(
-                connection.auth, connection.subjects, name="listing", wait_s=10, ping_s=limit_s
-            ) as aside:
-                return await Stream(aside, self.stream.kind).counts(self.subjects)
+            async with connect(auth, subjects, name="listing", wait_s=10, ping_s=limit_s) as second:
+                return await Stream(second, self.stream.kind).counts(self.subjects)
         self._missed_some = True
         return {}
 
-    def _note(self, subject: str) -> Lane | None:
-        prefix, kind, tenant, *_ = subject.split(".")
-        if not is_name(tenant):
-            self._has_strays = True
+    def _note(self, subject: str) -> Partition | None:
+        if not is_name(tenant := tenant_of(subject)):
+            self._has_illegal = True
             return None
-        lane = Lane(0, f"{prefix}.{kind}.{tenant}.>")
-        self._seen_at[lane] = anyio.current_time()
-        return lane
+        partition = Partition(0, self.stream.subject(tenant, ">"))
+        self._seen_at[partition] = anyio.current_time()
+        return partition
 
-    async def _drop_some_strays(self) -> None:
-        # An illegal tenant may be a wildcard, which no filter can single out, so these are found by walking.
+    async def _drop_some_illegal(self) -> None:
+        # An illegal tenant may be a wildcard, which no filter can select, so these messages are read one by one.
         for _ in range(200):
-            stored = await self.stream.next(self.subjects, self._strays_sought_to)
+            stored = await self.stream.next(self.subjects, self._illegal_sought_to)
             if stored is None:
-                self._has_strays = False
+                self._has_illegal = False
                 return
-            self._strays_sought_to = stored.seq
-            if not is_name(stored.subject.split(".")[2]):
-                self._on_stray(stored.subject)
+            self._illegal_sought_to = stored.seq
+            if not is_name(tenant_of(stored.subject)):
+                self.report_illegal(stored.subject)
                 await self.stream.delete(stored.seq)

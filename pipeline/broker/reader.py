@@ -1,58 +1,133 @@
-"""Follows one subject of a stream as it grows."""
+"""Follows one subject of a stream as it grows: live where possible, and from storage where a message was missed.
 
-from contextlib import aclosing
+Invariant: a reader returns every stored message of its subject once and in order. A live subscription can drop
+messages, but the stream's republish gives each the sequence of the one before it on its subject. So a live message is
+used only if it directly follows the cursor. An older one is a duplicate, and any other reveals a gap.
 
-from .stream import Stored, Stream, place_of
+Reading from storage makes the broker scan past every other subject's messages. So a reader does that for a gap, and not
+for a message that is merely late, or everyone who waits for a busy broker would make it busier.
+"""
+
+import random
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
+
+import anyio
+
+from ...schemas.subjects import StreamKind
+from .connection import Connection
+from .replay import POLL_S, Closed, Replay
+from .stream import Stored, Stream
 from .wakeup import RingBuffer
 
 
-class Follower:
-    """One subject's messages in order and without a hole: heard live where possible, read back where not.
+class SubjectReader:
+    """The gap rule. Its subclasses fill a gap in different ways, because a client has fewer rights than a worker."""
 
-    Reading back makes the broker search past every other subject's messages. So only a hole is read, never what is
-    merely late, or a busy broker would be made busier by all who wait for it.
-    """
+    def __init__(self, subject: str, after: int, max_buffered: int) -> None:
+        self.buffer = RingBuffer(max_buffered)
+        self._subject, self._cursor = subject, after
+        self._gap_end = 0
+        """While this sequence is above the cursor, the messages up to it must be read from storage."""
 
-    _QUIET_S = 1.5
-    _MAX_HEARD = 256
-
-    def __init__(self, stream: Stream, subject: str, after: int = 0) -> None:
-        self._stream, self._subject = stream, subject
-        self._cursor = after
-        self._begun = False
-        self._mailbox = RingBuffer(self._MAX_HEARD)
-        self.hear = self._mailbox.put
-        """The listener for the subject's republish."""
-        self.last: Stored | None = None
-        """The subject's last message, when `more` has given none."""
-
-    async def more(self) -> list[Stored]:
-        """At first all that is stored, then the next messages; none after a quiet spell, to let the caller look."""
-        heard, batch = self._mailbox.messages, list[Stored]()
-        if self._begun and not heard:
-            await self._mailbox.wait(self._QUIET_S)
-        await self._take_heard(batch)
-        if not (batch and self._begun):  # The last message may have been missed.
-            self._begun, self.last = True, await self._stream.last(self._subject)
-            await self._take_heard(batch)
-            await self._read_back(self.last.seq if self.last else 0, batch)
+    def _take_live(self) -> list[Stored]:
+        """Take the buffered messages up to the first gap."""
+        batch = []
+        while self.buffer.messages:
+            message = self.buffer.messages.popleft()
+            headers = message.headers or {}
+            if (seq := int(headers.get("Nats-Sequence", 0))) <= self._cursor:
+                continue
+            if headers.get("Nats-Last-Sequence") != str(self._cursor):
+                self._gap_end = seq
+                break
+            self._cursor = seq
+            batch.append(Stored(seq, self._subject, message.data))
         return batch
 
-    async def _take_heard(self, batch: list[Stored]) -> None:
-        heard = self._mailbox.messages
-        for message in [heard.popleft() for _ in range(len(heard))]:
-            seq, previous = place_of(message)
-            if seq > self._cursor and previous == self._cursor:
-                self._cursor = seq
-                batch.append(Stored(seq, self._subject, message.data))
-            else:
-                await self._read_back(seq, batch)
 
-    async def _read_back(self, until: int, batch: list[Stored]) -> None:
+class WorkerReader(SubjectReader):
+    """Fills gaps through the stream's API. The caller subscribes `buffer.put` to the live subject."""
+
+    _IDLE_S = 1.5
+
+    def __init__(self, stream: Stream, subject: str, after: int = 0) -> None:
+        super().__init__(subject, after, max_buffered=256)
+        self._stream, self._started = stream, False
+        self.last: Stored | None = None
+        """The subject's last stored message. It is up to date whenever `read` has returned nothing."""
+
+    async def read(self) -> list[Stored]:
+        """Return all that is stored, and on later calls the new messages, or nothing if the subject stays idle."""
+        if self._started and not self.buffer.messages:
+            await self.buffer.wait(self._IDLE_S)
+        batch = await self._take_all()
+        if not (batch and self._started):  # No later message reveals that the last one was missed.
+            self._started, self.last = True, await self._stream.last(self._subject)
+            batch += await self._take_all()
+            batch += await self._read_stored(self.last.seq if self.last else 0)
+        return batch
+
+    async def _take_all(self) -> list[Stored]:
+        batch = []
+        while self.buffer.messages:
+            batch += self._take_live()
+            batch += await self._read_stored(self._gap_end)
+        return batch
+
+    async def _read_stored(self, until: int) -> list[Stored]:
+        batch, self._gap_end = [], 0
         if self._cursor < until:
-            async with aclosing(self._stream.read(self._subject, self._cursor)) as record:
-                async for stored in record:
+            async with aclosing(self._stream.read(self._subject, self._cursor)) as messages:
+                while self._cursor < until and (stored := await anext(messages, None)):
                     self._cursor = stored.seq
                     batch.append(stored)
-                    if stored.seq >= until:
-                        return
+        return batch
+
+
+class ClientReader(SubjectReader):
+    """Reads a request's events or results. It replays at the start, at a gap, after a reconnect and when idle."""
+
+    _FIRST_IDLE_S = 4.0
+    _LONGEST_IDLE_S = 60.0
+
+    def __init__(self, connection: Connection, kind: StreamKind, tenant: str, id: str, *, empty: bool = False) -> None:
+        """`empty` says that nothing will have been stored before `open` returns, which saves the first replay."""
+        super().__init__(connection.subjects.stored(kind, tenant, id), 0, max_buffered=1024)
+        self._connection, self._live_subject = connection, connection.subjects.live(kind, tenant, id)
+        self._replay = Replay(connection, kind, self._subject)
+        self._subscription = AsyncExitStack()
+        self._must_replay, self._reconnects = not empty, connection.reconnects
+
+    async def open(self) -> None:
+        if self._connection.closed.is_set():
+            raise Closed
+        await self._subscription.enter_async_context(self._connection.listen(self._live_subject, self.buffer.put))
+
+    async def close(self) -> None:
+        await self._subscription.aclose()
+
+    async def read(self) -> AsyncGenerator[bytes | None]:
+        """Yield the messages for ever, and None after each replay to say that the reader has caught up."""
+        connection = self._connection
+        idle_s, idle_since = self._FIRST_IDLE_S * random.uniform(0.75, 1.25), anyio.current_time()
+        while True:
+            if self._must_replay or self._gap_end > self._cursor:
+                self._must_replay, self._gap_end, self._reconnects = False, 0, connection.reconnects
+                self._replay.after = self._cursor
+                async with aclosing(self._replay.read()) as messages:
+                    async for stored in messages:
+                        self._cursor = stored.seq
+                        yield stored.data
+                yield None
+                idle_since = anyio.current_time()
+            elif self.buffer.messages:
+                for stored in self._take_live():
+                    idle_since = anyio.current_time()
+                    yield stored.data
+            elif connection.reconnects != self._reconnects or connection.closed.is_set():
+                self._must_replay = True
+            elif anyio.current_time() - idle_since > idle_s:
+                self._must_replay, idle_s = True, min(2 * idle_s, self._LONGEST_IDLE_S)
+            else:
+                await self.buffer.wait(POLL_S)

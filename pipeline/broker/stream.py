@@ -1,11 +1,11 @@
-"""Reading and writing one JetStream stream. Every call here waits out a broker that is down."""
+"""Reading and writing one JetStream stream. Every call here retries for as long as the broker is down."""
 
 import base64
 import json
 import logging
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -44,16 +44,10 @@ class Stored:
 
 
 class Conflict(Exception):
-    """Someone else wrote to the subject first."""
+    """A compare-and-set failed. `tail` is the subject's last message now, or None if it has none."""
 
     def __init__(self, tail: Stored | None) -> None:
         self.tail = tail
-
-
-def place_of(republished: Msg) -> tuple[int, int]:
-    """Its sequence in the stream, and that of the message before it on its subject."""
-    headers = republished.headers or {}
-    return int(headers.get("Nats-Sequence", 0)), int(headers.get("Nats-Last-Sequence", -1))
 
 
 class Stream:
@@ -61,8 +55,11 @@ class Stream:
         self.connection, self.kind = connection, kind
         self.name = connection.subjects.stream(kind)
 
+    def subject(self, *tokens: str | int) -> str:
+        return self.connection.subjects.stored(self.kind, *tokens)
+
     async def add(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> int:
-        """Store a message at least once, and return its sequence. A full stream is waited out too."""
+        """Store a message at least once, and return its sequence. If the stream is full, wait for room."""
         warned = False
         while True:
             try:
@@ -77,7 +74,7 @@ class Stream:
                 await anyio.sleep(1)
 
     async def append(self, subject: str, data: bytes, *, after: int, headers: dict[str, str] | None = None) -> int:
-        """Store a message exactly once, if the subject's last one is still `after` (0: none). Else `Conflict`."""
+        """Store a message exactly once if the subject's last sequence is `after` (0: empty), or raise `Conflict`."""
         headers = {"Nats-Expected-Last-Subject-Sequence": str(after), **(headers or {})}
         while True:
             try:
@@ -87,9 +84,9 @@ class Stream:
                     raise
             tail = await self.last(subject)
             if (tail.seq if tail else 0) == after:
-                await anyio.sleep(0.01)  # A cluster also refuses while another write is undecided.
+                await anyio.sleep(0.01)  # A cluster also refuses while another write is not yet committed.
             elif tail and tail.seq > after and tail.data == data:
-                return tail.seq  # Our own write, whose receipt was lost.
+                return tail.seq  # The write was stored, and its receipt was lost.
             else:
                 raise Conflict(tail)
 
@@ -100,7 +97,7 @@ class Stream:
         return await self._get({"next_by_subj": subject, "seq": after + 1})
 
     async def read(self, subject: str, after: int = 0) -> AsyncGenerator[Stored]:
-        """All that is stored on a subject after a sequence. The leader has the last word, never a stale replica."""
+        """The subject's messages after a sequence. The last read asks the leader, since a replica may lag behind."""
         singles = 0
         while stored := await self.next(subject, after):
             yield stored
@@ -114,13 +111,13 @@ class Stream:
 
     async def delete(self, seq: int) -> None:
         try:
-            await self._api("MSG.DELETE", {"seq": seq, "no_erase": True})
+            await self.api("MSG.DELETE", {"seq": seq, "no_erase": True})
         except ApiError as error:
             if error.code not in _ALREADY_DELETED:
                 raise
 
     async def delete_subject(self, subject: str, after: int = 0) -> list[Stored]:
-        """For a subject with few messages, which are returned: cheaper than a purge, which walks the stream."""
+        """Delete a subject's messages and return them. For a few, this is cheaper than a purge, which scans."""
         deleted: list[Stored] = []
         tail = await self.last(subject)
         # Oldest first: nats-server 2.9 no longer finds a subject's last message once a later one has been deleted.
@@ -132,17 +129,17 @@ class Stream:
 
     async def purge(self, subject: str, *, before: int | None = None) -> int:
         limit = {} if before is None else {"seq": before}
-        return int((await self._api("PURGE", {"filter": subject, **limit}, timeout=60))["purged"])
+        return int((await self.api("PURGE", {"filter": subject, **limit}, timeout=60))["purged"])
 
     async def info(self) -> dict[str, Any]:
-        return await self._api("INFO")
+        return await self.api("INFO")
 
     async def counts(self, subjects: str) -> dict[str, int]:
         """How many messages each matching subject holds."""
         found: dict[str, int] = {}
         offset = 0
         while True:
-            page = await self._api("INFO", {"subjects_filter": subjects, "offset": offset}, timeout=30)
+            page = await self.api("INFO", {"subjects_filter": subjects, "offset": offset}, timeout=30)
             listed = page["state"].get("subjects") or {}
             found |= listed
             offset += len(listed)
@@ -162,14 +159,14 @@ class Stream:
             pieces.append(stored.data)
         return b"".join(pieces)
 
-    async def _api(self, verb: str, body: dict[str, Any] | None = None, timeout: float = 3) -> dict[str, Any]:
+    async def api(self, verb: str, body: dict[str, Any] | None = None, timeout: float = 3) -> dict[str, Any]:
         return await retry_until_available(
             lambda: self.connection.api(f"STREAM.{verb}.{self.name}", body, timeout=timeout)
         )
 
     async def _get(self, which: dict[str, Any]) -> Stored | None:
         try:
-            found = (await self._api("MSG.GET", which))["message"]
+            found = (await self.api("MSG.GET", which))["message"]
         except ApiError as error:
             if error.code != _NO_MESSAGE:
                 raise
@@ -178,45 +175,35 @@ class Stream:
         return Stored(found["seq"], found["subject"], data, found["time"], headers)
 
     async def _read_in_bulk(self, subject: str, after: int) -> list[Stored]:
-        """Some of what follows `after`, with no hole in it; nothing, if the broker is in trouble."""
+        """Read the next messages, without a gap, through a temporary consumer. Returns fewer if the broker fails."""
         batch: list[Stored] = []
+        connection, done, inbox = self.connection, anyio.Event(), self.connection.new_inbox()
+
+        async def collect(message: Msg) -> None:
+            in_order = not status_of(message) and message.metadata.sequence.consumer == len(batch) + 1
+            if in_order:
+                batch.append(Stored(message.metadata.sequence.stream, message.subject, message.data))
+            if not in_order or len(batch) == wanted:
+                done.set()
+
+        name = secrets.token_hex(8)
+        options = {"ack_wait": 60 * 10**9, "max_ack_pending": -1, "inactive_threshold": 10 * 10**9}
         with suppress(Unavailable, ApiError), anyio.move_on_after(5):
-            async with _passing_consumer(self, subject, after) as (name, pending):
-                wanted, done, inbox = min(pending, _BULK_READ), anyio.Event(), self.connection.new_inbox()
-
-                async def collect(message: Msg) -> None:
-                    in_order = not status_of(message) and message.metadata.sequence.consumer == len(batch) + 1
-                    if in_order:
-                        batch.append(Stored(message.metadata.sequence.stream, message.subject, message.data))
-                    if not in_order or len(batch) == wanted:
-                        done.set()
-
-                if wanted:
-                    async with self.connection.subscribe(inbox, collect):
-                        pull = json.dumps({"batch": wanted, "max_bytes": 8 * 2**20, "no_wait": True}).encode()
-                        await self.connection.publish(
-                            f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", pull, reply=inbox
-                        )
-                        await done.wait()
+            created = await connection.api(*self.ephemeral_consumer(name, subject, start_after(after) | options))
+            if wanted := min(created["num_pending"], _BULK_READ):
+                async with connection.subscribe(inbox, collect):
+                    pull = json.dumps({"batch": wanted, "max_bytes": 8 * 2**20, "no_wait": True}).encode()
+                    await connection.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", pull, reply=inbox)
+                    await done.wait()
+            await connection.api(f"CONSUMER.DELETE.{self.name}.{name}")
         return batch
 
+    def ephemeral_consumer(self, name: str, subject: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """The API path and body that create an in-memory consumer of one subject."""
+        config = {"name": name, "filter_subject": subject, "ack_policy": "explicit"} | options
+        body = {"stream_name": self.name, "config": config | {"mem_storage": True, "num_replicas": 1}}
+        return f"CONSUMER.CREATE.{self.name}.{name}.{subject}", body
 
-@asynccontextmanager
-async def _passing_consumer(stream: Stream, subject: str, after: int) -> AsyncIterator[tuple[str, int]]:
-    name = secrets.token_hex(8)
-    config = {
-        "name": name,
-        "filter_subject": subject,
-        "deliver_policy": "by_start_sequence",
-        "opt_start_seq": after + 1,
-        "ack_policy": "explicit",
-        "ack_wait": 60 * 10**9,
-        "max_ack_pending": -1,
-        "inactive_threshold": 10 * 10**9,
-        "mem_storage": True,
-        "num_replicas": 1,
-    }
-    path = f"CONSUMER.CREATE.{stream.name}.{name}.{subject}"
-    created = await stream.connection.api(path, {"stream_name": stream.name, "config": config})
-    yield name, created["num_pending"]
-    await stream.connection.api(f"CONSUMER.DELETE.{stream.name}.{name}")
+
+def start_after(seq: int) -> dict[str, Any]:
+    return {"deliver_policy": "by_start_sequence", "opt_start_seq": seq + 1}

@@ -1,6 +1,6 @@
-"""Deadlines, kept in the broker so that they fire for a request that nobody holds.
+"""Deadlines. They are stored in the broker, so that a request times out even while no worker holds it.
 
-A timer is filed under the time at which to look at it again. The further off its deadline, the coarser that time,
+A timer's subject is the time at which to check it next. That time is rounded more coarsely for a distant deadline,
 so there are never more than a few hundred subjects however many requests wait.
 """
 
@@ -11,18 +11,19 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
+from ...schemas.subjects import last_token_of
 from ...schemas.work import RequestHeader, Timer
 from .stream import Stored, Stream
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.5
-_SUBJECTS_A_PASS = 8
-_TIMERS_A_SUBJECT = 32
+_SUBJECTS_PER_PASS = 8
+_TIMERS_PER_SUBJECT = 32
 
 
-def next_look_ms(deadline: float, now: float) -> int:
-    """Just past a near deadline; for a far one, at least three quarters of the way there."""
+def next_check_ms(deadline: float, now: float) -> int:
+    """When to check a timer: just after a near deadline, or at least three quarters of the way to a distant one."""
     if deadline - now < 4:
         return math.ceil(max(deadline, now) * 4) * 250
     step = 2 ** int(math.log2((deadline - now) / 4))
@@ -32,27 +33,26 @@ def next_look_ms(deadline: float, now: float) -> int:
 class Timers:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._subjects = stream.connection.subjects
 
-    async def set(self, ticket: RequestHeader, *, replacing: int | None = None) -> int:
-        subject = self._subjects.of("due", next_look_ms(ticket.deadline, time.time()))
-        # Two sweepers may move the same timer, and it must not multiply.
-        headers = {"Nats-Msg-Id": f"{ticket.run}.{replacing}"} if replacing else None
-        return await self._stream.add(subject, Timer(ticket=ticket).encode(), headers)
+    async def set(self, header: RequestHeader, *, replacing: int | None = None) -> int:
+        subject = self._stream.subject(next_check_ms(header.deadline, time.time()))
+        # Two reapers may move the same timer at once. The message id makes the broker keep only one copy.
+        headers = {"Nats-Msg-Id": f"{header.run}.{replacing}"} if replacing else None
+        return await self._stream.add(subject, Timer(ticket=header).encode(), headers)
 
-    async def sweep_for_ever(
-        self, is_open: Callable[[RequestHeader], Awaitable[bool]], expire: Callable[[RequestHeader], Awaitable[None]]
+    async def sweep_forever(
+        self, is_live: Callable[[RequestHeader], Awaitable[bool]], expire: Callable[[RequestHeader], Awaitable[None]]
     ) -> None:
         progressed = False
 
-        async def look_at(stored: Stored) -> None:
+        async def check(stored: Stored) -> None:
             nonlocal progressed
             try:
-                ticket = Timer.model_validate_json(stored.data).ticket
-                if ticket.deadline <= time.time():
-                    await expire(ticket)
-                elif await is_open(ticket):
-                    await self.set(ticket, replacing=stored.seq)
+                header = Timer.model_validate_json(stored.data).ticket
+                if header.deadline <= time.time():
+                    await expire(header)
+                elif await is_live(header):
+                    await self.set(header, replacing=stored.seq)
                 await self._stream.delete(stored.seq)
                 progressed = True
             except Exception:
@@ -60,18 +60,16 @@ class Timers:
 
         while True:
             progressed = False
-            times = [
-                int(subject.rpartition(".")[2]) for subject in await self._stream.counts(self._subjects.of("due.*"))
-            ]
-            # Newest first, so that a mass of old timeouts does not make a fresh one late.
+            times = [int(last_token_of(subject)) for subject in await self._stream.counts(self._stream.subject("*"))]
+            # Newest first, so that a backlog of old timeouts does not delay a new one.
             due = sorted((at for at in times if at <= time.time() * 1000), reverse=True)
             async with anyio.create_task_group() as tasks:
-                for at in due[:_SUBJECTS_A_PASS]:
+                for at in due[:_SUBJECTS_PER_PASS]:
                     after = 0
-                    for _ in range(_TIMERS_A_SUBJECT):
-                        if not (stored := await self._stream.next(self._subjects.of("due", at), after)):
+                    for _ in range(_TIMERS_PER_SUBJECT):
+                        if not (stored := await self._stream.next(self._stream.subject(at), after)):
                             break
                         after = stored.seq
-                        tasks.start_soon(look_at, stored)
+                        tasks.start_soon(check, stored)
             if not progressed:
                 await anyio.sleep(_TICK_S)

@@ -1,4 +1,4 @@
-"""Waiting with a time limit, where it is done for every message."""
+"""A wait with a timeout that is cheap enough to use once for every message."""
 
 import asyncio
 from collections import deque
@@ -7,10 +7,10 @@ from .connection import Msg
 
 
 class Wakeup:
-    """For one waiter at a time. A ring that nobody waits for is not remembered.
+    """Wakes one waiter at a time. A notification is lost if nobody is waiting.
 
-    A cancel scope with a deadline costs as much as handling the message. Here a timer outlives the wait that armed it,
-    and serves the later ones for as long as it is not late for them.
+    A cancel scope with a deadline costs as much as handling the message. So the timer is not cancelled when a wait
+    ends, and the next wait reuses it unless it would fire too late.
     """
 
     def __init__(self) -> None:
@@ -18,12 +18,12 @@ class Wakeup:
         self._timer: asyncio.TimerHandle | None = None
         self._deadline = 0.0
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     def wait(self, seconds: float) -> asyncio.Future[None]:
-        """Done at the next ring, or after `seconds`."""
+        """The future completes at the next `notify`, or after `seconds`."""
         loop = asyncio.get_running_loop()
         self._waiter, self._deadline = loop.create_future(), loop.time() + seconds
         if self._timer and self._timer.when() > self._deadline:
@@ -37,13 +37,13 @@ class Wakeup:
         assert self._waiter
         armed_for, self._timer = self._timer.when(), None
         if armed_for >= self._deadline:
-            self.ring()
+            self.notify()
         elif not self._waiter.done():
             self._timer = self._waiter.get_loop().call_at(self._deadline, self._on_timer)
 
 
 class RingBuffer(Wakeup):
-    """A subscription's newest messages."""
+    """Buffers a subscription's messages, and drops the oldest when it is full."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()
@@ -51,4 +51,4 @@ class RingBuffer(Wakeup):
 
     def put(self, message: Msg) -> None:
         self.messages.append(message)
-        self.ring()
+        self.notify()

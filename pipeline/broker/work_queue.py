@@ -1,7 +1,10 @@
-"""Takes work from a stream's lanes in fair turns, only as there is room, and holds a lease on each piece.
+"""Pulls work from a stream's partitions, fairly and only as there is room, and holds a lease on each message.
 
-Every lane is a durable consumer that all workers of a stage share. An idle worker sends no pulls: it is woken by the
-stream's republish, and looks once a second for leases that have run out.
+Every partition is a durable consumer that all workers of a stage share, and a lease is its `ack_wait`. An idle worker
+sends no pulls. The stream's republish wakes it, and it scans once a second for leases that have expired.
+
+Invariant: delivery is at least once. A frozen worker may wake after its lease has passed to another, so a lease proves
+nothing about ownership: only the request log does.
 """
 
 import asyncio
@@ -18,24 +21,26 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from .connection import ApiError, Msg, Unavailable, status_of
-from .fair_scheduler import FairScheduler, Lane
-from .partitions import Lanes
+from .fair_scheduler import FairScheduler, Partition
+from .partitions import Partitions
 
 log = logging.getLogger(__name__)
 
-_SURVEY_INTERVAL_S = 1.0
+_SCAN_INTERVAL_S = 1.0
 _PULL_TIMEOUT_S = 1.0
-# A consumer can learn of a message a moment after the stream has announced it.
-_SECOND_LOOK_S = 0.02
+# A notification can arrive a moment before the consumer has the message, so a short pull is repeated after this.
+_PULL_AGAIN_S = 0.02
 _IDLE_CONSUMER_S = 3600
-_SURVEYS_BETWEEN_REPAIRS = 10
+_SCANS_BETWEEN_REPAIRS = 10
 
 
-class Outcome(enum.Enum):
-    DONE = b"+ACK"
-    GIVE_BACK = b"-NAK"
-    FENCED = b""
-    """Another worker owns it. Acks are not fenced, so any word from us would act on that worker's lease."""
+class Disposition(enum.Enum):
+    """What to tell the broker about a delivery once its handler has returned."""
+
+    ACK = b"+ACK"
+    NAK = b"-NAK"
+    NO_REPLY = None
+    """For a fenced worker. Acks are not fenced, so an ack or a nak would act on the new owner's lease."""
 
 
 @dataclass(slots=True)
@@ -60,23 +65,23 @@ class _Pull:
 class WorkQueue:
     def __init__(
         self,
-        lanes: Lanes,
-        handle: Callable[[Delivery], Awaitable[Outcome]],
+        partitions: Partitions,
+        handle: Callable[[Delivery], Awaitable[Disposition]],
         *,
         capacity: int,
         lease_s: float,
-        is_open: Callable[[], bool] = lambda: True,
+        accepts_work: Callable[[], bool] = lambda: True,
         spread: bool = False,
     ) -> None:
-        """With `spread`, a busy worker hesitates, so that an idle one gets the work."""
-        self._lanes, self._handle, self._is_open = lanes, handle, is_open
+        """With `spread`, a busy worker waits briefly before each pull, so that an idle worker gets the work."""
+        self._partitions, self._handle, self._accepts_work = partitions, handle, accepts_work
         self._capacity, self._lease_s, self._spread = capacity, lease_s, spread
-        self._connection, self._stream = lanes.stream.connection, lanes.stream.name
-        self._rota = FairScheduler()
+        self._connection, self._stream = partitions.stream.connection, partitions.stream.name
+        self._scheduler = FairScheduler()
         self._held: dict[int, Delivery] = {}
-        self._announced: set[Lane] = set()
-        self._consumers: set[Lane] = set()
-        self._stuck: set[tuple[Lane, int]] = set()
+        self._notified: set[Partition] = set()
+        self._consumers: set[Partition] = set()
+        self._stuck: set[tuple[Partition, int]] = set()
         self._inbox = self._connection.new_inbox()
         self._pull_numbers = itertools.count()
         self._pull = _Pull("", 0)
@@ -87,87 +92,86 @@ class WorkQueue:
     def held(self) -> int:
         return len(self._held)
 
-    def poke(self) -> None:
-        """Say that `is_open` may have changed."""
+    def wake(self) -> None:
+        """Say that `accepts_work` may have changed."""
         self._change.set()
 
     async def serve(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        """Run until cancelled, and then give back what is held."""
-        prefix, _, rest = self._lanes.subjects.partition(".")
+        """Run until cancelled, and then nak every delivery that is still held."""
         try:
             async with (
                 anyio.create_task_group() as self._tasks,
                 self._connection.subscribe(f"{self._inbox}.*", self._on_delivery),
-                self._connection.subscribe(f"{prefix}.wake.{rest}", self._on_announcement),
+                self._connection.subscribe(self._partitions.notifications, self._on_notification),
             ):
-                self._tasks.start_soon(self._survey_for_ever)
-                self._tasks.start_soon(self._renew_for_ever)
+                self._tasks.start_soon(self._scan_forever)
+                self._tasks.start_soon(self._renew_forever)
                 task_status.started()
-                await self._pull_for_ever()
+                await self._pull_forever()
         finally:
             with anyio.move_on_after(1, shield=True):
                 for delivery in self._held.values():
-                    await self._connection.publish(delivery.reply, Outcome.GIVE_BACK.value)
+                    await self._connection.publish(delivery.reply, Disposition.NAK.value)
 
-    async def _pull_for_ever(self) -> None:
+    async def _pull_forever(self) -> None:
         while True:
             self._change = anyio.Event()
-            if not (self._rota and self.held < self._capacity and self._is_open()):
+            if not (self._scheduler and self.held < self._capacity and self._accepts_work()):
                 await self._change.wait()
                 continue
             room = self._capacity - self.held
             if self._spread:
                 room = min(room, 1 + self._capacity // 16)
                 await anyio.sleep(0.004 * self.held / self._capacity)
-            lane, share = self._rota.take(room)
-            was_announced = lane in self._announced
-            self._announced.discard(lane)
-            got = await self._pull_from(lane, share)
+            partition, share = self._scheduler.take(room)
+            was_notified = partition in self._notified
+            self._notified.discard(partition)
+            got = await self._pull_from(partition, share)
             if got == share:
-                self._rota.add(lane)
-            elif was_announced:
-                asyncio.get_running_loop().call_later(_SECOND_LOOK_S, self._line_up, lane)
+                self._scheduler.add(partition)
+            elif was_notified:
+                asyncio.get_running_loop().call_later(_PULL_AGAIN_S, self._schedule, partition)
 
-    async def _pull_from(self, lane: Lane, wanted: int) -> int:
+    async def _pull_from(self, partition: Partition, wanted: int) -> int:
         try:
-            if lane not in self._consumers:
-                await self._create_consumer(lane)
+            if partition not in self._consumers:
+                await self._create_consumer(partition)
         except (Unavailable, ApiError) as error:
             log.log(logging.WARNING if isinstance(error, ApiError) else logging.DEBUG, "no consumer yet: %s", error)
             return 0
         pull = self._pull = _Pull(f"{self._inbox}.{next(self._pull_numbers)}", wanted)
         body = json.dumps({"batch": wanted, "no_wait": True}).encode()
-        await self._connection.publish(
-            f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{_name(lane)}", body, reply=pull.reply
-        )
-        with anyio.move_on_after(_PULL_TIMEOUT_S) as silence:
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{_consumer_name(partition)}"
+        await self._connection.publish(subject, body, reply=pull.reply)
+        with anyio.move_on_after(_PULL_TIMEOUT_S) as timeout:
             await pull.over.wait()
-        if silence.cancelled_caught:
-            self._consumers.discard(lane)
+        if timeout.cancelled_caught:
+            self._consumers.discard(partition)
         return pull.got
 
-    async def _create_consumer(self, lane: Lane) -> None:
+    async def _create_consumer(self, partition: Partition) -> None:
         config = {
-            "durable_name": _name(lane),
-            "filter_subject": lane.subject,
+            "durable_name": _consumer_name(partition),
+            "filter_subject": partition.subject,
             "ack_policy": "explicit",
             "ack_wait": int(self._lease_s * 1e9),
             "max_deliver": -1,
             "max_ack_pending": -1,
             "inactive_threshold": _IDLE_CONSUMER_S * 10**9,
         }
-        path = f"CONSUMER.DURABLE.CREATE.{self._stream}.{_name(lane)}"
+        path = f"CONSUMER.DURABLE.CREATE.{self._stream}.{_consumer_name(partition)}"
         await self._connection.api(path, {"stream_name": self._stream, "config": config})
-        self._consumers.add(lane)
+        self._consumers.add(partition)
 
-    async def _on_announcement(self, message: Msg) -> None:
-        seq = (message.headers or {}).get("Nats-Sequence", "")  # A publisher's own headers are among these.
-        if lane := self._lanes.hear(message.subject.replace(".wake.", ".", 1), int(seq) if seq.isdecimal() else 0):
-            self._announced.add(lane)
-            self._line_up(lane)
+    async def _on_notification(self, message: Msg) -> None:
+        seq = (message.headers or {}).get("Nats-Sequence", "")  # The publisher may have set this header to anything.
+        subject = self._connection.subjects.notified(message.subject)
+        if partition := self._partitions.on_notification(subject, int(seq) if seq.isdecimal() else 0):
+            self._notified.add(partition)
+            self._schedule(partition)
 
-    def _line_up(self, lane: Lane) -> None:
-        self._rota.add(lane)
+    def _schedule(self, partition: Partition) -> None:
+        self._scheduler.add(partition)
         self._change.set()
 
     async def _on_delivery(self, message: Msg) -> None:
@@ -183,62 +187,59 @@ class WorkQueue:
             pull.over.set()
         meta = message.metadata
         seq = meta.sequence.stream
-        if seq in self._held:  # Our own lease lapsed, as it does when the broker restarts.
+        if seq in self._held:  # Redelivered to us, as happens after a broker restart.
             self._held[seq].reply = message.reply
             return
-        delivery = self._held[seq] = Delivery(
-            message.subject,
-            message.data,
-            message.headers or {},
-            seq,
-            meta.timestamp.timestamp(),
-            meta.num_delivered,
-            message.reply,
-        )
-        self._tasks.start_soon(self._work_on, delivery)
+        headers, stored_at, attempt = message.headers or {}, meta.timestamp.timestamp(), meta.num_delivered
+        self._held[seq] = Delivery(message.subject, message.data, headers, seq, stored_at, attempt, message.reply)
+        self._tasks.start_soon(self._work_on, self._held[seq])
 
     async def _work_on(self, delivery: Delivery) -> None:
         try:
-            outcome = await self._handle(delivery)
+            disposition = await self._handle(delivery)
         except Exception:
-            log.exception("work on %r failed; it comes back when its lease runs out", delivery.subject)
-            outcome = Outcome.FENCED
+            log.exception("work on %r failed; it is redelivered when its lease expires", delivery.subject)
+            disposition = Disposition.NO_REPLY
         del self._held[delivery.seq]
         self._change.set()
-        if outcome.value:
-            await self._connection.publish(delivery.reply, outcome.value)
+        if disposition.value:
+            await self._connection.publish(delivery.reply, disposition.value)
 
-    async def _renew_for_ever(self) -> None:
+    async def _renew_forever(self) -> None:
         while True:
             await anyio.sleep(self._lease_s / 4)
             for delivery in list(self._held.values()):
                 await self._connection.publish(delivery.reply, b"+WPI")
 
-    async def _survey_for_ever(self) -> None:
+    async def _scan_forever(self) -> None:
         for count in itertools.count(1):
-            lanes = await self._lanes.survey()
-            for lane in lanes:
-                self._rota.add(lane)
+            partitions = await self._partitions.scan()
+            for partition in partitions:
+                self._scheduler.add(partition)
             self._change.set()
-            if count % _SURVEYS_BETWEEN_REPAIRS == 0:
-                self._consumers &= lanes  # The broker deletes a consumer that stays idle.
+            if count % _SCANS_BETWEEN_REPAIRS == 0:
+                self._consumers &= partitions  # The broker deletes a consumer that stays idle.
                 with suppress(Unavailable, ApiError):
-                    await self._repair(lanes)
-            await anyio.sleep(min(_SURVEY_INTERVAL_S, self._lease_s / 4))
+                    await self._repair(partitions)
+            await anyio.sleep(min(_SCAN_INTERVAL_S, self._lease_s / 4))
 
-    async def _repair(self, lanes: set[Lane]) -> None:
-        """After a crash, a consumer and its stream can disagree on what is done. A new consumer offers it all again."""
+    async def _repair(self, partitions: set[Partition]) -> None:
+        """Recreate a consumer that, on two checks in a row, offers nothing while its partition holds a message.
+
+        A broker crash can leave a consumer in that state. A new one delivers all of the partition's messages again.
+        """
         stuck = set()
-        for lane in lanes & self._consumers:
-            info = await self._connection.api(f"CONSUMER.INFO.{self._stream}.{_name(lane)}")
-            if not info["num_pending"] + info["num_ack_pending"] and (first := await self._lanes.left_in(lane)):
-                stuck.add((lane, first.seq))
-        for lane, _ in stuck & self._stuck:
-            self._consumers.discard(lane)
-            await self._connection.api(f"CONSUMER.DELETE.{self._stream}.{_name(lane)}")
+        for partition in partitions & self._consumers:
+            info = await self._connection.api(f"CONSUMER.INFO.{self._stream}.{_consumer_name(partition)}")
+            is_idle = not info["num_pending"] + info["num_ack_pending"]
+            if is_idle and (first := await self._partitions.first_message(partition)):
+                stuck.add((partition, first.seq))
+        for partition, _ in stuck & self._stuck:
+            self._consumers.discard(partition)
+            await self._connection.api(f"CONSUMER.DELETE.{self._stream}.{_consumer_name(partition)}")
         self._stuck = stuck
 
 
-def _name(lane: Lane) -> str:
-    # A consumer's name is also a folder's, and tenants may differ by case alone.
-    return hashlib.sha256(lane.subject.encode()).hexdigest()[:24]
+def _consumer_name(partition: Partition) -> str:
+    # Hashed, because the broker uses the name for a folder, and two tenants may differ by case alone.
+    return hashlib.sha256(partition.subject.encode()).hexdigest()[:24]

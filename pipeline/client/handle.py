@@ -10,7 +10,8 @@ import anyio
 from ...schemas.events import Done, Error, Event, parse_event
 from ...schemas.results import Message, Result
 from ..broker.connection import Connection
-from ..broker.replay import Feed, Replay
+from ..broker.reader import ClientReader
+from ..broker.replay import Replay
 from .bodies import M, instance_of
 from .calls import as_client_errors, store
 from .errors import EventsExpired, IdReused, error_for
@@ -28,7 +29,7 @@ class Handle:
     def __init__(self, connection: Connection, tenant: str, id: str, sha256: str | None, patience_s: float) -> None:
         self.tenant, self.id = tenant, id
         self._connection, self._sha256, self._patience_s = connection, sha256, patience_s
-        self._early: dict[Log, Feed] = {}
+        self._early: dict[Log, ClientReader] = {}
         self._reconnects = connection.reconnects
         self._store_again: Callable[[], Awaitable[None]] | None = None
 
@@ -128,7 +129,7 @@ class Handle:
         asyncio.get_running_loop().call_later(_EARLY_LISTENING_S, self._stop_listening_soon)
         with as_client_errors(self._connection):
             for log in ("out", "results"):
-                self._early[log] = feed = Feed(self._connection, log, self.tenant, self.id, empty=True)
+                self._early[log] = feed = ClientReader(self._connection, log, self.tenant, self.id, empty=True)
                 await feed.open()
 
     def _stop_listening_soon(self) -> None:
@@ -144,7 +145,7 @@ class Handle:
     @asynccontextmanager
     async def _reading(self, log: Log) -> AsyncIterator[AsyncGenerator[bytes | None]]:
         early = self._early.pop(log, None)
-        feed = early or Feed(self._connection, log, self.tenant, self.id)
+        feed = early or ClientReader(self._connection, log, self.tenant, self.id)
         try:
             with as_client_errors(self._connection):
                 if not early:

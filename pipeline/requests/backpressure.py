@@ -1,16 +1,21 @@
-"""How full the streams are and how deep each tenant's queue is: as last seen, plus what this worker has added since."""
+"""Decides whether there is room for more work, from how full the streams are and how deep each tenant's queue is.
+
+Invariant: this worker's own admissions are never missed. Each figure is the broker's last answer plus what was reserved
+since it was asked, so an admission during a refresh may be counted twice.
+"""
 
 import logging
+import math
 from collections import Counter
 
 import anyio
 
-from ...schemas.subjects import StreamKind
+from ...schemas.subjects import StreamKind, work_address_of
 from ..broker.layout import Streams
 
 log = logging.getLogger(__name__)
 
-# Work is refused well before a stream is full, because what is running still needs room to end.
+# Work is refused well before a stream is full, because running requests still need room to end.
 _REFUSE_AT = 0.8
 _PAUSE_AT = 0.9
 _BUSY_INTERVAL_S = 0.5
@@ -23,12 +28,12 @@ _SMALL_RECORD_BYTES = 700
 class Backpressure:
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._limits: dict[StreamKind, int] = {}
+        self._limits: dict[StreamKind, float] = {}
         self._bytes: Counter[StreamKind] = Counter()
         self._queued: Counter[str] = Counter()
         self._new_bytes: Counter[StreamKind] = Counter()
         self._newly_queued: Counter[str] = Counter()
-        self._asked = anyio.Event()
+        self._consulted = anyio.Event()
         self._warned = False
 
     def has_room_for(self, job_bytes: int) -> bool:
@@ -36,43 +41,42 @@ class Backpressure:
         return fits and not self._fuller_than(_REFUSE_AT, _FOR_NEW_WORK)
 
     def has_room_for_endings(self) -> bool:
-        """Without it, even a refusal cannot be written, and requests are left in their queues."""
+        """Without this room not even a refusal can be written, so workers leave requests in their queues."""
         return not self._fuller_than(_PAUSE_AT, _FOR_ENDINGS)
 
     def queued(self, tenant: str) -> int:
         return self._queued[tenant]
 
-    def count_in(self, tenant: str, job_bytes: int) -> None:
+    def reserve(self, tenant: str, job_bytes: int) -> None:
         added: dict[StreamKind, int] = {"jobs": job_bytes, "work": _SMALL_RECORD_BYTES, "timers": _SMALL_RECORD_BYTES}
-        for tally in (self._bytes, self._new_bytes):
-            tally.update(added)
-        for depths in (self._queued, self._newly_queued):
-            depths[tenant] += 1
+        self._bytes.update(added)
+        self._new_bytes.update(added)
+        self._queued[tenant] += 1
+        self._newly_queued[tenant] += 1
 
     async def refresh(self) -> None:
-        # What is admitted during the look may be counted twice, but is never missed.
         self._new_bytes, self._newly_queued = Counter(), Counter()
         use = await self._streams.use()
-        lanes = await self._streams.work.counts(self._streams.connection.subjects.of("work.>"))
-        self._limits = {kind: each.max_bytes if each.max_bytes > 0 else 2**62 for kind, each in use.items()}
+        depths = await self._streams.work.counts(self._streams.work.subject(">"))
+        self._limits = {kind: each.max_bytes if each.max_bytes > 0 else math.inf for kind, each in use.items()}
         self._bytes = self._new_bytes + Counter({kind: each.bytes for kind, each in use.items()})
         self._queued = self._newly_queued.copy()
-        for subject, count in lanes.items():
-            *_, stage, _, _, tenant = subject.split(".")
-            if stage != "detokenize":
-                self._queued[tenant] += count
+        for subject, count in depths.items():
+            # A request with a detokenize item also has a decode item, and must count once.
+            if (address := work_address_of(subject)) and address.stage != "detokenize":
+                self._queued[address.tenant] += count
 
-    async def refresh_for_ever(self) -> None:
+    async def refresh_forever(self) -> None:
         while True:
             await anyio.sleep(_BUSY_INTERVAL_S)
             full = self._fuller_than(_REFUSE_AT, _FOR_NEW_WORK)
             if full and not self._warned:
                 log.warning("nearly full, so new work is refused: %s; raise --storage-size with `headrace init`", full)
-            self._warned, self._asked = bool(full), anyio.Event()
+            self._warned, self._consulted = bool(full), anyio.Event()
             with anyio.move_on_after(0 if full or self._queued else _IDLE_INTERVAL_S):
-                await self._asked.wait()
+                await self._consulted.wait()
             await self.refresh()
 
     def _fuller_than(self, share: float, kinds: tuple[StreamKind, ...]) -> list[StreamKind]:
-        self._asked.set()
+        self._consulted.set()
         return [kind for kind in kinds if self._bytes[kind] >= share * self._limits[kind]]

@@ -1,7 +1,8 @@
 """Writes a request's events and its result, each exactly once however many workers try.
 
-The events are a function of the `tokens` log, so two writers need no fence between them: each append names the one it
-follows, and whoever loses that race skips what the winner has written.
+Invariant: the events are a function of the request log, so all writers produce the same ones and need no fence. Each
+append is a compare-and-set, and a writer that loses skips what the winner has covered. The result is stored before the
+terminal event, which is built from the stored result, so the two agree even if they have different writers.
 """
 
 import json
@@ -15,7 +16,7 @@ from ..broker.layout import Streams
 from ..broker.stream import PART_BYTES, Conflict, Stored
 from ..observability.metrics import ENDINGS
 
-# How many of the detokenizer's pieces the log covers up to this event. Pieces are merged when a writer lags.
+# How many of the detokenizer's pieces the events cover up to this one. A writer that lags merges several into one.
 _COVERED = "Headrace-Covered"
 # Both keep an event under the broker's message limit, even if every character needs escaping.
 _MAX_EVENT_CHARS = 32 * 1024
@@ -23,24 +24,21 @@ _MAX_MERGED_LOGPROBS = 64
 
 
 class EventWriter:
-    def __init__(self, streams: Streams, ticket: RequestHeader) -> None:
-        self._streams, self._ticket = streams, ticket
-        self._subjects = streams.connection.subjects
-        self._subject = self._subjects.stored("out", ticket.tenant, ticket.id)
-        self._results_subject = self._subjects.stored("results", ticket.tenant, ticket.id)
-        self._last = 0
-        self._next_seq = 0
-        self._covered = 0
-        self._offered = 0
+    def __init__(self, streams: Streams, header: RequestHeader) -> None:
+        self._streams, self._header = streams, header
+        self._subject = streams.out.subject(header.tenant, header.id)
+        self._results_subject = streams.results.subject(header.tenant, header.id)
+        self._trace_headers = {"traceparent": header.traceparent} if header.traceparent else {}
+        self._last = self._next_seq = self._covered = self._offered = 0
         self._purged = False
         self.ended = False
-        """Whether the log holds the ending."""
+        """Whether the terminal event is stored."""
 
     async def catch_up(self) -> None:
         self._adopt(await self._streams.out.last(self._subject))
 
     async def prompt_tokens(self) -> int:
-        """As `accepted` gave them, or 0."""
+        """The count in the `accepted` event, or 0 if there is none."""
         find = self._streams.out.next if self._next_seq > 1 else self._streams.out.last
         first = await find(self._subject) if self._last else None
         return int(json.loads(first.data).get("prompt_tokens", 0)) if first else 0
@@ -53,7 +51,7 @@ class EventWriter:
             await self._append(event, covered=0)
 
     async def emit(self, events: Iterable[Event]) -> None:
-        """Offer the next events, always from the request's very first. Those that the log has are skipped."""
+        """Write the next events. Every writer starts from the request's first, and those already stored are skipped."""
         waiting = deque(piece for event in events for piece in split(event))
         self._offered += len(waiting)
         while self._is_open and (unwritten := self._offered - self._covered) > 0:
@@ -63,30 +61,25 @@ class EventWriter:
             await self._append(event, covered=self._covered + count)
 
     async def end(self, result: Result) -> None:
-        """Store the result and then the last event. If a result already stands, the event follows that one."""
+        """Store the result and then the terminal event. If a result is stored already, the event is built from it."""
         if not self._is_open:
-            return  # Its result may have aged out or been purged, and must not come back.
+            return  # The result may have aged out or been purged, and must not be stored again.
         result = await self._store(result)
-        ending: Event = Done(finish_reason=result.finish_reason, usage=result.usage)
+        terminal: Event = Done(finish_reason=result.finish_reason, usage=result.usage)
         if result.error:
-            ending = Error(**result.error.model_dump())
+            terminal = Error(**result.error.model_dump())
         while self._is_open:
-            await self._append(ending, covered=self._covered)
+            await self._append(terminal, covered=self._covered)
 
     @property
     def _is_open(self) -> bool:
         return not (self.ended or self._purged)
 
     async def _append(self, event: Event, *, covered: int) -> None:
-        ticket = self._ticket
-        stamp = {
-            "id": ticket.id,
-            "seq": self._next_seq,
-            "request_sha256": None if self._next_seq else ticket.request_sha256,
-        }
-        data = event.model_copy(update=stamp).encode()
+        seq, sha256 = self._next_seq, None if self._next_seq else self._header.request_sha256
+        data = event.model_copy(update={"id": self._header.id, "seq": seq, "request_sha256": sha256}).encode()
         try:
-            headers = {_COVERED: str(covered), **self._trace_headers()}
+            headers = {_COVERED: str(covered), **self._trace_headers}
             self._last = await self._streams.out.append(self._subject, data, after=self._last, headers=headers)
         except Conflict as conflict:
             self._adopt(conflict.tail)
@@ -102,19 +95,18 @@ class EventWriter:
             self.ended = event["type"] in ("done", "error")
 
     async def _store(self, result: Result) -> Result:
-        ticket = self._ticket
         data = result.encode()
         if len(data) > 2 * PART_BYTES - 4096 and result.message:
-            subject = self._subjects.result_part(ticket.tenant, ticket.id)
+            subject = self._streams.parts.subject(result.tenant, result.id)
             parts = await self._streams.parts.put_parts(subject, result.message.encode())
             data = result.model_copy(update={"message": None, "message_parts": parts}).encode()
         subject, after = self._results_subject, 0
         while True:
             try:
-                await self._streams.results.append(subject, data, after=after, headers=self._trace_headers())
+                await self._streams.results.append(subject, data, after=after, headers=self._trace_headers)
             except Conflict as conflict:
-                if standing := self._own(conflict.tail):
-                    return standing
+                if stored := self._own(conflict.tail):
+                    return stored
                 after = conflict.tail.seq if conflict.tail else 0
             else:
                 ENDINGS.labels(result.error.code if result.error else result.finish_reason).inc()
@@ -123,14 +115,11 @@ class EventWriter:
     def _own(self, stored: Stored | None) -> Result | None:
         # Results outlive events, so the subject may hold one from an earlier use of the id.
         result = Result.model_validate_json(stored.data) if stored else None
-        return result if result and result.result_id == self._ticket.run else None
-
-    def _trace_headers(self) -> dict[str, str]:
-        return {"traceparent": self._ticket.traceparent} if self._ticket.traceparent else {}
+        return result if result and result.result_id == self._header.run else None
 
 
 def split(event: Event) -> list[Event]:
-    """The event in pieces that each fit a message. What comes once stays on the first."""
+    """Split an event into pieces that each fit a message. Only the first keeps the call's id, name and logprobs."""
     field = "arguments" if isinstance(event, ToolCallDelta) else "text"
     text = getattr(event, field, "")
     if len(text) <= _MAX_EVENT_CHARS:
@@ -143,7 +132,7 @@ def split(event: Event) -> list[Event]:
 
 
 def merge(pieces: Iterable[Event]) -> tuple[Event, int]:
-    """Join as many of the first pieces as make one event, and say how many that was."""
+    """Join as many leading pieces as fit one event. Returns it, and the number of pieces."""
     rest = iter(pieces)
     merged, count = next(rest), 1
     for piece in rest:

@@ -1,8 +1,8 @@
-"""Finds the request that keeps killing admission or detokenize, among all those that die with it.
+"""Finds a poison request: one that keeps crashing admission or detokenize, and takes other requests down with it.
 
-A request that has been delivered often is a suspect. Its risky step runs while no other does, between the writing of a
-mark and its removal, so a mark that is still there means that this very step killed a worker. Decode, whose steps run
-whole batches, keeps such a count in the `tokens` log instead.
+Invariant: a quarantined step runs alone, between the storing of a marker and its deletion. So a marker that a later
+delivery finds proves that this very step crashed a worker. Decode applies the same limits to the claims in the request
+log. These two stages cannot count there, because an append would fence the decode worker out.
 """
 
 from collections.abc import AsyncIterator
@@ -10,40 +10,40 @@ from contextlib import asynccontextmanager, suppress
 
 import anyio
 
-from ...schemas.errors import RequestError, Stage
-from ...schemas.work import Trial
+from ...schemas.errors import POISON_MESSAGE, RequestError, Stage
+from ...schemas.work import QuarantineMarker
 from ..broker.connection import ApiError, retry_until_available
 from ..broker.stream import Stream
-from .history import DEATHS_TO_SUSPECT, LONE_DEATHS_TO_CONDEMN
-from .log import kills_workers
+from .state import CRASHES_ALONE_TO_POISON, CRASHES_TO_QUARANTINE
 
 
 class Quarantine:
     def __init__(self, jobs: Stream, stage: Stage) -> None:
         self._jobs, self._stage = jobs, stage
-        self._floor = anyio.Lock(fast_acquire=True)
+        self._lock = anyio.Lock(fast_acquire=True)
 
-    async def stand_back(self) -> None:
-        """Wait out a trial, so that a death is never laid to the wrong request."""
-        if self._floor.locked():
-            async with self._floor:
+    async def wait_until_empty(self) -> None:
+        """Wait while a quarantined step runs, so that a crash is never blamed on the wrong request."""
+        if self._lock.locked():
+            async with self._lock:
                 pass
 
     @asynccontextmanager
     async def around(self, step: str, run: str, attempt: int) -> AsyncIterator[None]:
-        """Raises `RequestError`, and does not enter, once the step has killed often enough."""
-        if attempt <= DEATHS_TO_SUSPECT:
-            await self.stand_back()
+        """Guard a step. Each earlier delivery counts as a crash. Raises `RequestError` for a poison request."""
+        if attempt - 1 < CRASHES_TO_QUARANTINE:
+            await self.wait_until_empty()
             yield
             return
-        subject = self._jobs.connection.subjects.of("job", "trial", run, self._stage, step)
-        async with self._floor:
-            mark = await self._jobs.last(subject)
-            deaths = Trial.model_validate_json(mark.data).deaths + 1 if mark else 0
-            if deaths >= LONE_DEATHS_TO_CONDEMN:
-                raise RequestError("internal", self._stage, kills_workers(self._stage).message)
-            with suppress(ApiError):  # No waiting for room: it is our own work that makes room in this stream.
-                await retry_until_available(lambda: self._jobs.connection.call(subject, Trial(deaths=deaths).encode()))
+        subject = self._jobs.connection.subjects.quarantine_marker(run, self._stage, step)
+        async with self._lock:
+            found = await self._jobs.last(subject)
+            crashes = QuarantineMarker.model_validate_json(found.data).deaths + 1 if found else 0
+            if crashes >= CRASHES_ALONE_TO_POISON:
+                raise RequestError("internal", self._stage, POISON_MESSAGE)
+            marker = QuarantineMarker(deaths=crashes).encode()
+            with suppress(ApiError):  # If the stream is full, go on: only finishing requests makes room in it.
+                await retry_until_available(lambda: self._jobs.connection.call(subject, marker))
             try:
                 yield
             finally:

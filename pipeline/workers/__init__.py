@@ -1,1 +1,1 @@
-"""Each stage's loop: take work from the broker, do it, hand it on."""
+"""Each stage's worker, which takes work from the broker, runs the stage on it, and hands it on."""

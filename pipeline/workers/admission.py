@@ -1,33 +1,28 @@
-"""Admission's loop: open each stored request's log, turn it into a job, and queue it."""
+"""The admission worker: opens each stored request's log, turns the request into a job, and queues it."""
 
 import hashlib
-import logging
 import time
-from typing import Any
 
 import anyio
 from anyio.abc import TaskStatus
 
-from ...schemas.errors import RequestError, invalid_request
+from ...schemas.errors import RequestError, invalid_request, timed_out
 from ...schemas.job import Job
 from ...schemas.request import Request, metadata_of, parse_request
+from ...schemas.results import Metadata
 from ...schemas.status import CheckAnswer
 from ...schemas.subjects import address_of
-from ...schemas.work import RequestHeader, WorkItem, band_of
+from ...schemas.work import RequestHeader, WorkItem, priority_class_of
 from ...stages.admission import Admission
-from ..broker.partitions import TenantLanes
-from ..broker.work_queue import Delivery, Outcome, WorkQueue
+from ..broker.partitions import TenantPartitions
+from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..observability.logging import about
-from ..observability.metrics import DROPPED
 from ..observability.tracing import traceparent_in
 from ..requests.backpressure import Backpressure
-from ..requests.log import timed_out
 from ..requests.quarantine import Quarantine
 from .base import Context, StageWorker
 from .checks import ask_compile, serve_checks
 from .reaper import Reaper
-
-log = logging.getLogger(__name__)
 
 _CAPACITY = 32
 
@@ -39,52 +34,49 @@ class AdmissionWorker(StageWorker):
         super().__init__(context)
         startup = self.startup
         self._admission = Admission(startup.checkpoint, startup.output_format, max_model_len=startup.max_model_len)
-        self._pressure = Backpressure(self.streams)
-        # One at a time: the tokenizer is not made for threads, and a crash then has one suspect.
-        self._turn = anyio.Lock(fast_acquire=True)
-        self._trials = Quarantine(self.streams.jobs, self.stage)
+        self._backpressure = Backpressure(self.streams)
+        # One request at a time: the tokenizer is not thread-safe, and a crash can then have only one cause.
+        self._lock = anyio.Lock(fast_acquire=True)
+        self._quarantine = Quarantine(self.streams.jobs, self.stage)
+        self._partitions = TenantPartitions(self.streams.requests)
         self._queue = WorkQueue(
-            TenantLanes(self.streams.requests, "requests", _drop),
+            self._partitions,
             self._handle,
             capacity=_CAPACITY,
             lease_s=self.settings.lease,
-            is_open=self._pressure.has_room_for_endings,
+            accepts_work=self._backpressure.has_room_for_endings,
         )
 
-    @property
-    def held(self) -> int:
-        return self._queue.held
-
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
-        await self._pressure.refresh()
+        await self._backpressure.refresh()
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._pressure.refresh_for_ever)
+            tasks.start_soon(self._backpressure.refresh_forever)
             await tasks.start(Reaper(self.context).serve)
-            await tasks.start(serve_checks, self.connection, "control.check", self._check)
+            await tasks.start(serve_checks, self.connection, self.subjects.control("check", "*"), self._check)
             await tasks.start(self._queue.serve)
             task_status.started("")
 
-    async def _handle(self, delivery: Delivery) -> Outcome:
+    async def _handle(self, delivery: Delivery) -> Disposition:
         address = address_of(delivery.subject)
         if address is None:
-            _drop(delivery.subject)
-            return Outcome.DONE
-        # Made of what the broker stored alone, so that a second delivery gets the same run.
+            self._partitions.report_illegal(delivery.subject)
+            return Disposition.ACK
+        # The run is derived only from what the broker stored, so that a redelivery gets the same one.
         run = hashlib.sha256(f"{delivery.subject} {delivery.seq} {delivery.stored_at:.6f}".encode()).hexdigest()[:32]
         request: Request | Exception
         try:
-            async with self._turn, self._trials.around("parse", run, delivery.attempt):
+            async with self._lock, self._quarantine.around("parse", run, delivery.attempt):
                 request, metadata = _parse(delivery.data)
         except Exception as error:  # noqa: BLE001 - raised again below, once there is a log to end it in.
             request, metadata = error, None
-        ticket = self._ticket(*address, run, delivery, request if isinstance(request, Request) else None)
-        with about(ticket):
-            # Unguarded: with no log there can be no ending, so a failure here must leave the request in its queue.
-            if (start := await self.request_log.open(ticket, metadata)) is None:
-                return Outcome.DONE
-        return await self.guarded(ticket, delivery, lambda: self._admit(ticket, request, delivery, start))
+        header = self._header(*address, run, delivery, request if isinstance(request, Request) else None)
+        with about(header):
+            # Not guarded: a request without a log cannot be ended, so a failure here must leave it in its queue.
+            if (start := await self.request_log.open(header, metadata)) is None:
+                return Disposition.ACK
+        return await self.guarded(header, delivery, lambda: self._admit(header, request, delivery, start))
 
-    def _ticket(self, tenant: str, id: str, run: str, delivery: Delivery, request: Request | None) -> RequestHeader:
+    def _header(self, tenant: str, id: str, run: str, delivery: Delivery, request: Request | None) -> RequestHeader:
         return RequestHeader(
             tenant=tenant,
             id=id,
@@ -92,37 +84,36 @@ class AdmissionWorker(StageWorker):
             request_sha256=hashlib.sha256(delivery.data).hexdigest(),
             received_at=delivery.stored_at,
             deadline=delivery.stored_at + ((request and request.timeout_s) or self.context.timeout_limit_s),
-            band=band_of(request.priority if request else 0),
+            band=priority_class_of(request.priority if request else 0),
             rank=request.data_parallel_rank if request else None,
             stream=request.stream if request else True,
             traceparent=traceparent_in(delivery.headers),
         )
 
     async def _admit(
-        self, ticket: RequestHeader, request: Request | Exception, delivery: Delivery, log_start: int
-    ) -> Outcome:
+        self, header: RequestHeader, request: Request | Exception, delivery: Delivery, log_start: int
+    ) -> Disposition:
         if isinstance(request, Exception):
             raise request
         self._check_delivery(request)
-        if time.time() >= ticket.deadline:
-            await self.request_log.end(ticket, timed_out(self.stage))
-            return Outcome.DONE
+        if time.time() >= header.deadline:
+            await self.request_log.end(header, self.stage, timed_out(self.stage))
+            return Disposition.ACK
 
         def admit() -> Job:
-            scope = "" if self.settings.share_prefix_cache else ticket.tenant
-            return self._admission.admit(request, seed=int(ticket.run[:16], 16)).model_copy(
-                update={"cache_scope": scope}
-            )
+            scope = "" if self.settings.share_prefix_cache else header.tenant
+            job = self._admission.admit(request, seed=int(header.run[:16], 16))
+            return job.model_copy(update={"cache_scope": scope})
 
-        async with self._turn, self._trials.around("admit", ticket.run, delivery.attempt):
+        async with self._lock, self._quarantine.around("admit", header.run, delivery.attempt):
             job = await anyio.to_thread.run_sync(admit)
         encoded = job.encode()
-        if delivery.attempt == 1:  # A second delivery may be under way already, and must not be refused now.
-            self._take_place_in_line(ticket.tenant, len(encoded))
-        parts = await self.streams.jobs.put_parts(self.subjects.job(ticket.tenant, ticket.id), encoded)
-        timer = await self.context.timers.set(ticket)
+        if delivery.attempt == 1:  # A redelivered request may be running already, and must not be refused now.
+            self._reserve_room(header.tenant, len(encoded))
+        parts = await self.streams.jobs.put_parts(self.streams.jobs.subject(header.tenant, header.id), encoded)
+        timer = await self.context.timers.set(header)
         item = WorkItem(
-            ticket=ticket,
+            ticket=header,
             fingerprint=self.startup.fingerprint,
             job=parts,
             timer=timer,
@@ -130,7 +121,7 @@ class AdmissionWorker(StageWorker):
             job_after=parts[0] - 1 if delivery.attempt == 1 else 0,  # An earlier delivery may have left a copy.
         )
         await (self.enqueue("compile", item) if job.constraint else self.accept(item, job))
-        return Outcome.DONE
+        return Disposition.ACK
 
     def _check_delivery(self, request: Request) -> None:
         name, topology, limit_s = self.settings.model_name, self.startup.topology, self.context.timeout_limit_s
@@ -142,18 +133,18 @@ class AdmissionWorker(StageWorker):
             message = f"`data_parallel_rank` must be below {topology.data_parallel_size}, the deployment's size."
             raise invalid_request(message, "data_parallel_rank")
 
-    def _take_place_in_line(self, tenant: str, job_bytes: int) -> None:
-        if not self._pressure.has_room_for(job_bytes):
+    def _reserve_room(self, tenant: str, job_bytes: int) -> None:
+        if not self._backpressure.has_room_for(job_bytes):
             raise RequestError("overloaded", self.stage, "The deployment's storage is nearly full. Try again later.")
-        if self._pressure.queued(tenant) >= self.settings.max_queued:
+        if self._backpressure.queued(tenant) >= self.settings.max_queued:
             message = f"This tenant has {self.settings.max_queued} requests waiting, the limit. Try again later."
             raise RequestError("overloaded", self.stage, message)
-        self._pressure.count_in(tenant, job_bytes)
+        self._backpressure.reserve(tenant, job_bytes)
 
     async def _check(self, tenant: str, body: bytes) -> CheckAnswer:
         request = parse_request(body)
         self._check_delivery(request)
-        async with self._turn:
+        async with self._lock:
             job = await anyio.to_thread.run_sync(lambda: self._admission.admit(request, seed=0))
         answer = CheckAnswer(ok=True, checked_at_end=())
         if job.constraint:
@@ -161,15 +152,10 @@ class AdmissionWorker(StageWorker):
         return answer.model_copy(update={"prompt_tokens": len(job.prompt)}) if answer.ok else answer
 
 
-def _parse(body: bytes) -> tuple[Request | RequestError, dict[str, Any] | None]:
-    """The request or why there is none, and either way the metadata for its result."""
+def _parse(body: bytes) -> tuple[Request | RequestError, Metadata]:
+    """Returns the request or its error, and in both cases the metadata for the result."""
     try:
         request = parse_request(body)
     except RequestError as error:
         return error, metadata_of(body)
     return request, request.metadata
-
-
-def _drop(subject: str) -> None:
-    log.warning("dropped a request with an illegal tenant or id: %r", subject[:300])
-    DROPPED.labels("request").inc()

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from anyio.abc import TaskStatus
 
-from ...schemas.errors import RequestError, Stage
+from ...schemas.errors import RequestError, Stage, internal_error
 from ...schemas.events import Accepted
 from ...schemas.grammar import Grammar
 from ...schemas.job import Job
@@ -17,12 +17,13 @@ from ...schemas.status import DecodeLoad, Weights
 from ...schemas.work import RequestHeader, WorkItem
 from ..broker.layout import Streams
 from ..broker.timers import Timers
-from ..broker.work_queue import Delivery, Outcome
+from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..observability.logging import about
 from ..observability.metrics import QUEUE_WAIT
 from ..observability.tracing import Spans
 from ..requests.events import EventWriter
-from ..requests.log import RequestLog, broke
+from ..requests.jobs import record_position
+from ..requests.log import RequestLog
 from ..startup import Startup
 
 log = logging.getLogger(__name__)
@@ -41,10 +42,10 @@ class Context:
 
 
 class Worker(ABC):
-    """A process's one job. The gateway is one too, though it takes nothing from a queue."""
+    """What one process runs. The gateway is a worker too, although it takes nothing from a queue."""
 
     weights: Weights | None = None
-    """Those that it has loaded, and that the deployment's record must agree with."""
+    """The weights that this worker has loaded. The deployment's record must agree with them."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -54,47 +55,52 @@ class Worker(ABC):
 
     @abstractmethod
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
-        """Run until cancelled. Call `task_status.started` once able to serve, with more for the `ready` line."""
+        """Run until cancelled. Call `task_status.started` once ready, with any text for the `ready` line."""
 
     @property
     @abstractmethod
     def held(self) -> int:
-        """How many requests are in this worker's hands."""
+        """How many requests this worker holds."""
 
     def load(self) -> DecodeLoad | None:
         return None
 
     async def drain(self) -> None:  # noqa: B027
-        """Called before an orderly exit, for work that cannot simply be dropped and given back."""
+        """Called before an orderly exit, to store whatever would be lost if the deliveries were just nak'ed."""
 
 
 class StageWorker(Worker):
     stage: ClassVar[Stage]
+    _queue: WorkQueue
+
+    @property
+    def held(self) -> int:
+        return self._queue.held
 
     async def guarded(
-        self, ticket: RequestHeader, delivery: Delivery, work: Callable[[], Awaitable[Outcome]]
-    ) -> Outcome:
+        self, header: RequestHeader, delivery: Delivery, work: Callable[[], Awaitable[Disposition]]
+    ) -> Disposition:
         """Do one request's work. Whatever goes wrong in it ends that request and nothing else."""
         if delivery.attempt == 1:
             QUEUE_WAIT.labels(self.stage).observe(time.time() - delivery.stored_at)
-        with about(ticket), self.context.spans.around(ticket):
+        with about(header), self.context.spans.around(header):
             try:
                 return await work()
             except RequestError as error:
                 why = error.failure
                 log.info("ended with %s", why.code)
             except Exception:
-                log.exception("ended by a fault of ours")
-                why = broke(self.stage)
-            await self.request_log.end(ticket, why, forced=self.stage == "detokenize")
-            return Outcome.DONE
+                log.exception("ended by an internal error")
+                why = internal_error(self.stage)
+            await self.request_log.end(header, self.stage, why)
+            return Disposition.ACK
 
     async def load_job(self, item: WorkItem) -> Job:
-        """A job is deleted when its request ends, and then the error raised here changes nothing."""
+        """Raises `RequestError` if the job is gone. That is harmless if the request has ended: its ending stands."""
         if item.fingerprint != self.startup.fingerprint:
             message = "The deployment's model or format changed while the request waited. Send it again."
             raise RequestError("internal", self.stage, message)
-        subject = self.subjects.job(item.ticket.tenant, item.ticket.id)
+        subject = self.streams.jobs.subject(item.ticket.tenant, item.ticket.id)
         job = await self.streams.jobs.get_parts(subject, item.job)
         grammar = await self.streams.jobs.get_parts(subject, item.grammar)
         if job is None or grammar is None:
@@ -103,14 +109,14 @@ class StageWorker(Worker):
         return Job.model_validate_json(job).model_copy(update={"grammar": compiled})
 
     async def enqueue(self, stage: Stage, item: WorkItem) -> None:
-        ticket = item.ticket
-        subject = self.subjects.work(stage, ticket.rank if stage == "decode" else None, ticket.band, ticket.tenant)
+        header = item.ticket
+        subject = self.subjects.work(stage, header.rank if stage == "decode" else None, header.band, header.tenant)
         seq = await self.streams.work.add(subject, item.encode())
         if stage != "detokenize":
-            await self.request_log.note_place(item, seq)
+            await record_position(self.streams, item, seq)
 
     async def accept(self, item: WorkItem, job: Job, grammar: Grammar | None = None) -> None:
-        """Admission and compile have passed: say so, and queue for decode."""
+        """Write the `accepted` event and queue the request for decode."""
         event = Accepted(
             prompt_tokens=len(job.prompt),
             backend=grammar.backend if grammar else None,
@@ -123,9 +129,9 @@ class StageWorker(Worker):
 class ItemWorker(StageWorker):
     """A stage after admission, whose queue holds work items."""
 
-    async def handle(self, delivery: Delivery) -> Outcome:
+    async def handle(self, delivery: Delivery) -> Disposition:
         item = WorkItem.model_validate_json(delivery.data)
         return await self.guarded(item.ticket, delivery, lambda: self.work_on(item, delivery))
 
     @abstractmethod
-    async def work_on(self, item: WorkItem, delivery: Delivery) -> Outcome: ...
+    async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition: ...

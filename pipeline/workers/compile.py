@@ -1,4 +1,4 @@
-"""Compile's loop: vet each job's constraint, and pass the job on or end it."""
+"""The compile worker: compiles each job's constraint, and queues the job for decode or ends it."""
 
 import time
 
@@ -10,13 +10,14 @@ from ...schemas.grammar import Constraint, Grammar
 from ...schemas.status import CheckAnswer
 from ...schemas.work import WorkItem
 from ...stages.compile.compiler import Compiler
-from ..broker.partitions import StageLanes
-from ..broker.work_queue import Delivery, Outcome, WorkQueue
+from ..broker.partitions import StagePartitions
+from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..observability.metrics import COMPILE_TIME, GRAMMAR_CACHE_HITS, GRAMMAR_CACHE_MISSES
+from ..requests.jobs import clean_up
 from .base import Context, ItemWorker
-from .checks import COMPILE_CHECKS, constraint_asked_about, serve_checks
+from .checks import constraint_asked_about, serve_checks
 
-# Far above the number of children, so that a small schema is taken from the queue while slow ones wait here.
+# Far above the number of child processes, so that a small schema is taken from the queue while slow ones wait here.
 _CAPACITY = 256
 
 
@@ -26,51 +27,48 @@ class CompileWorker(ItemWorker):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._compiler = Compiler(self.startup.checkpoint.vocabulary)
-        self._counted = (0, 0)
-        lanes = StageLanes(self.streams.work, self.stage)
-        self._queue = WorkQueue(lanes, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
-
-    @property
-    def held(self) -> int:
-        return self._queue.held
+        self._exported_hits = self._exported_misses = 0
+        partitions = StagePartitions(self.streams.work, self.stage)
+        self._queue = WorkQueue(partitions, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
         async with self._compiler, anyio.create_task_group() as tasks:
-            await tasks.start(serve_checks, self.connection, COMPILE_CHECKS, self._check)
+            await tasks.start(serve_checks, self.connection, self.subjects.compile_check("*"), self._check)
             await tasks.start(self._queue.serve)
             task_status.started("")
 
-    async def work_on(self, item: WorkItem, delivery: Delivery) -> Outcome:
-        ticket = item.ticket
+    async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition:
+        header = item.ticket
         job = await self.load_job(item)
         assert job.constraint is not None
         outcome: Grammar | Failure | None = None
 
         async def give_up_once_ended() -> None:
             await anyio.sleep(1)
-            while await self.request_log.is_open(ticket):  # noqa: ASYNC110
+            while (await self.request_log.peek(header, self.stage)).is_live:  # noqa: ASYNC110
                 await anyio.sleep(1)
             tasks.cancel_scope.cancel()
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(give_up_once_ended)
-            outcome = await self._compile(job.constraint, ticket.tenant)
+            outcome = await self._compile(job.constraint, header.tenant)
             tasks.cancel_scope.cancel()
         if isinstance(outcome, Grammar):
-            parts = await self.streams.jobs.put_parts(self.subjects.job(ticket.tenant, ticket.id), outcome.encode())
+            jobs = self.streams.jobs
+            parts = await jobs.put_parts(jobs.subject(header.tenant, header.id), outcome.encode())
             await self.accept(item.model_copy(update={"grammar": parts}), job, outcome)
         else:
-            await self.request_log.end(ticket, outcome)
-            await self.request_log.discard(item)
-        return Outcome.DONE
+            await self.request_log.end(header, self.stage, outcome)
+            await clean_up(self.streams, header, item, own=False)
+        return Disposition.ACK
 
     async def _compile(self, constraint: Constraint, tenant: str) -> Grammar | Failure:
         started = time.perf_counter()
         outcome = await self._compiler.compile(constraint, tenant=tenant)
         COMPILE_TIME.observe(time.perf_counter() - started)
-        (hits, misses), self._counted = self._counted, (self._compiler.cache_hits, self._compiler.cache_misses)
-        GRAMMAR_CACHE_HITS.inc(self._counted[0] - hits)
-        GRAMMAR_CACHE_MISSES.inc(self._counted[1] - misses)
+        GRAMMAR_CACHE_HITS.inc(self._compiler.cache_hits - self._exported_hits)
+        GRAMMAR_CACHE_MISSES.inc(self._compiler.cache_misses - self._exported_misses)
+        self._exported_hits, self._exported_misses = self._compiler.cache_hits, self._compiler.cache_misses
         return outcome
 
     async def _check(self, tenant: str, question: bytes) -> CheckAnswer:

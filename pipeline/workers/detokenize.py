@@ -1,4 +1,4 @@
-"""Detokenize's loop: follow a request's `tokens` log from its start, and write the events that `out` lacks."""
+"""The detokenize worker: follows a request's log from its start, and writes the events that are not stored yet."""
 
 import anyio
 from anyio.abc import TaskStatus
@@ -6,17 +6,19 @@ from anyio.abc import TaskStatus
 from ...parsers.output_format import OutputFormat
 from ...schemas.events import Event, Usage
 from ...schemas.job import Job
-from ...schemas.tokens import End, Open, Tokens, parse_record
+from ...schemas.tokens import End, Tokens, parse_record
 from ...schemas.work import WorkItem
 from ...stages.detokenize import Detokenizer
 from ...stages.grammar.validator import SchemaValidator
-from ..broker.partitions import StageLanes
-from ..broker.reader import Follower
+from ..broker.partitions import StagePartitions
+from ..broker.reader import WorkerReader
 from ..broker.stream import Stored
-from ..broker.work_queue import Delivery, Outcome, WorkQueue
+from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..requests.events import EventWriter
-from ..requests.log import own_record
+from ..requests.jobs import clean_up
+from ..requests.log import catch_up
 from ..requests.quarantine import Quarantine
+from ..requests.state import RequestState
 from .base import Context, ItemWorker
 from .reaper import Reaper
 
@@ -24,14 +26,12 @@ _CAPACITY = 8192
 _RECORDS_BETWEEN_YIELDS = 64
 
 
-class _ResponseBuilder:
-    """What one run's records have said so far."""
+class ResponseBuilder:
+    """Turns one run's log records into events, and keeps what its result needs."""
 
     def __init__(self, job: Job, output_format: OutputFormat, run: str) -> None:
-        self.job, self._run = job, run
+        self.job, self.state = job, RequestState(run, "detokenize")
         self.detokenizer = Detokenizer(job, output_format, call_id_seed=run)
-        self.opening: Open | None = None
-        self.end: End | None = None
         self._cached_tokens: int | None = None
 
     @property
@@ -46,16 +46,13 @@ class _ResponseBuilder:
     async def read(self, batch: list[Stored]) -> list[Event]:
         events: list[Event] = []
         for count, stored in enumerate(batch, 1):
-            record = parse_record(stored.data)
-            if record.run != self._run:
+            self.state.apply(record := parse_record(stored.data), stored.seq)
+            if not self.state.has_log:
                 continue
             if isinstance(record, Tokens):
                 events += self.detokenizer.feed(record.ids, record.logprobs)
                 self._cached_tokens = record.cached_tokens if self._cached_tokens is None else self._cached_tokens
-            elif isinstance(record, Open):
-                self.opening = record
             elif isinstance(record, End):
-                self.end = record
                 events += self.detokenizer.flush()
             if count % _RECORDS_BETWEEN_YIELDS == 0:
                 await anyio.lowlevel.checkpoint()  # A long replay must not stall the other streams.
@@ -67,67 +64,58 @@ class DetokenizeWorker(ItemWorker):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._verifier = SchemaValidator()
-        self._trials = Quarantine(self.streams.jobs, self.stage)
+        self._validator = SchemaValidator()
+        self._quarantine = Quarantine(self.streams.jobs, self.stage)
         self._following: dict[str, int] = {}
-        lanes = StageLanes(self.streams.work, self.stage)
-        self._queue = WorkQueue(lanes, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
-
-    @property
-    def held(self) -> int:
-        return self._queue.held
+        partitions = StagePartitions(self.streams.work, self.stage)
+        self._queue = WorkQueue(partitions, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
-        async with self._verifier, anyio.create_task_group() as tasks:
+        async with self._validator, anyio.create_task_group() as tasks:
             await tasks.start(Reaper(self.context).serve)
             await tasks.start(self._queue.serve)
             task_status.started("")
 
-    async def work_on(self, item: WorkItem, delivery: Delivery) -> Outcome:
-        ticket = item.ticket
-        # Only ever the later of two items is dropped, or two workers could each drop the one that the other holds.
-        if self._following.get(ticket.run, delivery.seq) < delivery.seq:
-            return Outcome.DONE
-        self._following[ticket.run] = delivery.seq
+    async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition:
+        header = item.ticket
+        # Of two items for one request, drop only the later. Otherwise two workers could each drop the other's item.
+        if self._following.get(header.run, delivery.seq) < delivery.seq:
+            return Disposition.ACK
+        self._following[header.run] = delivery.seq
         try:
-            follower = Follower(self.streams.tokens, self.request_log.subject(ticket), item.log_after)
-            async with self.connection.listen(self.subjects.live("tokens", ticket.tenant, ticket.id), follower.hear):
-                outlet = EventWriter(self.streams, ticket)
-                await outlet.catch_up()
-                if not outlet.ended:
-                    await self._narrate(item, delivery.attempt, follower, outlet)
+            reader = WorkerReader(self.streams.tokens, self.request_log.subject(header), item.log_after)
+            live = self.subjects.live("tokens", header.tenant, header.id)
+            async with self.connection.listen(live, reader.buffer.put):
+                writer = EventWriter(self.streams, header)
+                await writer.catch_up()
+                if not writer.ended:
+                    await self._write_events(item, delivery.attempt, reader, writer)
         finally:
-            self._following.pop(ticket.run, None)
-        if outlet.ended:
-            await self.request_log.delete_job(ticket, item.job_after)
-            await self.streams.timers.delete(item.timer)
-        else:
-            await self.request_log.discard(item)
-        return Outcome.DONE
+            self._following.pop(header.run, None)
+        await clean_up(self.streams, header, item, own=writer.ended)
+        return Disposition.ACK
 
-    async def _narrate(self, item: WorkItem, attempt: int, follower: Follower, outlet: EventWriter) -> None:
-        ticket = item.ticket
-        # Whatever killed an earlier worker is in the log by now, so the replay is the whole of the trial.
-        async with self._trials.around("replay", ticket.run, attempt):
-            narration = _ResponseBuilder(await self.load_job(item), self.startup.output_format, ticket.run)
-            batch = await follower.more()
-            events = await narration.read(batch)
+    async def _write_events(self, item: WorkItem, attempt: int, reader: WorkerReader, writer: EventWriter) -> None:
+        header = item.ticket
+        # A record that crashed an earlier worker is in the log by now, so only the replay needs quarantine.
+        async with self._quarantine.around("replay", header.run, attempt):
+            response = ResponseBuilder(await self.load_job(item), self.startup.output_format, header.run)
+            batch = await reader.read()
+            events = await response.read(batch)
         while True:
-            if narration.opening is None or not (batch or own_record(ticket, follower.last)):
-                await self.request_log.end_if_expired(ticket)
+            opening = response.state.opening
+            if opening is None or not (batch or catch_up(RequestState(header.run, self.stage), reader.last).has_log):
+                await self.request_log.end_if_expired(header)
                 return
-            await outlet.emit(events)
-            if end := narration.end:
+            await writer.emit(events)
+            if end := response.state.end:
                 break
-            batch = await follower.more()
-            await self._trials.stand_back()
-            events = await narration.read(batch)
+            batch = await reader.read()
+            await self._quarantine.wait_until_empty()
+            events = await response.read(batch)
 
-        message, why = narration.detokenizer.message(), end.failure
-        reason = "error" if end.reason == "error" else narration.detokenizer.finish_reason(end.reason)
+        message, why = response.detokenizer.message(), end.failure
+        reason = "error" if end.reason == "error" else response.detokenizer.finish_reason(end.reason)
         if reason in ("stop", "tool_calls"):
-            why = await self._verifier.verify(narration.job.turn, message, tenant=ticket.tenant)
-        assert narration.opening is not None
-        await outlet.end(
-            self.request_log.result(ticket, narration.opening.metadata, reason, why, narration.usage, message)
-        )
+            why = await self._validator.verify(response.job.turn, message, tenant=header.tenant)
+        await writer.end(self.request_log.result(header, opening.metadata, reason, why, response.usage, message))

@@ -10,7 +10,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from headrace.pipeline.broker.auth import Auth
 from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import Streams
-from headrace.pipeline.broker.partitions import StageLanes
+from headrace.pipeline.broker.partitions import StagePartitions
 from headrace.pipeline.broker.work_queue import WorkQueue
 from headrace.schemas.subjects import Subjects
 from support import faults
@@ -297,13 +297,13 @@ async def test_of_two_items_for_one_request_detokenize_never_drops_the_first(clu
         return any(worker["stage"] == "detokenize" and worker["requests"] == count for worker in workers)
 
     async with connect(Auth(cluster.url), Subjects(cluster.prefix), name="rival") as connection:
-        lanes = StageLanes(Streams(connection).work, "detokenize")
-        first = await lanes.stream.next(lanes.subjects)
-        rival = WorkQueue(lanes, lambda _: anyio.sleep_forever(), capacity=1, lease_s=RIVALS_LEASE_S)
+        partitions = StagePartitions(Streams(connection).work, "detokenize")
+        first = await partitions.stream.next(partitions.subjects)
+        rival = WorkQueue(partitions, lambda _: anyio.sleep_forever(), capacity=1, lease_s=RIVALS_LEASE_S)
         async with anyio.create_task_group() as tasks:
             await tasks.start(rival.serve)
             await anyio.to_thread.run_sync(wait_until, lambda: rival.held, "the rival to hold the first item")
-            await lanes.stream.add(first.subject, first.data)
+            await partitions.stream.add(first.subject, first.data)
             await anyio.to_thread.run_sync(cluster.start, "detokenize")
             await eventually(lambda: holds(1), "the copy to be taken")
             tasks.cancel_scope.cancel()

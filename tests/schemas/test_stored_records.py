@@ -15,6 +15,7 @@ KINDS = {
     if isinstance(kind, type) and issubclass(kind, Record)
 }
 NEVER_STORED = {"Record", "Event", "Status", "WorkerStatus"}
+RENAMED = {"QuarantineMarker": "Trial"}
 FORMAT_1 = json.loads(Path(__file__).with_name("format_1.json").read_text())
 
 
@@ -28,7 +29,7 @@ def holds(read, stored):
 
 @pytest.mark.parametrize("name", sorted(KINDS.keys() - NEVER_STORED))
 def test_a_record_of_format_1_opens_whole(name):
-    stored = FORMAT_1[name]
+    stored = FORMAT_1[RENAMED.get(name, name)]
     assert stored["v"] == 1
     assert holds(json.loads(KINDS[name].model_validate_json(json.dumps(stored)).encode()), stored)
 

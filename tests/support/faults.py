@@ -126,7 +126,7 @@ def stop_logging_at_the_cut():
     take, taken = TokenWriter.take, Counter()
 
     def take_up_to_the_cut(self, update):
-        room = int(self._ticket.id.rpartition("-")[2]) - taken[self]
+        room = int(self._header.id.rpartition("-")[2]) - taken[self]
         taken[self] += len(update.tokens)
         if room > 0:
             transitions = update.transitions if len(update.tokens) <= room else []

@@ -1,4 +1,4 @@
-"""Steps the engine on a thread of its own, so that the model never waits for the broker, nor a lease for the model."""
+"""Runs the engine on its own thread, so that the model never waits for the broker and never delays a lease renewal."""
 
 import asyncio
 import queue
@@ -10,7 +10,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from ....schemas.job import Job
-from ....stages.decode.engine import Engine, Update
+from ....stages.decode.engine import Engine, Load, Update
 
 _Command = Callable[[Engine], None] | None
 
@@ -22,8 +22,7 @@ class EngineThread:
         # Bounded by the worker's capacity: two commands for each request that it holds.
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._error: BaseException | None = None
-        self.load = (0, 0, 0, 0)
-        """Running, waiting, pages used and pages in all, after the last step."""
+        self.load = Load(0, 0, 0, 0)
 
     def add(self, key: str, job: Job, tokens: Sequence[int]) -> None:
         self._commands.put(lambda engine: engine.add(key, job, tokens))
@@ -37,7 +36,7 @@ class EngineThread:
 
         def run() -> None:
             try:
-                self._step_for_ever(loop, built)
+                self._step_forever(loop, built)
             except BaseException as error:  # noqa: BLE001 - raised again on the event loop.
                 self._error = error
             with suppress(RuntimeError):  # The loop may be gone.
@@ -55,7 +54,7 @@ class EngineThread:
         assert self._error is not None
         raise self._error
 
-    def _step_for_ever(self, loop: asyncio.AbstractEventLoop, built: anyio.Event) -> None:
+    def _step_forever(self, loop: asyncio.AbstractEventLoop, built: anyio.Event) -> None:
         engine = self._build()
         self.load = engine.load()
         loop.call_soon_threadsafe(built.set)

@@ -1,4 +1,8 @@
-"""Stores one request's tokens. One write is in flight, and what the engine makes meanwhile rides in the next."""
+"""Appends one claim's records to the request log.
+
+Invariant: one append is in flight at a time, and tokens that arrive meanwhile go in the next. A `reasoning_end` or an
+`end` record is never stored before the tokens that caused it.
+"""
 
 import time
 from collections.abc import Callable
@@ -6,41 +10,40 @@ from typing import Literal
 
 from ....schemas.errors import Failure
 from ....schemas.events import ReasoningEnd
-from ....schemas.tokens import End, LogRecord, ReasoningEnded, TokenLogprobs, Tokens, parse_record
+from ....schemas.tokens import End, LogRecord, ReasoningEnded, TokenLogprobs, Tokens
 from ....schemas.work import RequestHeader
 from ....stages.decode.engine import Update
-from ...broker.stream import Conflict, Stream
 from ...broker.wakeup import Wakeup
 from ...observability.metrics import BETWEEN_TOKENS, GENERATED_TOKENS
+from ...requests.log import RequestLog
+from ...requests.state import RequestState
 
 # With twenty alternatives a token, a record of this many stays far below the broker's message limit.
-_TOKENS_WITH_LOGPROBS = 128
-_TOKENS = 8192
+_MAX_WITH_LOGPROBS = 128
+_MAX_TOKENS = 8192
 _UNSTREAMED_INTERVAL_S = 1.0
 
 
-class TokenWriter:
-    """Every method that writes raises `Conflict` once the request is no longer ours."""
+class Fenced(Exception):
+    """Someone else has appended to the log, or it is gone, so this worker may write no more."""
 
+
+class TokenWriter:
     def __init__(
-        self, log: Stream, ticket: RequestHeader, owner: str, last: int, interval_s: Callable[[], float]
+        self, log: RequestLog, header: RequestHeader, state: RequestState, owner: str, interval_s: Callable[[], float]
     ) -> None:
-        self._log, self._ticket, self._owner, self._last = log, ticket, owner, last
-        self._subject = log.connection.subjects.stored("tokens", ticket.tenant, ticket.id)
-        self._interval_s = interval_s if ticket.stream else lambda: _UNSTREAMED_INTERVAL_S
+        self._log, self._header, self._state, self._owner = log, header, state, owner
+        self._subject = log.subject(header)
+        self._interval_s = interval_s if header.stream else lambda: _UNSTREAMED_INTERVAL_S
         self._ids: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
         self._transitions: list[ReasoningEnd] = []
-        self._news = Wakeup()
-        self._wants_any_token = False
+        self._wakeup = Wakeup()
+        self._wants_any_token = self.interrupted = False
         self._written_at = 0.0
         self._reason: Literal["stop", "length", "error"] | None = None
         self._failure: Failure | None = None
-        self.cached_tokens = 0
-        self.written = 0
-        self.announced = 0
-        """How many of the request's transitions the log has, from any owner."""
-        self.interrupted = False
+        self.cached_tokens = self.written = 0
 
     @property
     def finished(self) -> bool:
@@ -54,48 +57,48 @@ class TokenWriter:
         self._failure = update.failure
         self._reason = "error" if update.failure else update.finish
         if self._wants_any_token or self.finished:
-            self._news.ring()
+            self._wakeup.notify()
 
     def interrupt(self) -> None:
         self.interrupted = True
-        self._news.ring()
+        self._wakeup.notify()
 
-    async def wait(self, patience_s: float) -> bool:
-        """Until there is something to write and it is time to, or a reason to stop. False after a quiet spell."""
-        # All writers keep one beat, so that every process after us wakes once for all of them.
+    async def wait(self, timeout_s: float) -> bool:
+        """Wait until a flush is due or the writer must stop. Returns False if no token came within the timeout."""
+        # All writers flush at the same multiples of the interval, so each process downstream wakes once for them all.
         interval_s = self._interval_s()
         await self._sleep((self._written_at // interval_s + 1) * interval_s - time.monotonic(), any_token=False)
         if not self._ids:
-            await self._sleep(patience_s, any_token=True)
+            await self._sleep(timeout_s, any_token=True)
         return bool(self._ids) or self.finished or self.interrupted
 
     async def flush(self) -> bool:
-        """Write the waiting tokens, and the end if that has come. Says whether it had."""
-        # What comes during these writes waits for the next, so that no record stands before its cause.
-        tokens, transitions, reason = len(self._ids), self._transitions[self.announced :], self._reason
+        """Write the waiting tokens, and the `end` record if the engine has finished. Returns whether it had."""
+        # The engine reports a resumed request's transitions again, and the log already has the first of them.
+        tokens, transitions, reason = len(self._ids), self._transitions[self._state.reasoning_ends :], self._reason
         while tokens:
-            tokens -= await self._write_tokens(min(tokens, _TOKENS_WITH_LOGPROBS if self._logprobs else _TOKENS))
+            tokens -= await self._write_tokens(min(tokens, _MAX_WITH_LOGPROBS if self._logprobs else _MAX_TOKENS))
         for each in transitions:
-            said = {"reasoning_tokens": each.reasoning_tokens, "cause": each.cause}
-            await self.append(ReasoningEnded(run=self._ticket.run, owner=self._owner, **said))
-            self.announced += 1
+            fields = {"reasoning_tokens": each.reasoning_tokens, "cause": each.cause}
+            await self.append(ReasoningEnded(run=self._header.run, owner=self._owner, **fields))
         if reason:
-            await self.append(End(run=self._ticket.run, reason=reason, failure=self._failure, decoded=True))
+            await self.append(End(run=self._header.run, reason=reason, failure=self._failure))
         return reason is not None
 
     async def append(self, record: LogRecord) -> None:
-        self._last = await self._log.append(self._subject, record.encode(), after=self._last)
+        if not await self._log.append(self._subject, self._state, record):
+            raise Fenced
 
     async def check_ownership(self) -> None:
-        tail = await self._log.last(self._subject)
-        if tail is None or tail.seq != self._last:
-            raise Conflict(tail)
+        await self._log.refresh(self._subject, self._state)
+        if self._state.writer == "fenced":
+            raise Fenced
 
     async def _write_tokens(self, count: int) -> int:
         ids, logprobs = self._ids[:count], self._logprobs[:count]
         del self._ids[:count], self._logprobs[:count]
         record = Tokens(
-            run=self._ticket.run,
+            run=self._header.run,
             owner=self._owner,
             ids=tuple(ids),
             logprobs=tuple(logprobs) or None,
@@ -113,9 +116,4 @@ class TokenWriter:
     async def _sleep(self, seconds: float, *, any_token: bool) -> None:
         if seconds > 0 and not (self.finished or self.interrupted):
             self._wants_any_token = any_token
-            await self._news.wait(seconds)
-
-
-def has_ended(conflict: Conflict) -> bool:
-    """Whether the request is over, as opposed to in other hands."""
-    return conflict.tail is None or isinstance(parse_record(conflict.tail.data), End)
+            await self._wakeup.wait(seconds)

@@ -1,16 +1,21 @@
-"""Decode's loop: claim a request, rebuild it from its log, run it, and store its tokens."""
+"""The decode worker: reads a request's log, claims it, runs it on the engine, and appends its tokens.
+
+Invariant: a takeover is the same code as a start. The engine gets the job and the logged tokens, and goes on from them,
+even inside a JSON string. The claim fences the previous owner, so tokens that it had not stored are never seen.
+"""
 
 import hashlib
 import itertools
 import logging
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 
 import anyio
 from anyio.abc import TaskStatus
 
-from ....schemas.errors import RequestError
+from ....schemas.errors import POISON_MESSAGE, RequestError, failure, timed_out
 from ....schemas.job import Job
 from ....schemas.status import DecodeLoad, Weights
 from ....schemas.tokens import Claim, Cleared, Release
@@ -18,22 +23,21 @@ from ....schemas.work import RequestHeader, WorkItem
 from ....stages.decode.batch import Model
 from ....stages.decode.engine import Engine, EngineOptions, MaskThreadsWedged, Update
 from ....stages.grammar.matchers import Matchers
-from ...broker.partitions import StageLanes
-from ...broker.stream import Conflict
-from ...broker.work_queue import Delivery, Outcome, WorkQueue
+from ...broker.partitions import StagePartitions
+from ...broker.work_queue import Delivery, Disposition, WorkQueue
 from ...config.deployment import check_record, hold_to_record
 from ...observability.metrics import CACHED_TOKENS, FIRST_TOKEN, KV_USE, PROMPT_TOKENS, TAKEOVERS
 from ...requests.backpressure import Backpressure
-from ...requests.history import History, read_history
-from ...requests.log import kills_workers, timed_out
+from ...requests.jobs import clean_up
+from ...requests.state import CRASHES_ALONE_TO_POISON, CRASHES_TO_QUARANTINE, RequestState, Status
 from ...startup import Startup
 from ..base import Context, ItemWorker
 from .engine_thread import EngineThread
-from .token_writer import TokenWriter, has_ended
+from .token_writer import Fenced, TokenWriter
 
 log = logging.getLogger(__name__)
 
-_PROBATION_TOKENS = 64
+_QUARANTINE_TOKENS = 64
 _RATE_WINDOW_S = 3
 
 
@@ -64,46 +68,41 @@ class DecodeWorker(ItemWorker):
         super().__init__(context)
         self._load_model = load_model
         self._engine = EngineThread(self._build_engine, self._on_updates)
-        self._pressure = Backpressure(self.streams)
+        self._backpressure = Backpressure(self.streams)
         self._writers: dict[str, TokenWriter] = {}
         self._claim_numbers = itertools.count()
-        self._tokens_by_second: deque[list[int]] = deque(maxlen=_RATE_WINDOW_S + 1)
+        self._tokens_by_second: Counter[int] = Counter()
         self._weights_hash: str | None = None
-        self._leaving = False
-        self._suspects = 0
-        self._probation = anyio.Lock()
+        self._draining = False
+        self._quarantine = anyio.Lock()
         self._queue = WorkQueue(
-            StageLanes(self.streams.work, self.stage, self.startup.topology.rank),
+            StagePartitions(self.streams.work, self.stage, self.startup.topology.rank),
             self.handle,
             capacity=self.settings.max_num_seqs,
             lease_s=self.settings.lease,
-            is_open=self._takes_work,
+            accepts_work=self._accepts_work,
             spread=True,
         )
-        KV_USE.set_function(lambda: self._engine.load[2] / max(self._engine.load[3], 1))
-
-    @property
-    def held(self) -> int:
-        return self._queue.held
+        KV_USE.set_function(lambda: self._engine.load.pages_used / max(self._engine.load.pages_total, 1))
 
     def load(self) -> DecodeLoad:
         running, waiting, used, total = self._engine.load
         now = int(time.monotonic())
-        recent = sum(count for second, count in self._tokens_by_second if now - _RATE_WINDOW_S <= second < now)
+        recent = sum(self._tokens_by_second[second] for second in range(now - _RATE_WINDOW_S, now))
         rate = round(recent / _RATE_WINDOW_S, 1)
         return DecodeLoad(running=running, waiting=waiting, kv_pages_used=used, kv_pages_total=total, tokens_per_s=rate)
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
         async with anyio.create_task_group() as tasks:
-            # Checked before the slow loading, and recorded after it: a worker that fails to load binds nobody.
+            # The weights are recorded only after loading, so that a worker that fails to load does not fix them.
             weights = await self._describe_weights()
             await check_record(self.streams, self.startup, weights)
             await tasks.start(self._run_engine)
             self.weights = weights if weights.revision else await self._describe_weights()
             self._weights_hash = hashlib.sha256(self.weights.encode()).hexdigest()[:16]
             await hold_to_record(self.streams, self.startup, self.weights)
-            await self._pressure.refresh()
-            tasks.start_soon(self._pressure.refresh_for_ever)
+            await self._backpressure.refresh()
+            tasks.start_soon(self._backpressure.refresh_forever)
             await tasks.start(self._queue.serve)
             task_status.started("")
 
@@ -111,86 +110,62 @@ class DecodeWorker(ItemWorker):
         return await anyio.to_thread.run_sync(self.startup.describe_weights, abandon_on_cancel=True)
 
     async def drain(self) -> None:
-        self._leaving = True
-        await self._empty_the_engine()
+        self._draining = True
+        await self._release_all()
 
-    async def work_on(self, item: WorkItem, delivery: Delivery) -> Outcome:
-        ticket = item.ticket
-        records, last = await self.request_log.read(ticket, item.log_after)
-        history = read_history(records)
-        if history.last_claim and history.last_claim.item != delivery.seq:
-            return Outcome.DONE  # A duplicate. The item that was claimed stays queued until the request ends.
-        if not records or history.end or history.condemned or time.time() >= ticket.deadline:
-            await self.request_log.end(
-                ticket, kills_workers(self.stage) if history.condemned else timed_out(self.stage)
-            )
-            if not history.last_claim:
-                await self.request_log.discard(item)
-            return Outcome.DONE
+    async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition:
+        header = item.ticket
+        state, tokens = await self.request_log.read(header, item.log_after)
+        claim, is_poison = state.last_claim, state.crashes_alone >= CRASHES_ALONE_TO_POISON
+        if claim and claim.item != delivery.seq:
+            return Disposition.ACK  # A duplicate. The item that was claimed stays queued until the request ends.
+        if not state.is_live or is_poison or time.time() >= header.deadline:
+            why = failure("internal", self.stage, POISON_MESSAGE) if is_poison else timed_out(self.stage)
+            await self.request_log.end(header, self.stage, why)
+            if not claim:
+                await clean_up(self.streams, header, item, own=False)
+            return Disposition.ACK
         job = await self.load_job(item)
         if len(job.prompt) + job.sampling.max_tokens > self.startup.max_model_len:
             message = f"The decode worker holds {self.startup.max_model_len} tokens, fewer than admission allows."
             raise RequestError("context_length", self.stage, message, "max_tokens")
-        if history.tokens and history.last_claim and history.last_claim.weights not in (None, self._weights_hash):
+        if tokens and claim and claim.weights not in (None, self._weights_hash):
             message = "The deployment's weights changed while the request ran. Send it again."
             raise RequestError("internal", self.stage, message)
-        if not history.last_claim:
-            # Before the claim, so that whoever sees a claim can leave the ending to detokenize.
+        if not claim:
+            # This precedes the claim, so that whoever sees a claim can leave the terminal event to detokenize.
             await self.enqueue("detokenize", item)
-        if history.suspect:
-            return await self._run_alone(ticket, job, history, last, delivery)
-        if self._suspects or self._leaving:
-            return Outcome.GIVE_BACK
-        return await self._run(ticket, job, history, last, delivery, lambda: None)
-
-    async def _run_alone(
-        self, ticket: RequestHeader, job: Job, history: History, last: int, delivery: Delivery
-    ) -> Outcome:
-        """Give every other request back until this one has shown whether it is what kills workers."""
-        log.warning("runs alone after %d deaths", history.deaths)
-        on_probation = False
-
-        def end_probation() -> None:
-            nonlocal on_probation
-            if on_probation:
-                on_probation = False
-                self._suspects -= 1
-                self._probation.release()
-                self._queue.poke()
-
-        self._suspects += 1
-        await self._probation.acquire()
-        on_probation = True
-        try:
-            await self._empty_the_engine()
-            return (
-                Outcome.GIVE_BACK
-                if self._leaving
-                else await self._run(ticket, job, history, last, delivery, end_probation)
-            )
-        finally:
-            end_probation()
+        async with AsyncExitStack() as quarantine:
+            if alone := state.crashes >= CRASHES_TO_QUARANTINE:
+                log.warning("quarantined after %d crashes, and runs alone", state.crashes)
+                quarantine.callback(self._queue.wake)
+                await quarantine.enter_async_context(self._quarantine)
+                await self._release_all()
+            if self._draining or (self._quarantine.locked() and not alone):
+                return Disposition.NAK
+            return await self._run(header, job, state, tokens, delivery.seq, quarantine if alone else None)
 
     async def _run(
         self,
-        ticket: RequestHeader,
+        header: RequestHeader,
         job: Job,
-        history: History,
-        last: int,
-        delivery: Delivery,
-        on_cleared: Callable[[], None],
-    ) -> Outcome:
-        run, owner, alone = ticket.run, f"{self.context.name}.{next(self._claim_numbers)}", history.suspect
-        writer = self._writers[owner] = TokenWriter(self.streams.tokens, ticket, owner, last, self._write_interval_s)
-        claimed, starting = False, not history.tokens
+        state: RequestState,
+        tokens: list[int],
+        item_seq: int,
+        quarantine: AsyncExitStack | None,
+    ) -> Disposition:
+        """Claim the request and run it. With `quarantine` it runs alone, until closing that lets the others back in."""
+        run, owner = header.run, f"{self.context.name}.{next(self._claim_numbers)}"
+        writer = self._writers[owner] = TokenWriter(self.request_log, header, state, owner, self._flush_interval_s)
+        claim = Claim(run=run, owner=owner, item=item_seq, alone=quarantine is not None, weights=self._weights_hash)
+        claimed, starting, claimed_from = False, not tokens, state.status
         try:
-            await writer.append(Claim(run=run, owner=owner, item=delivery.seq, alone=alone, weights=self._weights_hash))
+            await writer.append(claim)
             claimed = True
-            writer.announced = history.transitions
-            if history.last_claim:
-                TAKEOVERS.labels("death" if history.abandoned else "handover").inc()
-                log.info("resumed after %d tokens", len(history.tokens))
-            self._engine.add(owner, job, history.tokens)
+            if claimed_from is not Status.OPEN:
+                TAKEOVERS.labels("death" if claimed_from is Status.CLAIMED else "handover").inc()
+                log.info("resumed after %d tokens", len(tokens))
+            self._engine.add(owner, job, tokens)
             while True:
                 if not await writer.wait(min(1.0, self.settings.lease / 4)):
                     await writer.check_ownership()
@@ -198,29 +173,29 @@ class DecodeWorker(ItemWorker):
                 ended = await writer.flush()
                 if starting and writer.written:
                     starting = False
-                    FIRST_TOKEN.observe(time.time() - ticket.received_at)
+                    FIRST_TOKEN.observe(time.time() - header.received_at)
                     PROMPT_TOKENS.inc(len(job.prompt))
                     CACHED_TOKENS.inc(writer.cached_tokens)
                 if ended:
-                    return Outcome.DONE
+                    return Disposition.ACK
                 if writer.interrupted:
                     await writer.append(Release(run=run, owner=owner))
-                    return Outcome.GIVE_BACK
-                if alone and writer.written >= _PROBATION_TOKENS:
-                    alone = False
+                    return Disposition.NAK
+                if quarantine and writer.written >= _QUARANTINE_TOKENS:
                     await writer.append(Cleared(run=run, owner=owner))
-                    on_cleared()
-        except Conflict as conflict:
-            if claimed and has_ended(conflict):
-                return Outcome.DONE
-            log.info("another worker has written to its log")
-            # A claim that lost a race was not fenced: the lease is still ours, so let someone read the log afresh.
-            return Outcome.FENCED if claimed else Outcome.GIVE_BACK
+                    await quarantine.aclose()
+                    quarantine = None
+        except Fenced:
+            if claimed and not state.is_live:
+                return Disposition.ACK
+            log.info("fenced: another worker has written to the request log")
+            # If the claim itself lost, the lease is still ours, and a nak makes some worker read the log again.
+            return Disposition.NO_REPLY if claimed else Disposition.NAK
         finally:
             del self._writers[owner]
             self._engine.remove(owner)
 
-    async def _empty_the_engine(self) -> None:
+    async def _release_all(self) -> None:
         while self._writers:
             for writer in self._writers.values():
                 writer.interrupt()
@@ -249,15 +224,16 @@ class DecodeWorker(ItemWorker):
             if writer := self._writers.get(update.key):
                 writer.take(update)
         second = int(time.monotonic())
-        if not self._tokens_by_second or self._tokens_by_second[-1][0] != second:
-            self._tokens_by_second.append([second, 0])
-        self._tokens_by_second[-1][1] += sum(len(update.tokens) for update in updates)
+        self._tokens_by_second[second] += sum(len(update.tokens) for update in updates)
+        if len(self._tokens_by_second) > _RATE_WINDOW_S + 1:
+            del self._tokens_by_second[min(self._tokens_by_second)]
 
-    def _takes_work(self) -> bool:
-        _, waiting, used, total = self._engine.load
-        short_of_pages = waiting > 0 and used > total / 2
-        return not (self._leaving or self._suspects or short_of_pages) and self._pressure.has_room_for_endings()
+    def _accepts_work(self) -> bool:
+        load = self._engine.load
+        short_of_pages = load.waiting > 0 and load.pages_used > load.pages_total / 2
+        paused = self._draining or self._quarantine.locked() or short_of_pages
+        return not paused and self._backpressure.has_room_for_endings()
 
-    def _write_interval_s(self) -> float:
-        """Longer as the streams grow many, which keeps the number of writes a second within what Python can do."""
+    def _flush_interval_s(self) -> float:
+        """The interval grows with the number of requests, to keep the writes a second within what Python can do."""
         return 0.05 if len(self._writers) < 8 else 0.1 if len(self._writers) < 128 else 0.2

@@ -85,7 +85,7 @@ def consumers(monkeypatch):
 @pytest.fixture
 def never_quiet(monkeypatch):
     """So that a test passes by the path it is about, and not by the last resort."""
-    monkeypatch.setattr(replay.Feed, "_FIRST_QUIET_S", 3600)
+    monkeypatch.setattr("headrace.pipeline.broker.reader.ClientReader._FIRST_IDLE_S", 3600)
 
 
 async def test_a_new_request_is_heard_live_with_no_consumer(client, consumers, never_quiet):
@@ -119,7 +119,7 @@ async def test_an_id_sent_again_replays_and_another_body_under_it_is_noticed(cli
 
 
 async def test_a_wrong_claim_of_freshness_costs_only_a_quiet_spell(client, monkeypatch):
-    monkeypatch.setattr(replay.Feed, "_FIRST_QUIET_S", 0.01)
+    monkeypatch.setattr("headrace.pipeline.broker.reader.ClientReader._FIRST_IDLE_S", 0.01)
     first = await client.ask(letters(5), id="stale")
     assert await (await client.submit(letters(5), id="stale", fresh=True)).result() == first
 
