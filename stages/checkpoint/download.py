@@ -35,7 +35,7 @@ def find_folder(role: Role, name: str, *, weights: bool = False, tokenizer: bool
                 return cached
         log.info("downloading %s", name)
         patterns = _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES
-        revision = cached.name if cached else None
+        revision = cached.name if cached else _latest_commit(name, _FIRST_FILE[role])
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_SKIPPED))
     except Exception as error:
         log.debug("the download failed", exc_info=True)
@@ -53,6 +53,15 @@ def not_fetched(role: Role, name: str, error: Exception) -> SetupError:
         f"the {role} {name} is not a folder, and could not be fetched from the Hugging Face hub "
         f"({type(error).__name__}); check --{role}, the network, and HF_TOKEN for a gated model"
     )
+
+
+def _latest_commit(name: str, file: str) -> str | None:
+    """The commit that the hub serves `file` from. A mirror's index may name an older one, whose files it lacks."""
+    from huggingface_hub import errors, hf_hub_download
+
+    with suppress(errors.RemoteEntryNotFoundError):  # The caller explains what such a repository lacks.
+        return Path(hf_hub_download(name, file)).parent.name
+    return None
 
 
 def _completion_marker(folder: Path) -> Path:

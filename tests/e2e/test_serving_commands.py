@@ -36,7 +36,7 @@ def download(*_, **__):
     pathlib.Path("downloading").touch()
     future.result()
 
-huggingface_hub.snapshot_download = download
+huggingface_hub.snapshot_download = huggingface_hub.hf_hub_download = download
 """
 FREE_PORTS = ["--nats-port", 0, "--port", 0]
 

@@ -201,6 +201,13 @@ def test_a_half_filled_cache_is_completed_once(hub):
     assert hub.call_count == 1
 
 
+def test_a_first_download_takes_the_commit_that_files_are_served_from(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name: f"snapshots/abc123/{name}")
+    Checkpoint.open("maker/model")
+    assert hub.call_args.kwargs["revision"] == "abc123"
+
+
 def test_a_cache_serves_where_the_hub_does_not_answer(hub, folder):
     hub.side_effect = ConnectionError
     assert Checkpoint.open("maker/model").folder == folder
