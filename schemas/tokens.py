@@ -87,7 +87,7 @@ class End(Record):
     run: str
     reason: Literal["stop", "length", "cancelled", "error"]
     failure: Failure | None = None
-    decoded: bool = False
+    decoded: bool
     """Whether decode ever claimed the request. If so, detokenize writes the terminal event."""
 
 

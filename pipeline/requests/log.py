@@ -98,7 +98,7 @@ class RequestLog:
     async def end(self, header: RequestHeader, writer: Writer, why: Failure | None = None) -> None:
         """End the request with a failure, or without one as cancelled. If it has ended already, that ending stands."""
         state = await self.peek(header, writer)
-        end = End(run=header.run, reason="error" if why else "cancelled", failure=why)
+        end = End(run=header.run, reason="error" if why else "cancelled", failure=why, decoded=False)
         await self.append(self.subject(header), state, end)
         if state.end is None:
             await self.end_if_expired(header)

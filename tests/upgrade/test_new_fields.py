@@ -33,7 +33,7 @@ IN_A_NEW_FORMAT = {}
 RELEASE_1 = Path(__file__).with_name("release_1")
 OLD_FIELDS = json.loads((RELEASE_1 / "surface.json").read_text())["record_fields"]
 # A class's name is not stored, so it may change. Today's name, and release 1's.
-RENAMED = {"QueuePosition": "Place"}
+RENAMED = {"QueuePosition": "Place", "QuarantineMarker": "Trial"}
 
 
 def todays_fields():

@@ -82,7 +82,7 @@ class TokenWriter:
             fields = {"reasoning_tokens": each.reasoning_tokens, "cause": each.cause}
             await self.append(ReasoningEnded(run=self._header.run, owner=self._owner, **fields))
         if reason:
-            await self.append(End(run=self._header.run, reason=reason, failure=self._failure))
+            await self.append(End(run=self._header.run, reason=reason, failure=self._failure, decoded=True))
         return reason is not None
 
     async def append(self, record: LogRecord) -> None:
