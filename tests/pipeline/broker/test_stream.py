@@ -12,8 +12,8 @@ from nats.aio.client import Client
 from headrace.pipeline.broker.auth import Auth
 from headrace.pipeline.broker.connection import _Client, connect
 from headrace.pipeline.broker.layout import Storage, Streams
-from headrace.pipeline.broker.partitions import TenantLanes
-from headrace.pipeline.broker.reader import Follower
+from headrace.pipeline.broker.partitions import TenantPartitions
+from headrace.pipeline.broker.reader import WorkerReader
 from headrace.pipeline.broker.stream import Conflict, Stream
 from headrace.pipeline.broker.wakeup import Wakeup
 from headrace.schemas.subjects import Subjects
@@ -48,35 +48,35 @@ async def test_a_long_log_is_read_whole_from_among_others(broker_url):
 
 
 @pytest.mark.parametrize("missed", [{0}, {2, 3}, {5}])
-async def test_a_follower_reads_back_what_it_did_not_hear(broker_url, missed):
+async def test_a_reader_reads_from_storage_what_it_missed_live(broker_url, missed):
     async with a_log(broker_url) as (log, subject):
-        follower, got = Follower(log, subject), []
+        reader, got = WorkerReader(log, subject), []
 
-        def hear_some(message):
+        def receive_some(message):
             if int(message.data) not in missed:
-                follower.hear(message)
+                reader.buffer.put(message)
 
-        async with log.connection.listen(subject.replace(".log.", "."), hear_some):
-            assert await follower.more() == []
+        async with log.connection.listen(subject.replace(".log.", "."), receive_some):
+            assert await reader.read() == []
             for number in range(6):
                 await log.add(subject, b"%d" % number)
             while len(got) < 6:
-                got += await follower.more()
+                got += await reader.read()
         assert [int(stored.data) for stored in got] == list(range(6))
 
 
-async def test_a_follower_searches_the_stream_for_holes_alone(broker_url, monkeypatch):
-    monkeypatch.setattr(Follower, "_QUIET_S", 0.01)
+async def test_a_reader_searches_the_stream_only_at_a_gap(broker_url, monkeypatch):
+    monkeypatch.setattr(WorkerReader, "_IDLE_S", 0.01)
     async with a_log(broker_url) as (log, subject):
-        follower, searches, search = Follower(log, subject), [], Stream.next
+        reader, searches, search = WorkerReader(log, subject), [], Stream.next
         monkeypatch.setattr(Stream, "next", lambda *args: searches.append(args[2]) or search(*args))
         await log.add(subject, b"missed")
-        async with log.connection.listen(subject.replace(".log.", "."), follower.hear):
+        async with log.connection.listen(subject.replace(".log.", "."), reader.buffer.put):
             for _ in range(20):
-                await log.add(subject, b"heard")
-            assert [stored.seq for stored in await follower.more()] == list(range(1, 22))
-            assert await follower.more() == []
-        assert follower.last.seq == 21
+                await log.add(subject, b"live")
+            assert [stored.seq for stored in await reader.read()] == list(range(1, 22))
+            assert await reader.read() == []
+        assert reader.last.seq == 21
         assert searches == [0, 1]
 
 
@@ -86,53 +86,53 @@ def test_headers_are_read_as_the_library_reads_them(headers):
     assert _Client._parse_header_lines(raw) == Client._parse_header_lines(raw)
 
 
-async def test_a_bell_keeps_each_waits_own_limit():
-    bell = Wakeup()
+async def test_a_wakeup_keeps_each_waits_own_limit():
+    wakeup = Wakeup()
     for earlier_s, limit_s in [(3600, 0.02), (0.01, 0.05)]:
-        rung = bell.wait(earlier_s)
-        bell.ring()
-        assert rung.done()
+        waiting = wakeup.wait(earlier_s)
+        wakeup.notify()
+        assert waiting.done()
         started = anyio.current_time()
-        await bell.wait(limit_s)
+        await wakeup.wait(limit_s)
         assert anyio.current_time() - started > limit_s - 0.002
 
 
-async def test_a_message_that_is_too_large_with_its_headers_does_not_close_the_link(broker_url):
+async def test_a_message_that_is_too_large_with_its_headers_does_not_close_the_connection(broker_url):
     async with a_log(broker_url) as (log, subject):
         with pytest.raises(ValueError, match="over the broker's limit"):
             await log.append(subject, bytes(log.connection.max_payload), after=0)
         assert await log.get_parts(subject, await log.put_parts(subject, bytes(3 * 2**20))) == bytes(3 * 2**20)
 
 
-async def test_a_deep_stream_is_listed_only_after_a_missed_announcement(broker_url, monkeypatch):
+async def test_a_deep_stream_is_listed_only_after_a_missed_notification(broker_url, monkeypatch):
     for name in ("_SHALLOW_MESSAGES", "_DEEP_LISTING_INTERVAL_S", "_REMEMBERED_S"):
-        monkeypatch.setattr(TenantLanes, name, 0)
+        monkeypatch.setattr(TenantPartitions, name, 0)
     async with a_log(broker_url) as (log, _):
         requests, listings = Stream(log.connection, "requests"), []
-        lanes, counts = TenantLanes(requests, "requests", print), Stream.counts
+        partitions, counts = TenantPartitions(requests), Stream.counts
         monkeypatch.setattr(
             Stream, "counts", lambda self, wanted: listings.append(self.connection) or counts(self, wanted)
         )
 
-        async def store(tenant, *, heard):
+        async def store(tenant, *, notified):
             subject = log.connection.subjects.request(tenant, "id")
             seq = await requests.add(subject, b"")
-            return lanes.hear(subject, seq) if heard else None
+            return partitions.on_notification(subject, seq) if notified else None
 
         async def tenants():
-            await lanes.survey()
-            return "".join(sorted(lane.subject.split(".")[2] for lane in await lanes.survey())), len(listings)
+            await partitions.scan()
+            return "".join(sorted(each.subject.split(".")[2] for each in await partitions.scan())), len(listings)
 
-        await store("a", heard=False)
+        await store("a", notified=False)
         assert await tenants() == ("a", 1)
-        served = await store("b", heard=True)
+        served = await store("b", notified=True)
         assert await tenants() == ("ab", 1)
         await requests.delete(2)
-        assert await lanes.left_in(served) is None
+        assert await partitions.first_message(served) is None
         assert await tenants() == ("a", 1)
-        await store("c", heard=False)
+        await store("c", notified=False)
         assert await tenants() == ("ac", 2)
-        await store("d", heard=False)
-        await store("e", heard=True)
+        await store("d", notified=False)
+        await store("e", notified=True)
         assert await tenants() == ("acde", 3)
         assert log.connection not in listings

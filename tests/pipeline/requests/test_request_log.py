@@ -13,16 +13,17 @@ from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.broker.timers import Timers
 from headrace.pipeline.requests.log import RequestLog
+from headrace.pipeline.requests.state import Status
 from headrace.pipeline.workers.reaper import Reaper
 from headrace.schemas.subjects import Subjects
-from headrace.schemas.tokens import Claim
+from headrace.schemas.tokens import Claim, ReasoningEnded, Tokens
 from headrace.schemas.work import RequestHeader
 from support.wire import eventually
 
 RETENTION_S = 3600
 
 
-def ticket_of(id, age_s=0):
+def header_of(id, age_s=0):
     received_at = time.time() - age_s
     return RequestHeader(
         tenant="t", id=id, run=id, request_sha256="0", received_at=received_at, deadline=received_at + 60
@@ -30,7 +31,7 @@ def ticket_of(id, age_s=0):
 
 
 @asynccontextmanager
-async def books(url):
+async def deployment(url):
     async with connect(Auth(url), Subjects(f"t{secrets.token_hex(4)}"), name="test") as connection:
         streams = Streams(connection)
         await streams.create(Storage(2**26, RETENTION_S, RETENTION_S, 1), replace=False)
@@ -47,24 +48,24 @@ async def age_out(*streams):
 
 
 async def test_a_result_that_has_aged_out_before_its_events_is_not_stored_again(broker_url):
-    async with books(broker_url) as (streams, request_log):
-        ticket = ticket_of("a")
-        await request_log.open(ticket, None)
-        await request_log.end(ticket)
+    async with deployment(broker_url) as (streams, request_log):
+        header = header_of("a")
+        await request_log.open(header, None)
+        await request_log.end(header, "reaper")
         await age_out(streams.results)
-        await request_log.end(ticket)
+        await request_log.end(header, "reaper")
         assert (len(await held_by(streams.out)), await held_by(streams.results)) == (1, [])
 
 
 async def test_a_request_that_outlives_its_log_is_ended_unless_it_had_ended(broker_url):
-    async with books(broker_url) as (streams, request_log):
-        cancelled, waiting = ticket_of("cancelled", 2 * RETENTION_S), ticket_of("waiting", 2 * RETENTION_S)
-        for ticket in (cancelled, waiting):
-            await request_log.open(ticket, None)
-        await request_log.end(cancelled)
+    async with deployment(broker_url) as (streams, request_log):
+        cancelled, waiting = header_of("cancelled", 2 * RETENTION_S), header_of("waiting", 2 * RETENTION_S)
+        for header in (cancelled, waiting):
+            await request_log.open(header, None)
+        await request_log.end(cancelled, "reaper")
         await age_out(streams.tokens, streams.out)
-        for ticket in (cancelled, waiting, waiting):
-            await request_log.end(ticket)
+        for header in (cancelled, waiting, waiting):
+            await request_log.end(header, "reaper")
         assert [(event["id"], event.get("code")) for event in await held_by(streams.out)] == [("waiting", "timeout")]
         assert [result["id"] for result in await held_by(streams.results)] == ["cancelled", "waiting"]
 
@@ -80,8 +81,8 @@ async def reaping(streams, request_log):
 
 
 async def test_a_timer_left_from_before_a_long_outage_ends_nothing_again(broker_url):
-    async with books(broker_url) as (streams, request_log):
-        await Timers(streams.timers).set(ticket_of("long-forgotten", 2 * RETENTION_S))
+    async with deployment(broker_url) as (streams, request_log):
+        await Timers(streams.timers).set(header_of("long-forgotten", 2 * RETENTION_S))
 
         async def has_fired():
             return not await held_by(streams.timers)
@@ -92,9 +93,9 @@ async def test_a_timer_left_from_before_a_long_outage_ends_nothing_again(broker_
 
 
 async def test_a_timer_that_fails_stops_no_other(broker_url):
-    async with books(broker_url) as (streams, request_log):
-        late = ticket_of("late", 61)
-        await streams.timers.add(streams.connection.subjects.of("due", 0), b"unreadable")
+    async with deployment(broker_url) as (streams, request_log):
+        late = header_of("late", 61)
+        await streams.timers.add(streams.timers.subject(0), b"unreadable")
         await request_log.open(late, None)
         await Timers(streams.timers).set(late)
         async with reaping(streams, request_log):
@@ -103,19 +104,32 @@ async def test_a_timer_that_fails_stops_no_other(broker_url):
 
 
 async def test_an_early_ending_deletes_every_piece_of_the_job(broker_url):
-    async with books(broker_url) as (streams, request_log):
-        ticket = ticket_of("a")
-        await request_log.open(ticket, None)
-        await streams.jobs.put_parts(streams.connection.subjects.job("t", "a"), bytes(3 * 2**19))
+    async with deployment(broker_url) as (streams, request_log):
+        header = header_of("a")
+        await request_log.open(header, None)
+        await streams.jobs.put_parts(streams.jobs.subject("t", "a"), bytes(3 * 2**19))
         await request_log.cancel("t", "a")
         assert (await streams.jobs.info())["state"]["messages"] == 0
 
 
 async def test_a_request_that_decode_has_is_not_admitted_again(broker_url):
-    async with books(broker_url) as (_, request_log):
-        ticket = ticket_of("a")
-        assert await request_log.open(ticket, None)
-        assert await request_log.open(ticket, None)
-        _, last = await request_log.read(ticket)
-        await request_log.append(ticket, Claim(run=ticket.run, owner="o", item=1), after=last)
-        assert not await request_log.open(ticket, None)
+    async with deployment(broker_url) as (_, request_log):
+        header = header_of("a")
+        assert await request_log.open(header, None)
+        assert await request_log.open(header, None)
+        state, _ = await request_log.read(header)
+        assert await request_log.append(request_log.subject(header), state, Claim(run=header.run, owner="o", item=1))
+        assert not await request_log.open(header, None)
+
+
+async def test_reading_a_log_joins_the_tokens_of_all_owners(broker_url):
+    async with deployment(broker_url) as (_, request_log):
+        header = header_of("a")
+        await request_log.open(header, None)
+        ended = ReasoningEnded(run="a", owner="one", reasoning_tokens=1, cause="marker")
+        for owner, ids, more in (("one", (5, 6), [ended]), ("two", (7,), [])):
+            state, _ = await request_log.read(header)
+            for record in (Claim(run="a", owner=owner, item=1), Tokens(run="a", owner=owner, ids=ids), *more):
+                assert await request_log.append(request_log.subject(header), state, record)
+        state, tokens = await request_log.read(header)
+        assert (tokens, state.reasoning_ends, state.status) == ([5, 6, 7], 1, Status.CLAIMED)

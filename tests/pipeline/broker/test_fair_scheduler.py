@@ -1,0 +1,9 @@
+from headrace.pipeline.broker.fair_scheduler import FairScheduler, Partition
+
+
+def test_a_partition_keeps_its_position_and_room_is_shared():
+    scheduler, urgent, one, two = FairScheduler(), Partition(0, "urgent"), Partition(1, "one"), Partition(1, "two")
+    for partition in (one, two, one, urgent):
+        scheduler.add(partition)
+    assert [scheduler.take(8) for _ in range(3)] == [(urgent, 8), (one, 4), (two, 8)]
+    assert not scheduler
