@@ -1,4 +1,4 @@
-"""The many spellings of a constraint and of a thinking budget, reduced to one each.
+"""Reduces the aliases of a constraint, and those of a thinking budget, to one form each.
 
 Both functions remove what they understand from the body, so that the rest is reported as unknown.
 """
@@ -27,8 +27,8 @@ _BUDGETS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget
 _NESTED_BUDGETS = {"custom_params": "thinking_budget", "nvext": "max_thinking_tokens"}
 _ANY_OBJECT = {"type": "object"}
 
-SPELLINGS = frozenset({*_TOP_LEVEL, "response_format", "structured_outputs"})
-BUDGET_SPELLINGS = frozenset({*_BUDGETS, *_NESTED_BUDGETS})
+CONSTRAINT_ALIASES = frozenset({*_TOP_LEVEL, "response_format", "structured_outputs"})
+BUDGET_ALIASES = frozenset({*_BUDGETS, *_NESTED_BUDGETS})
 
 
 def take_constraint(fields: dict[str, Any]) -> Constraint | None:

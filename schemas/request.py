@@ -1,4 +1,4 @@
-"""The request body: OpenAI's chat-completions body, checked strictly and with the peers' spellings folded in."""
+"""The request body: OpenAI's chat-completions body, checked strictly and with other servers' aliases accepted."""
 
 import difflib
 import json
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from .aliases import SPELLINGS, take_constraint, take_thinking_budget
+from .aliases import CONSTRAINT_ALIASES, take_constraint, take_thinking_budget
 from .errors import RequestError, invalid_request
 from .grammar import Constraint, JsonLayout
 
@@ -149,7 +149,7 @@ class Request(_Body):
 
     @property
     def constraint(self) -> Constraint | None:
-        """The answer's constraint, however it was spelled."""
+        """The answer's constraint, under whichever alias it came."""
         return self._constraint
 
     @property
@@ -248,7 +248,7 @@ def _check_storable(name: str, value: Any) -> None:
             return
         level = below
     message = f"`{name}` nests deeper than {MAX_JSON_DEPTH} levels."
-    if name in SPELLINGS or name == "tools":
+    if name in CONSTRAINT_ALIASES or name == "tools":
         raise RequestError("grammar_too_complex", "admission", message, name)
     raise invalid_request(message, name)
 
@@ -314,7 +314,7 @@ def _explain(error: ValidationError) -> RequestError:
 
 
 def _top_level_names() -> list[str]:
-    return [*Request.model_fields, *SPELLINGS, *_INERT, *_ONLY_VALUE, "add_generation_prompt"]
+    return [*Request.model_fields, *CONSTRAINT_ALIASES, *_INERT, *_ONLY_VALUE, "add_generation_prompt"]
 
 
 def metadata_of(body: bytes) -> dict[str, Any] | None:

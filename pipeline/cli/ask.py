@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import anyio
 import click
 
-from ...schemas.aliases import BUDGET_SPELLINGS, SPELLINGS, take_constraint
+from ...schemas.aliases import BUDGET_ALIASES, CONSTRAINT_ALIASES, take_constraint
 from ..client import HeadraceError
 from .common import leaves_of
 from .display import show_request
@@ -18,9 +18,9 @@ from .session import CannotStart, Session, name_option, note, note_missing_stage
 _BODY_FLAGS = ("max_tokens", "temperature", "seed", "thinking_token_budget", "timeout_s")
 _ALIASES_OF = {
     "max_tokens": {"max_completion_tokens"},
-    "thinking_token_budget": BUDGET_SPELLINGS,
-    "response_format": SPELLINGS,
-    "structured_outputs": SPELLINGS,
+    "thinking_token_budget": BUDGET_ALIASES,
+    "response_format": CONSTRAINT_ALIASES,
+    "structured_outputs": CONSTRAINT_ALIASES,
 }
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, BinaryIO
 
-from ...schemas.aliases import SPELLINGS
+from ...schemas.aliases import CONSTRAINT_ALIASES
 from ...schemas.errors import RequestError
 from ...schemas.request import load_body
 from ..config.text_files import chunks_of, is_readable
@@ -12,7 +12,7 @@ from .session import CannotStart
 
 _MAX_CHARS = 64 * 2**20
 _IN_AN_ARRAY = re.compile(r"(\s*)\[(.*)\]\s*", re.DOTALL)
-_REQUEST_FIELDS = frozenset({"messages", "prompt", "tools", *SPELLINGS})
+_REQUEST_FIELDS = frozenset({"messages", "prompt", "tools", *CONSTRAINT_ALIASES})
 _SCHEMA_KEYWORDS = frozenset({"$schema", "$ref", "type", "properties"})
 _SHAPING_KEYWORDS = frozenset(
     """

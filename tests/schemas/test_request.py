@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.schemas.aliases import SPELLINGS
+from headrace.schemas.aliases import CONSTRAINT_ALIASES
 from headrace.schemas.errors import RequestError
 from headrace.schemas.request import MAX_METADATA_BYTES, Request, metadata_of, parse_request
 from headrace.schemas.results import FunctionCall, Message, ToolCall
@@ -140,7 +140,7 @@ def test_size_limits_have_their_own_codes():
     assert failure_of(lambda: parse(guided_json=deep)).code == "grammar_too_complex"
 
 
-_NAMES = st.sampled_from([*Request.model_fields, *sorted(SPELLINGS), "nvext", "n"])
+_NAMES = st.sampled_from([*Request.model_fields, *sorted(CONSTRAINT_ALIASES), "nvext", "n"])
 _KEYS = st.sampled_from(["type", "role", "content", "function", "name", "json", "schema", "json_schema", "x"])
 _VALUES = st.recursive(
     st.sampled_from([None, True, 0, -1, 10**400, 0.5, "", "text", "user", "function", "json_schema"]),

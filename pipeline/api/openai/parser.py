@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ....schemas.aliases import SPELLINGS
+from ....schemas.aliases import CONSTRAINT_ALIASES
 from ....schemas.errors import RequestError, failure
 from ....schemas.request import load_body
 from .errors import HttpError, bad_request, unknown_model
@@ -99,7 +99,7 @@ def parse_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], mode
         stream=stream,
         include_usage=include_usage,
         logprobs=fields.get("logprobs") is True,
-        constrained="tools" in fields or not SPELLINGS.isdisjoint(fields),
+        constrained="tools" in fields or not CONSTRAINT_ALIASES.isdisjoint(fields),
         n=n,
         keyed=key is not None,
         seen=_last_event_id(headers, n * len(prompts), resumable=stream and key is not None),
