@@ -44,7 +44,9 @@ def create_cuda_backend(index: int, dtype: torch.dtype | None, options: ModelOpt
     torch.cuda.set_device(index)
     properties = torch.cuda.get_device_properties(index)
     dtype = dtype or (torch.bfloat16 if properties.major >= 8 else torch.float16)
-    processors = Processors(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    # Torch has this property, and its type stubs leave it out.
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
+    processors = Processors(properties.multi_processor_count, shared_bytes)
     return CudaBackend(torch.device("cuda", index), dtype, options, processors)
 
 
