@@ -1,4 +1,4 @@
-"""Checks the CUDA backend against plain transformers, then times it. It needs no network, broker or installation.
+"""Checks the CUDA backend against plain transformers, then times it. Only `served` needs Headrace installed.
 
     python bench/gpu_check.py [CHECK ...] [--rehearse]
 
@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import sys
 from contextlib import suppress
+from importlib.util import find_spec
 
 if "--rehearse" in sys.argv:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and transformers imports Triton.
@@ -18,13 +19,14 @@ if "--rehearse" in sys.argv:
 import _paths  # noqa: F401
 import torch
 import transformers
-from gpu import correctness, speed
+from gpu import correctness, served, speed
 from gpu.rig import Finding, Rig
 
 # By name: the check, its shapes, and how many GPUs it needs.
 CORRECTNESS = {
     "logits": (correctness.against_transformers, ("0.6B", "8B"), 1),
     "ranks": (correctness.two_tensor_ranks, ("0.6B",), 2),
+    "served": (served.whole_pipeline, ("0.6B",), 1),
 }
 SPEED = {
     "one": (speed.one_stream, ("8B",), 1),
@@ -83,6 +85,9 @@ def main():
             continue
         if not rig.rehearsal and needed > gpus:
             print(f"| {name} | | | skipped: it needs {needed} GPUs |", flush=True)
+            continue
+        if name == "served" and not find_spec("nats"):
+            print(f"| {name} | | | skipped: it needs `make setup` |", flush=True)
             continue
         for shape in rig.size(shapes, shapes[:1]):
             for finding in findings_of(check, rig, shape):

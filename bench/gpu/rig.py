@@ -104,6 +104,10 @@ def random_words(config, count, seed):
     return np.random.default_rng(seed).integers(_FIRST_WORD, config.vocab_size, count).tolist()
 
 
+def made_up_word(number):
+    return " " + "".join(ascii_lowercase[number // 26**place % 26] for place in range(4))
+
+
 def free_job(prompt, tokens, **sampling):
     return Job(prompt=tuple(prompt), sampling=Sampling(max_tokens=tokens, ignore_eos=True, **sampling))
 
@@ -137,14 +141,11 @@ def _no_matcher(grammar):
 
 
 def _vocabulary(size):
-    def word(number):
-        return " " + "".join(ascii_lowercase[number // 26**place % 26] for place in range(4))
-
     def encode(text):
         parts = re.split(f"({'|'.join(map(re.escape, MARKERS))})", text)
         return [token for part in parts for token in ([MARKERS[part]] if part in MARKERS else part.encode())]
 
-    texts = [*MARKERS, *map(word, range(size - _FIRST_WORD))]
+    texts = [*MARKERS, *map(made_up_word, range(size - _FIRST_WORD))]
     pieces = (*(bytes([byte]) for byte in range(256)), *(text.encode() for text in texts))
     ends = frozenset([MARKERS["<|im_end|>"]])
     return Vocabulary(pieces, MARKERS, ends, ends, encode)
