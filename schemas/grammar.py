@@ -20,7 +20,7 @@ class Constraint(Value):
 
 
 class Grammar(Record):
-    """A vetted source from which any decode worker can build a matcher."""
+    """A source that has compiled within the limits, and from which any decode worker can build a matcher."""
 
     backend: Literal["xgrammar", "llguidance"]
     syntax: str

@@ -50,6 +50,6 @@ class Result(Record):
     usage: Usage
     error: Failure | None = None
     message: Message | None = None
-    """Absent only where it is too large for one broker message, and then stored in pieces."""
+    """Absent only where the message is too large for one broker message, and then stored in pieces."""
     message_parts: tuple[int, ...] | None = None
     """The sequences of those pieces in the parts stream."""

@@ -44,7 +44,7 @@ class WorkerStatus(Record):
     pid: int
     host: str
     requests: int = 0
-    """How many it holds now."""
+    """How many requests the worker holds now."""
     rank: int | None = None
     data_parallel_size: int | None = None
     """A decode worker's own effective size: 1 for an independent engine. Never the deployment's size."""
@@ -73,10 +73,10 @@ class Status(Record):
     topology: TopologyStatus
     workers: tuple[WorkerStatus, ...]
     queues: dict[str, int]
-    """By stage: the requests that wait for it or are in its hands."""
+    """By stage: the requests that wait for the stage, or that its workers hold."""
     storage: dict[str, StreamUse]
     weights: Weights | None = None
-    """As the deployment's record has them."""
+    """The weights in the deployment's record."""
 
 
 class CheckAnswer(Value):

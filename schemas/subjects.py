@@ -76,26 +76,17 @@ class Subjects:
         """The stored subject that a queue's notification is about."""
         return notification.replace(".wake.", ".", 1)
 
-    def request(self, tenant: str, id: str) -> str:
-        return self.stored("requests", tenant, id)
-
-    def cancel(self, tenant: str, id: str) -> str:
-        return self.stored("cancels", tenant, id)
-
-    def result_part(self, tenant: str, id: str) -> str:
-        return self.stored("parts", tenant, id)
-
     def work(self, stage: str, rank: int | None, priority_class: int, tenant: str) -> str:
         return self.stored("work", stage, "any" if rank is None else rank, priority_class, tenant)
 
     def quarantine_marker(self, run: str, stage: str, step: str) -> str:
-        return self.stored("jobs", "trial", run, stage, step)
+        return self.stored("jobs", "trial", run, stage, step)  # Release 1's workers use this subject too.
 
     def control(self, *tokens: str) -> str:
         return self.of("control", *tokens)
 
     def discovery(self, name: str) -> str:
-        return self.of("roll", name)
+        return self.of("roll", name)  # Release 1's workers and permissions use this subject too.
 
     def compile_check(self, tenant: str) -> str:
         return self.of("check", "compile", tenant)

@@ -73,7 +73,7 @@ class Tokens(Record):
 
 
 class ReasoningEnded(Record):
-    """The one public record."""
+    """Reasoning has ended. This is the only record that is part of the public protocol."""
 
     type: Literal["reasoning_end"] = "reasoning_end"
     run: str

@@ -142,8 +142,8 @@ def _channels() -> list[tuple[str, str, str, str, str | None, str]]:
     live, stored, control = subjects.live, subjects.stored, subjects.control
     out, results = subjects.stream("out"), subjects.stream("results")
     return [
-        ("submit", subjects.request(*address), "send", "request", "receipt", "An id that is sent again runs once."),
-        ("cancel", subjects.cancel(*address), "send", "empty", "receipt", "Works at any point, also beforehand."),
+        ("submit", stored("requests", *address), "send", "request", "receipt", "An id that is sent again runs once."),
+        ("cancel", stored("cancels", *address), "send", "empty", "receipt", "Works at any point, also beforehand."),
         ("liveEvents", live("out", *address), "receive", "event", None, "Can miss messages: watch `seq`."),
         ("storedEvents", stored("out", *address), "receive", "event", None, f"Read it through a consumer of {out}."),
         ("liveResults", live("results", *address), "receive", "result", None, "One a request. Can miss messages."),

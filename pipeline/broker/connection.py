@@ -127,12 +127,7 @@ class Connection:
             await self._client.publish(subject, data, reply, headers)
 
     async def request(
-        self,
-        subject: str,
-        data: bytes = b"",
-        *,
-        headers: dict[str, str] | None = None,
-        timeout: float = REQUEST_TIMEOUT_S,
+        self, subject: str, data: bytes, *, headers: dict[str, str] | None = None, timeout: float = REQUEST_TIMEOUT_S
     ) -> Msg:
         if not self.connected:
             raise Unavailable("not connected")
@@ -151,12 +146,7 @@ class Connection:
         return message
 
     async def call(
-        self,
-        subject: str,
-        data: bytes = b"",
-        *,
-        headers: dict[str, str] | None = None,
-        timeout: float = REQUEST_TIMEOUT_S,
+        self, subject: str, data: bytes, *, headers: dict[str, str] | None = None, timeout: float = REQUEST_TIMEOUT_S
     ) -> dict[str, Any]:
         """A request that JetStream answers: a publish to a stream, or a call of its API."""
         answer: dict[str, Any] = json.loads((await self.request(subject, data, headers=headers, timeout=timeout)).data)

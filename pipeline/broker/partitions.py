@@ -1,4 +1,7 @@
-"""How a work-queue stream divides into partitions, and how a worker learns which of them hold messages."""
+"""How a work-queue stream divides into partitions, and how a worker learns which of them hold messages.
+
+Invariant: a notification only saves time. If it is lost, a later scan finds the message's partition.
+"""
 
 import logging
 from contextlib import suppress
@@ -118,13 +121,9 @@ class TenantPartitions:
         if not self._is_deep:
             return await self.stream.counts(self.subjects)
         # Use a second connection, because the broker reads nothing from a connection during a listing, not even a ping.
-        auth, subjects, limit_s = (
-            self.stream.connection.auth,
-            self.stream.connection.subjects,
-            self._DEEP_LISTING_LIMIT_S,
-        )
+        first, limit_s = self.stream.connection, self._DEEP_LISTING_LIMIT_S
         with suppress(SetupError), anyio.move_on_after(limit_s):
-            async with connect(auth, subjects, name="listing", wait_s=10, ping_s=limit_s) as second:
+            async with connect(first.auth, first.subjects, name="listing", wait_s=10, ping_s=limit_s) as second:
                 return await Stream(second, self.stream.kind).counts(self.subjects)
         self._missed_some = True
         return {}

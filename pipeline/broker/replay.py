@@ -3,6 +3,8 @@
 `CONSUMER.CREATE.<stream>.<name>.<filter>` is the only JetStream call whose subject lets a permission tell tenants
 apart. So each consumer here pushes one page to our inbox, stops because nothing is acked, and is deleted by the broker
 once we unsubscribe. No pull, ack, info or delete call is needed.
+
+Invariant: `Replay.after` moves only on the consumer's next delivery, so a new consumer repeats and skips nothing.
 """
 
 import secrets

@@ -1,4 +1,7 @@
-"""Reading and writing one JetStream stream. Every call here retries for as long as the broker is down."""
+"""Reading and writing one JetStream stream. Every call here retries for as long as the broker is down.
+
+Invariant: of all appends that name the same last sequence, at most one is stored, so a retry never stores a copy.
+"""
 
 import base64
 import json

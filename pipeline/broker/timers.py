@@ -2,6 +2,8 @@
 
 A timer's subject is the time at which to check it next. That time is rounded more coarsely for a distant deadline,
 so there are never more than a few hundred subjects however many requests wait.
+
+Invariant: a timer is deleted only after it has fired, its successor is stored, or its request is no longer live.
 """
 
 import logging

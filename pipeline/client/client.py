@@ -102,9 +102,8 @@ class Client:
         # The W3C standard says to drop a malformed traceparent, and not to fail the request.
         trace = traceparent_in({"traceparent": traceparent or ""})
         headers = {"traceparent": trace} if trace else None
-        send = partial(
-            store, connection, connection.subjects.request(self.tenant, name), data, headers, self._patience_s
-        )
+        subject = connection.subjects.stored("requests", self.tenant, name)
+        send = partial(store, connection, subject, data, headers, self._patience_s)
         await send()
         handle._store_again = send
         return handle
@@ -165,7 +164,7 @@ class Client:
         return data
 
     async def _ask(self, name: str, data: bytes, timeout: float, who: str) -> bytes:
-        subject = self._connection.subjects.of("control", name)
+        subject = self._connection.subjects.control(name)
         return await ask(self._connection, subject, data, self._patience_s, timeout=timeout, who=who)
 
     async def _follow(self, log: Log, replay: bool) -> AsyncGenerator[bytes]:

@@ -73,9 +73,8 @@ class Handle:
     async def cancel(self) -> None:
         """Returns once the cancel is stored. A request that has not ended by then ends as `cancelled`."""
         self._store_again = None
-        await store(
-            self._connection, self._connection.subjects.cancel(self.tenant, self.id), b"", None, self._patience_s
-        )
+        subject = self._connection.subjects.stored("cancels", self.tenant, self.id)
+        await store(self._connection, subject, b"", None, self._patience_s)
 
     async def _stored_result(self) -> Result:
         # Results outlive events, so a reused id may have older results. Read all that is stored, and take the newest.
@@ -162,7 +161,7 @@ async def with_full_message(connection: Connection, result: Result) -> Result:
     """The result with its message filled in, if the message was so large that it was stored in parts."""
     if not result.message_parts:
         return result
-    subject = connection.subjects.result_part(result.tenant, result.id)
+    subject = connection.subjects.stored("parts", result.tenant, result.id)
     with as_client_errors(connection):
         record = Replay(connection, "parts", subject, after=min(result.message_parts) - 1).read()
         pieces = {stored.seq: stored.data async for stored in record if stored.seq in result.message_parts}

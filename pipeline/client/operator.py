@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import anyio
 
-from ...schemas.subjects import address_of
+from ...schemas.subjects import StreamKind, address_of
 from ..broker.connection import Connection
 from ..broker.layout import Streams
-from ..broker.stream import Stream
 from .bodies import checked_name
 from .calls import as_client_errors, check_api_access
 from .client import PATIENCE_S, Client
@@ -46,19 +45,10 @@ class Operator:
         """
         if cancelled := await self.cancel_open(id):
             await self._wait_until_ended(cancelled, id)
-        streams = self._streams
         # Purge the queues, then the request log, then the events. A worker that still runs is then fenced out.
-        places = [
-            (streams.requests, "requests"),
-            (streams.cancels, "cancel"),
-            (streams.tokens, "log.tokens"),
-            (streams.jobs, "job"),
-            (streams.out, "log.out"),
-            (streams.results, "log.results"),
-            (streams.parts, "log.parts"),
-        ]
+        kinds: tuple[StreamKind, ...] = ("requests", "cancels", "tokens", "jobs", "out", "results", "parts")
         with as_client_errors(self._connection):
-            return sum([await stream.purge(self._subject(kind, id)) for stream, kind in places])
+            return sum([await self._streams.by_kind[kind].purge(self._subject(kind, id)) for kind in kinds])
 
     async def _wait_until_ended(self, ids: set[str], id: str | None) -> None:
         try:
@@ -69,19 +59,21 @@ class Operator:
         while left and anyio.current_time() - progress_at < _STALLED_S:
             await anyio.sleep(_POLL_S + left / 10_000)
             # A cancel that was carried out after the purge would mark the id as used again.
-            busy = await self._open_ids(id) | await self._ids_in(self._streams.cancels, "cancel", id)
+            busy = await self._open_ids(id) | await self._ids_in("cancels", id)
             if len(busy & ids) < left:
                 left, progress_at = len(busy & ids), anyio.current_time()
 
     async def _open_ids(self, id: str | None) -> set[str]:
         # Read the queue first: a request leaves it only once it has a job or has ended, so none is missed.
-        waiting = await self._ids_in(self._streams.requests, "requests", id)
-        return waiting | await self._ids_in(self._streams.jobs, "job", id)
+        waiting = await self._ids_in("requests", id)
+        return waiting | await self._ids_in("jobs", id)
 
-    async def _ids_in(self, stream: Stream, kind: str, id: str | None) -> set[str]:
+    async def _ids_in(self, kind: StreamKind, id: str | None) -> set[str]:
         with as_client_errors(self._connection):
-            subjects = await stream.counts(self._subject(kind, id))
+            subjects = await self._streams.by_kind[kind].counts(self._subject(kind, id))
         return {address[1] for subject in subjects if (address := address_of(subject))}
 
-    def _subject(self, kind: str, id: str | None) -> str:
-        return self._connection.subjects.of(kind, self._client.tenant, ">" if id is None else checked_name("id", id))
+    def _subject(self, kind: StreamKind, id: str | None) -> str:
+        return self._connection.subjects.stored(
+            kind, self._client.tenant, ">" if id is None else checked_name("id", id)
+        )

@@ -168,7 +168,7 @@ def with_weights(record: bytes, weights: Weights) -> bytes | None:
 
 def _subject(streams: Streams) -> str:
     """The stream listens on a wildcard, because a tenant could have a replay delivered to a literal subject."""
-    return streams.connection.subjects.of("deployment", "record")
+    return streams.deployment.subject("record")
 
 
 def contradiction(record: bytes, ours: Deployment) -> str | None:

@@ -29,7 +29,7 @@ async def gather(connection: Connection, workers: Collection[str]) -> Pages:
                 all_answered.set()
 
     async with connection.subscribe(inbox, collect):
-        await connection.publish(connection.subjects.of("roll.metrics"), reply=inbox)
+        await connection.publish(connection.subjects.discovery("metrics"), reply=inbox)
         with anyio.move_on_after(_ANSWER_S):
             await all_answered.wait()
     return pages

@@ -1,4 +1,7 @@
-"""What a request has in the jobs, work and timers streams while it runs, and the deletion of it."""
+"""What a request has in the jobs, work and timers streams while it runs, and the deletion of it.
+
+Invariant: a position is stored only directly after the job's last part, so none outlives the job's deletion.
+"""
 
 from contextlib import suppress
 

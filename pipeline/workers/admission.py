@@ -1,4 +1,7 @@
-"""The admission worker: opens each stored request's log, turns the request into a job, and queues it."""
+"""The admission worker: opens each stored request's log, turns the request into a job, and queues it.
+
+Invariant: the run is derived only from what the broker stored, so a redelivery finds its own log and continues.
+"""
 
 import hashlib
 import time
@@ -61,7 +64,6 @@ class AdmissionWorker(StageWorker):
         if address is None:
             self._partitions.report_illegal(delivery.subject)
             return Disposition.ACK
-        # The run is derived only from what the broker stored, so that a redelivery gets the same one.
         run = hashlib.sha256(f"{delivery.subject} {delivery.seq} {delivery.stored_at:.6f}".encode()).hexdigest()[:32]
         request: Request | Exception
         try:

@@ -1,4 +1,8 @@
-"""What every stage's worker shares."""
+"""What every stage's worker shares.
+
+Invariant: a stage acks its delivery only after the next work item or the request's ending is stored. So a crash can
+duplicate a work item, but never lose a request.
+"""
 
 import logging
 import time

@@ -1,11 +1,12 @@
 """Answers `control.status` and `control.world_size`, and runs worker discovery. Every stage serves them.
 
-Worker discovery: a message on `roll.call` makes every worker describe itself on `roll.here`.
+Worker discovery: a message on its `call` subject makes every worker describe itself on its `here` subject.
 
 There is no queue group, because a frozen member would swallow requests just when an operator needs the status. So every
 worker receives each status request, and waits for a delay that grows with its name's place among the known workers.
-The first to wake lists the reply subjects on `roll.answering`, and the others drop them. Two workers may both answer
-a request; none is left unanswered because another worker had already died or frozen.
+The first to wake lists the reply subjects on `answering`, and the others drop them.
+
+Invariant: two workers may both answer a request, but none goes unanswered because a worker had already died or frozen.
 """
 
 import json
@@ -19,6 +20,7 @@ from prometheus_client import generate_latest
 
 from ...schemas.errors import failure
 from ...schemas.status import Status, TopologyStatus, WorkerStatus
+from ...schemas.subjects import work_address_of
 from ..broker.connection import Msg
 from ..config.deployment import GatewayView, StageView, recorded_weights
 from .base import Worker
@@ -39,22 +41,22 @@ class ControlService:
         self._asked = anyio.Event()
 
     async def serve(self, *, task_status: TaskStatus[None]) -> None:
-        subscribe, of = self._connection.subscribe, self._subjects.of
+        subscribe, discovery, control = self._connection.subscribe, self._subjects.discovery, self._subjects.control
         async with (
-            subscribe(of("roll.here"), self._on_worker_status),
-            subscribe(of("roll.call"), self._on_discovery),
-            subscribe(of("roll.answering"), self._on_answering),
-            subscribe(of("roll.metrics"), self._on_metrics),
-            subscribe(of("control.status"), self._on_status),
-            subscribe(of("control.world_size"), self._on_world_size),
+            subscribe(discovery("here"), self._on_worker_status),
+            subscribe(discovery("call"), self._on_discovery),
+            subscribe(discovery("answering"), self._on_answering),
+            subscribe(discovery("metrics"), self._on_metrics),
+            subscribe(control("status"), self._on_status),
+            subscribe(control("world_size"), self._on_world_size),
         ):
-            await self._connection.publish(of("roll.call"))
+            await self._connection.publish(discovery("call"))
             task_status.started()
             try:
                 await self._answer_status_requests()
             finally:
                 with anyio.move_on_after(1, shield=True):
-                    await self._connection.publish(of("roll.here"), self._describe(leaving=True).encode())
+                    await self._connection.publish(discovery("here"), self._describe(leaving=True).encode())
 
     async def _answer_status_requests(self) -> None:
         while True:
@@ -64,14 +66,14 @@ class ControlService:
             replies, self._replies, self._asked = self._replies, set(), anyio.Event()
             if not replies:
                 continue
-            await self._connection.publish(self._subjects.of("roll.answering"), " ".join(replies).encode())
+            await self._connection.publish(self._subjects.discovery("answering"), " ".join(replies).encode())
             status = (await self._status()).encode()
             for reply in replies:
                 await self._connection.publish(reply, status)
 
     async def _status(self) -> Status:
         self._awaited, self._all_answered = {*self._workers, self._worker.context.name}, anyio.Event()
-        await self._connection.publish(self._subjects.of("roll.call"))
+        await self._connection.publish(self._subjects.discovery("call"))
         with anyio.move_on_after(_DISCOVERY_TIMEOUT_S):
             await self._all_answered.wait()
         for silent in self._awaited:
@@ -80,9 +82,9 @@ class ControlService:
         deployment, topology, streams = self._deployment.current, self._deployment.topology, self._worker.streams
         queues = {"admission": (await streams.requests.info())["state"]["messages"]}
         queues |= dict.fromkeys(("compile", "decode", "detokenize"), 0)
-        for subject, count in (await streams.work.counts(self._subjects.of("work.>"))).items():
-            stage = subject.split(".")[2]
-            queues[stage] = queues.get(stage, 0) + count
+        for subject, count in (await streams.work.counts(streams.work.subject(">"))).items():
+            if address := work_address_of(subject):
+                queues[address.stage] = queues.get(address.stage, 0) + count
         return Status(
             model=deployment.model,
             max_model_len=deployment.max_model_len or 0,  # A gateway that has seen no stage may not know it.
@@ -116,7 +118,7 @@ class ControlService:
         )
 
     async def _on_discovery(self, _: Msg) -> None:
-        await self._connection.publish(self._subjects.of("roll.here"), self._describe().encode())
+        await self._connection.publish(self._subjects.discovery("here"), self._describe().encode())
 
     async def _on_worker_status(self, message: Msg) -> None:
         status = WorkerStatus.model_validate_json(message.data)

@@ -1,4 +1,7 @@
-"""The detokenize worker: follows a request's log from its start, and writes the events that are not stored yet."""
+"""The detokenize worker: follows a request's log from its start, and writes the events that are not stored yet.
+
+Invariant: of two work items for one request, only the later is ever dropped, so two workers cannot drop both.
+"""
 
 import anyio
 from anyio.abc import TaskStatus
@@ -78,7 +81,6 @@ class DetokenizeWorker(ItemWorker):
 
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition:
         header = item.ticket
-        # Of two items for one request, drop only the later. Otherwise two workers could each drop the other's item.
         if self._following.get(header.run, delivery.seq) < delivery.seq:
             return Disposition.ACK
         self._following[header.run] = delivery.seq

@@ -51,9 +51,9 @@ async def wire(cluster):
 
 def compile_children(cluster):
     """Each child's niceness, by its process."""
-    (nursery,) = psutil.Process(cluster.stages[0].pid).children()
+    (forkserver,) = psutil.Process(cluster.stages[0].pid).children()
     found = {}
-    for child in nursery.children():
+    for child in forkserver.children():
         with suppress(psutil.NoSuchProcess):
             found[child] = child.nice()
     return found
@@ -109,7 +109,7 @@ async def test_a_compile_child_killed_in_the_middle_of_a_job_costs_that_request_
 async def test_every_spelling_of_a_constraint_is_honoured(wire):
     schema, grammar = {"enum": [1, 2]}, 'root ::= "1" | "2"'
     tag = {"type": "structural_tag", "format": {"type": "regex", "pattern": "1|2"}}
-    spellings = [
+    aliases = [
         *({name: schema} for name in ("guided_json", "json_schema")),
         *({name: "1|2"} for name in ("guided_regex", "regex")),
         *({name: grammar} for name in ("guided_grammar", "grammar", "ebnf")),
@@ -118,8 +118,8 @@ async def test_every_spelling_of_a_constraint_is_honoured(wire):
         {"structured_outputs": {"json": json.dumps(schema)}},
         {"response_format": {"type": "json_object", "schema": schema}},
     ]
-    ids = [await wire.submit(wanting("a poem", **fields)) for fields in spellings]
-    for id, fields in zip(ids, spellings, strict=True):
+    ids = [await wire.submit(wanting("a poem", **fields)) for fields in aliases]
+    for id, fields in zip(ids, aliases, strict=True):
         assert (await wire.answer(id)).text() in ("1", "2"), fields
     both = await wire.ask(wanting("a poem", guided_choice=["1"], guided_regex="1"))
     assert both.ending["code"] == "invalid_request"

@@ -49,7 +49,7 @@ async def test_another_tenant_does_not_wait_behind_five_thousand_requests(deploy
             assert ("person", "chat") in await order_of(wire, "claim", 40)
 
 
-async def test_bands_come_first_and_tenants_take_turns_within_one(deploy):
+async def test_priority_classes_come_first_and_tenants_take_turns_within_one(deploy):
     with deploy(max_num_seqs=1) as cluster:
         cluster.start_all("admission", "detokenize")
         async with wire_to(cluster) as wire:

@@ -1,4 +1,7 @@
-"""Runs the engine on its own thread, so that the model never waits for the broker and never delays a lease renewal."""
+"""Runs the engine on its own thread, so that the model never waits for the broker and never delays a lease renewal.
+
+Invariant: only that thread touches the engine. Commands reach it in order, between steps.
+"""
 
 import asyncio
 import queue

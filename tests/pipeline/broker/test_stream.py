@@ -115,7 +115,7 @@ async def test_a_deep_stream_is_listed_only_after_a_missed_notification(broker_u
         )
 
         async def store(tenant, *, notified):
-            subject = log.connection.subjects.request(tenant, "id")
+            subject = requests.subject(tenant, "id")
             seq = await requests.add(subject, b"")
             return partitions.on_notification(subject, seq) if notified else None
 
