@@ -63,8 +63,9 @@ class OutputFormat:
             for has_grammar, calls in ((False, False), (True, False), (True, True))
         }
 
-    def table(self, *, has_grammar: bool, tools: bool) -> PhaseTable:
-        return self._tables[has_grammar, tools]
+    def table(self, *, gated: bool, tools: bool) -> PhaseTable:
+        """`gated` means that the turn has a grammar. Release 1 published this keyword."""
+        return self._tables[gated, tools]
 
 
 def check_parser_names(reasoning_parser: str, tool_call_parser: str) -> None:

@@ -18,7 +18,7 @@ class TurnReader:
         """Whether a grammar constrains what follows reasoning."""
         self.free_text = not self.has_grammar or bool(turn.tools and not turn.answer and not turn.tool_required)
         """Whether the answer may be any text. Only then can a stop string or stop token cut it."""
-        table = output_format.table(has_grammar=self.has_grammar, tools=bool(turn.tools))
+        table = output_format.table(gated=self.has_grammar, tools=bool(turn.tools))
         self.machine = ReasoningMachine(table, turn, max_tokens=job.sampling.max_tokens, verbatim=not self.free_text)
         self.finish: Literal["stop", "length"] | None = None
         self.calling = False

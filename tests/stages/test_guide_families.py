@@ -108,7 +108,7 @@ def test_endless_thought_leaves_an_answer_by_default(name):
 @every_family
 def test_marker_masks_equal_those_from_the_whole_vocabulary(name):
     for tools in (False, True):
-        table = deploy(name).output_format.table(has_grammar=True, tools=tools)
+        table = deploy(name).output_format.table(gated=True, tools=tools)
         slow = copy.copy(table)
         slow.near_markers = [(token, table.alphabet.of_token(token)) for token in range(VOCABULARY_SIZE)]
         for rules in table.rules.values():
