@@ -1,0 +1,142 @@
+"""`EventWriter`, `Backpressure` and `Quarantine`, each by itself on a real broker."""
+
+import json
+import secrets
+from datetime import UTC, datetime
+
+import anyio
+import pytest
+
+from headrace.pipeline.broker.auth import Auth
+from headrace.pipeline.broker.connection import connect
+from headrace.pipeline.broker.layout import Storage, Streams
+from headrace.pipeline.requests.backpressure import Backpressure
+from headrace.pipeline.requests.events import EventWriter
+from headrace.pipeline.requests.quarantine import Quarantine
+from headrace.schemas.errors import RequestError
+from headrace.schemas.events import Accepted, Content, Usage
+from headrace.schemas.results import Result
+from headrace.schemas.subjects import Subjects
+from headrace.schemas.work import RequestHeader
+
+HEADER = RequestHeader(tenant="t", id="a", run="r", request_sha256="0", received_at=0, deadline=60)
+
+
+@pytest.fixture
+async def streams(broker_url):
+    async with connect(Auth(broker_url), Subjects(f"t{secrets.token_hex(4)}"), name="test") as connection:
+        streams = Streams(connection)
+        await streams.create(Storage(2**22, 3600, 3600, 1), replace=False)
+        yield streams
+
+
+async def stored_in(stream, *fields):
+    records = [json.loads(stored.data) async for stored in stream.read(stream.subject(">"))]
+    return [tuple(record.get(field) for field in fields) for record in records]
+
+
+def result(finish_reason, run="r"):
+    times = dict.fromkeys(["received_at", "finished_at"], datetime(2026, 1, 1, tzinfo=UTC))
+    names = {"tenant": "t", "id": "a", "result_id": run, "request_sha256": "0", "model": "m"}
+    return Result(finish_reason=finish_reason, usage=Usage(), **names, **times)
+
+
+async def test_a_writer_that_lags_skips_the_text_that_another_has_written(streams):
+    first, second = EventWriter(streams, HEADER), EventWriter(streams, HEADER)
+    await first.accept(Accepted(prompt_tokens=3))
+    await second.catch_up()
+    await first.emit(Content(text=text) for text in "ab")
+    await second.emit(Content(text=text) for text in "abc")
+    await first.emit(Content(text=text) for text in "cd")
+    assert await stored_in(streams.out, "seq", "text") == [(0, None), (1, "ab"), (2, "c"), (3, "d")]
+    assert await second.prompt_tokens() == 3
+
+
+async def test_the_terminal_event_follows_the_stored_result_and_comes_once(streams):
+    await streams.results.add(streams.results.subject("t", "a"), result("length").encode())
+    for writer in (EventWriter(streams, HEADER), EventWriter(streams, HEADER)):
+        await writer.end(result("stop"))
+        await writer.emit([Content(text="late")])
+        assert writer.ended
+    assert await stored_in(streams.out, "type", "finish_reason") == [("done", "length")]
+    assert await stored_in(streams.results, "finish_reason") == [("length",)]
+
+
+async def test_a_result_from_an_earlier_use_of_the_id_is_not_adopted(streams):
+    await streams.results.add(streams.results.subject("t", "a"), result("length", run="earlier").encode())
+    writer = EventWriter(streams, HEADER)
+    assert not await writer.has_result()
+    await writer.end(result("stop"))
+    assert await writer.has_result()
+    assert await stored_in(streams.out, "finish_reason") == [("stop",)]
+
+
+async def test_a_purged_request_gets_no_more_events_and_no_result(streams):
+    writer = EventWriter(streams, HEADER)
+    await writer.accept(Accepted(prompt_tokens=3))
+    await streams.out.purge(streams.out.subject("t", "a"))
+    await writer.emit([Content(text="late")])
+    await writer.end(result("stop"))
+    assert await stored_in(streams.out) == await stored_in(streams.results) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "share", "room"),
+    [
+        ("out", 0.78, (True, True)),
+        ("out", 0.82, (False, True)),
+        ("out", 0.92, (False, False)),
+        ("jobs", 0.92, (False, True)),
+    ],
+)
+async def test_new_work_is_refused_while_there_is_still_room_for_endings(streams, kind, share, room):
+    stream, limit = streams.by_kind[kind], (await streams.use())[kind].max_bytes
+    await stream.put_parts(stream.subject("t", "a"), bytes(int(share * limit)))
+    await (backpressure := Backpressure(streams)).refresh()
+    assert (backpressure.has_room_for(100), backpressure.has_room_for_endings()) == room
+
+
+async def test_a_workers_own_admissions_count_before_the_broker_reports_them(streams):
+    await (backpressure := Backpressure(streams)).refresh()
+    half = (await streams.use())["jobs"].max_bytes // 2
+    assert backpressure.has_room_for(half)
+    backpressure.reserve("t", half)
+    assert (backpressure.has_room_for(half), backpressure.queued("t")) == (False, 1)
+    await backpressure.refresh()
+    assert (backpressure.has_room_for(half), backpressure.queued("t")) == (True, 0)
+
+
+async def test_a_tenants_queue_counts_each_request_once(streams):
+    for stage, tenant in (("compile", "one"), ("decode", "one"), ("detokenize", "one"), ("decode", "two")):
+        await streams.work.add(streams.connection.subjects.work(stage, None, 1, tenant), b"{}")
+    await (backpressure := Backpressure(streams)).refresh()
+    assert [backpressure.queued(tenant) for tenant in ("one", "two", "three")] == [2, 1, 0]
+
+
+async def test_a_step_that_crashes_twice_by_itself_is_a_poison_request(streams):
+    # A crashed worker never leaves its step, so these stay entered until the end.
+    steps = [Quarantine(streams.jobs, "admission").around("admit", "r", attempt) for attempt in range(1, 6)]
+    markers = []
+    for step in steps[:4]:
+        await step.__aenter__()
+        markers.append(await stored_in(streams.jobs, "deaths"))
+    assert markers == [[], [], [(0,)], [(0,), (1,)]]
+    with pytest.raises(RequestError) as raised:
+        await steps[4].__aenter__()
+    assert (raised.value.failure.code, raised.value.failure.stage) == ("internal", "admission")
+    for step in steps[:4]:
+        await step.__aexit__(None, None, None)
+
+
+async def test_a_quarantined_step_holds_back_the_others_and_leaves_no_marker(streams):
+    quarantine, order = Quarantine(streams.jobs, "admission"), []
+
+    async def healthy():
+        async with quarantine.around("admit", "healthy", 1):
+            order.append("healthy")
+
+    async with anyio.create_task_group() as tasks, quarantine.around("admit", "r", 3):
+        tasks.start_soon(healthy)
+        assert await stored_in(streams.jobs, "deaths") == [(0,)]
+        order.append("quarantined")
+    assert (order, await stored_in(streams.jobs)) == (["quarantined", "healthy"], [])
