@@ -1,15 +1,29 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# Two workers take whole files, in the order that tests/support/tiers.py gives.
+PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# The tests start many Python processes, and without a bytecode cache each one compiles Headrace again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models lint bench setup gpu-check
+.PHONY: demo quick test coverage test-models lint bench setup gpu-check
 
 demo: setup
 	$(BIN)/headrace demo
 
+quick: $(VENV)/.installed
+	$(BIN)/pytest $(PARALLEL) --quick
+
 test: lint
 	@scripts/get-simde.sh $(VENV)/include
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest $(PARALLEL)
+
+# The leading dash lets the report follow a failed test too.
+coverage: setup
+	$(BIN)/coverage erase
+	-$(BIN)/coverage run -m pytest $(PARALLEL)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 # Downloads 8 GB. To use a file that you have: make test-models GGUF=FILE.gguf
 test-models: setup

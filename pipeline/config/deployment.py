@@ -9,6 +9,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -80,7 +81,8 @@ class GatewayView:
             if self.record:
                 raise SetupError(_RECORD_GONE)
             return
-        ours = Deployment.model_construct(**dict.fromkeys(Deployment.model_fields) | self._given)
+        fields: dict[str, Any] = dict.fromkeys(Deployment.model_fields) | self._given
+        ours = Deployment.model_construct(**fields)
         if difference := contradiction(stored.data, ours):
             raise SetupError(difference)
         if (record := DeploymentRecord.model_validate_json(stored.data)) != self.record:

@@ -16,6 +16,8 @@ from .scheduling.scheduler import Sequence
 from .speculation.ngram import NgramProposer
 from .speculation.policy import Acceptance, DraftKind
 
+_NO_DRAFT_KIND = DraftKind()
+
 
 @dataclass(slots=True)
 class Update:
@@ -39,7 +41,7 @@ class LookaheadSlot:
     legal: TokenIds | None = None  # The tokens that the mask allows, if they are few.
     token: int | None = None  # A forced or a draft token. Later slots are valid only if the output takes it.
     forced: bool = False
-    draft_kind: DraftKind = DraftKind()
+    draft_kind: DraftKind = _NO_DRAFT_KIND
     mask_deferred: bool = False  # The mask is to be filled during the forward pass.
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 import anyio
+import coverage
 
 from headrace.pipeline.config.settings import Settings
 
@@ -19,12 +20,18 @@ _processes.set_forkserver_preload(
     [
         "headrace.pipeline.workers.runner",
         *(f"headrace.pipeline.workers.{module}" for module in ("admission", "compile", "decode.worker", "detokenize")),
+        "headrace.pipeline.gateway.worker",
         "headrace.stages.decode.model",
         "transformers.models.llama.modeling_llama",
         "xgrammar",
         "pytest",
     ]
 )
+
+
+def _save_coverage_and_die(*_):
+    coverage.Coverage.current().save()
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _run(stage, settings, load_model, prepare, ready):
@@ -34,6 +41,7 @@ def _run(stage, settings, load_model, prepare, ready):
     from headrace.pipeline.workers.runner import run_stage
 
     os.setsid()
+    signal.signal(signal.SIGUSR2, _save_coverage_and_die)
     os.dup2(ready.fileno(), sys.stdout.fileno())
     configure_logging(stage, settings.log_level, settings.log_format)
     if prepare:
@@ -70,6 +78,9 @@ class Stage:
         return self._process.exitcode
 
     def kill(self):
+        if coverage.Coverage.current() and self.alive:  # SIGKILL alone would lose what the stage has measured.
+            self.send(signal.SIGUSR2)
+            self._process.join(3)
         if self.alive:
             self._process.kill()
         self._process.join()
