@@ -38,7 +38,7 @@ CHECKS = CORRECTNESS | SPEED
 
 def run_check(check, rig, shape, line):
     logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(name)s: %(message)s")
-    logging.getLogger("headrace.stages.decode.model").setLevel(logging.DEBUG)  # Says where a trial failed.
+    logging.getLogger("headrace.stages.decode.model").setLevel(logging.DEBUG)  # Says where a self-check failed.
     for finding in check(rig, shape):
         line.send(finding)
     os._exit(0)  # An orderly exit would have NCCL wait for a rank that is gone.

@@ -64,8 +64,8 @@ def load_share(checkpoint: Checkpoint, backend: Backend, options: ModelOptions, 
             f"the model {checkpoint.name} and its KV cache do not fit in the memory of {backend.device}"
         ) from error
     except Exception as error:
-        log.debug("the trial run failed", exc_info=True)
-        raise refusal(checkpoint, f"a trial run with paged attention failed ({type(error).__name__})") from error
+        log.debug("the self-check failed", exc_info=True)
+        raise refusal(checkpoint, f"a self-check with paged attention failed ({type(error).__name__})") from error
     log.info(
         "loaded %s on %s, with a KV cache of %d tokens", checkpoint.name, backend.device, model.page_count * PAGE_SIZE
     )

@@ -35,7 +35,7 @@ _SHAPES = [{*_PARTS, *heads, *mlp} for heads in ((), _HEAD_NORMS) for mlp in (()
 
 
 def has_dense_shape(decoder: Any, cache: KernelCache) -> bool:
-    """Whether the parts are there, in sizes that are safe to run. Only a trial shows that they are used alike."""
+    """Whether the parts are there, in sizes that are safe to run. Only a self-check shows that they are used alike."""
     if {name for name, _ in decoder.named_children()} != {"embed_tokens", "layers", "norm", "rotary_emb"}:
         return False
     if not _is_rms_norm(decoder.norm, decoder.config.hidden_size) or len(decoder.layers) != len(cache.attentions):

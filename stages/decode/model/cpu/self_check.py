@@ -19,9 +19,9 @@ _OUTPUTS, _INPUTS = 40, 768
 
 def kernels_match_torch(kernels: Kernels) -> bool:
     generator = torch.Generator().manual_seed(0)
-    trial = Kernels(kernels.library)
-    return all(_products_match(trial, format, generator) for format in Format) and all(
-        _attention_matches(trial, dtype, generator) for dtype in (torch.float32, torch.float16)
+    checked = Kernels(kernels.library)
+    return all(_products_match(checked, format, generator) for format in Format) and all(
+        _attention_matches(checked, dtype, generator) for dtype in (torch.float32, torch.float16)
     )
 
 

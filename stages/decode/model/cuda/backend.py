@@ -94,7 +94,7 @@ class CudaBackend(Backend):
             try:
                 from .dense import DenseDecoder, is_dense
             except ImportError:
-                log.debug("Triton failed to load", exc_info=True)  # The cache's trial gives the warning.
+                log.debug("Triton failed to load", exc_info=True)  # The cache's self-check gives the warning.
             else:
                 decoder = model.get_decoder()
                 self._dense = DenseDecoder(decoder, self.device) if is_dense(decoder) else None
@@ -102,11 +102,11 @@ class CudaBackend(Backend):
         self._warm_sampler(model.get_output_embeddings())
 
     def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
-        def trial() -> bool:
+        def check() -> bool:
             small = partial(self._triton_cache, page_count=CHECK_PAGES, length=CHECK_LENGTH)
             return attention_agrees(small, layers, self.device, self.dtype)
 
-        if self._options.kernels and self._attempt("the attention kernels", trial):
+        if self._options.kernels and self._attempt("the attention kernels", check):
             return self._triton_cache(layers, page_count, max(self._options.max_model_len, PROBE_PAGES * PAGE_SIZE))
         return super().create_cache(layers, page_count)
 
@@ -144,21 +144,23 @@ class CudaBackend(Backend):
         limits = {"most_rows": self._options.max_num_seqs, "length": length}
         return TritonCache(layers, page_count, self.device, self.dtype, **limits, processors=self._processors)
 
-    def _attempt(self, path: str, trial: Callable[[], T]) -> T | None:
-        """What the trial gives, unless that is false or it raises, here or on another tensor rank."""
-        outcome, reason = None, "their trial failed on another tensor rank"
+    def _attempt(self, path: str, check: Callable[[], T]) -> T | None:
+        """What the self-check gives, unless that is false or it raises, here or on another tensor rank."""
+        outcome, reason = None, "their self-check failed on another tensor rank"
         try:
-            if not (outcome := trial()):
+            if not (outcome := check()):
                 reason = "their results differ from the plain path's"
         except Exception as error:
-            log.debug("the trial of %s failed", path, exc_info=True)
-            reason = f"their trial failed ({type(error).__name__}; --log-level debug shows where)"
+            log.debug("the self-check of %s failed", path, exc_info=True)
+            reason = f"their self-check failed ({type(error).__name__}; --log-level debug shows where)"
         try:
             self.wait()
         except RuntimeError as error:
             # After a fault such as an illegal address, CUDA refuses all further work from this process.
-            raise SetupError(f"the trial of {path} left {self.device} unusable; start with --no-kernels") from error
-        # Later trials hold collectives, so every rank has to take the same path.
+            raise SetupError(
+                f"the self-check of {path} left {self.device} unusable; start with --no-kernels"
+            ) from error
+        # Later self-checks hold collectives, so every rank has to take the same path.
         if self.group.least(int(bool(outcome))) if self.group else outcome:
             return outcome
         log.warning("decoding more slowly, without %s: %s", path, reason)

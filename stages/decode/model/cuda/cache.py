@@ -50,7 +50,7 @@ class TritonCache:
 
     def place(self, batch: PackedBatch, into: Layout | None = None) -> Layout:
         """Send a step to the device without waiting for it, padded to fill `into` if that is given."""
-        array, shape = lay_out(batch, self._seat(batch.rows), self._tile_tokens, into.shape if into else None)
+        array, shape = lay_out(batch, self._update_tables(batch.rows), self._tile_tokens, into.shape if into else None)
         sent = upload(array, np.int64, self.device)
         if into is None:
             into = Layout(sent, shape)
@@ -114,16 +114,16 @@ class TritonCache:
             grid = layer.kv_heads, len(tiles), tokens * group
             kernels.merge[grid](parts, log_sums, tiles, output, splits, **sizes, MOST_SPLITS=_MOST_SPLITS, **ARITHMETIC)
 
-    def _seat(self, rows: Sequence[Row]) -> list[int]:
-        seats, width = self._tables.shape
+    def _update_tables(self, rows: Sequence[Row]) -> list[int]:
+        table_count, width = self._tables.shape
         places: list[int] = []
         pages: list[int] = []
         with self._tracker.advance(rows) as growths:
-            for row, (seat, known, needed) in zip(rows, growths, strict=True):
-                if seat >= seats or needed > width:
+            for row, (table_id, known, needed) in zip(rows, growths, strict=True):
+                if table_id >= table_count or needed > width:
                     raise ValueError("a step has more rows, or a longer one, than the model was loaded for")
                 if needed > known:
-                    places += range(seat * width + known, seat * width + needed)
+                    places += range(table_id * width + known, table_id * width + needed)
                     pages += row.pages[known:needed]
             if places:
                 sent = upload([places, pages], np.int64, self.device)

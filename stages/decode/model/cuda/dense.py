@@ -12,7 +12,7 @@ from ..attention import Attend, AttentionLayer
 from . import layer_kernels as kernels
 from .tiling import ARITHMETIC
 
-# By name, since in 16 bits a trial cannot tell a look-alike's small difference from rounding.
+# By name, since in 16 bits a self-check cannot tell a look-alike's small difference from rounding.
 _FAMILIES = {"granite", "llama", "mistral", "qwen2", "qwen3", "smollm3"}
 _HEAD_BLOCK = 8
 _GATE_BLOCK = 1024

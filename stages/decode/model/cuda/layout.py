@@ -44,20 +44,20 @@ class Layout:
 
 
 def lay_out(
-    batch: PackedBatch, seats: Sequence[int], tile_tokens: TileTokens, padded: Shape | None = None
+    batch: PackedBatch, table_ids: Sequence[int], tile_tokens: TileTokens, padded: Shape | None = None
 ) -> tuple[npt.NDArray[np.int64], Shape]:
-    """`seats` are the rows' places in the page tables."""
+    """`table_ids` has the index of each row's page table."""
     slots: list[int] = []
     narrow: list[int] = []
     wide: list[int] = []
-    for row, seat in zip(batch.rows, seats, strict=True):
+    for row, table_id in zip(batch.rows, table_ids, strict=True):
         count, start, pages = len(row.tokens), row.start, row.pages
         if count == 1:
-            narrow += (len(slots), 1, start, seat)
+            narrow += (len(slots), 1, start, table_id)
             slots.append(pages[start // PAGE_SIZE] * PAGE_SIZE + start % PAGE_SIZE)
             continue
         tiles, size = (narrow, tile_tokens.narrow) if count <= LONGEST_NARROW_ROW else (wide, tile_tokens.wide)
-        tiles += _tiles(len(slots), count, start, seat, size)
+        tiles += _tiles(len(slots), count, start, table_id, size)
         slots += [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in range(start, start + count)]
     shape = padded or Shape(len(slots), len(narrow) // 4, len(wide) // 4)
     for token in range(len(slots), shape.tokens):
@@ -72,9 +72,9 @@ def lay_out(
     return array, shape
 
 
-def _tiles(first_token: int, count: int, start: int, seat: int, size: int) -> list[int]:
+def _tiles(first_token: int, count: int, start: int, table_id: int, size: int) -> list[int]:
     return [
         field
         for done in range(0, count, size)
-        for field in (first_token + done, min(size, count - done), start + done, seat)
+        for field in (first_token + done, min(size, count - done), start + done, table_id)
     ]

@@ -20,9 +20,9 @@ class StepWriter:
     def write(self, rows: Sequence[Row]) -> bytes:
         numbers: list[int] = []
         with self._tracker.advance(rows) as growths:
-            for row, (seat, known, needed) in zip(rows, growths, strict=True):
+            for row, (table_id, known, needed) in zip(rows, growths, strict=True):
                 pages = row.pages[known:needed]
-                numbers += (seat, known, len(pages), len(row.tokens), row.start, row.outputs, *pages, *row.tokens)
+                numbers += (table_id, known, len(pages), len(row.tokens), row.start, row.outputs, *pages, *row.tokens)
         return np.array(numbers, np.int64).tobytes()
 
 
@@ -34,11 +34,11 @@ class StepReader:
         numbers: list[int] = np.frombuffer(message, np.int64).tolist()
         rows, at = [], 0
         while at < len(numbers):
-            seat, known, page_count, token_count, start, outputs = numbers[at : at + _HEADER]
+            table_id, known, page_count, token_count, start, outputs = numbers[at : at + _HEADER]
             tokens_at = at + _HEADER + page_count
             if not known:
-                self._tables[seat] = []  # A new list, as a table that is the same object may only grow.
-            self._tables[seat] += numbers[at + _HEADER : tokens_at]
+                self._tables[table_id] = []  # A new list, as a table that is the same object may only grow.
+            self._tables[table_id] += numbers[at + _HEADER : tokens_at]
             at = tokens_at + token_count
-            rows.append(Row(numbers[tokens_at:at], start, self._tables[seat], outputs))
+            rows.append(Row(numbers[tokens_at:at], start, self._tables[table_id], outputs))
         return rows

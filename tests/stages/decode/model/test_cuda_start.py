@@ -1,4 +1,4 @@
-"""What the CUDA backend does at start besides its trials: the float32 reference, warming the sampler, GGUF files."""
+"""The CUDA backend at start: the float32 reference, warming the sampler, and GGUF files."""
 
 from dataclasses import replace
 from unittest import mock

@@ -146,8 +146,8 @@ def break_path(fault):
     ("fault", "warning", "step"),
     [
         ("wrong-attention", "without the attention kernels: their results differ", None),
-        ("no-compiler", "without the attention kernels: their trial failed (RuntimeError", None),
-        ("no-triton", "without the attention kernels: their trial failed (ModuleNotFoundError", None),
+        ("no-compiler", "without the attention kernels: their self-check failed (RuntimeError", None),
+        ("no-triton", "without the attention kernels: their self-check failed (ModuleNotFoundError", None),
         ("wrong-fusion", "without the fused layers: their results differ", GraphStep),
         ("stale-graph", "without CUDA graphs", EagerStep),
     ],
@@ -179,7 +179,7 @@ def test_a_triton_path_that_failed_on_another_tensor_rank_is_left_out_here_too(t
     with warnings_of_the_backend() as said:
         load_share(build_checkpoint(tmp_path, **SMALL), backend, OPTIONS, group)
     assert [each.partition("without ")[2] for each in said] == [
-        "the attention kernels: their trial failed on another tensor rank"
+        "the attention kernels: their self-check failed on another tensor rank"
     ]
 
 

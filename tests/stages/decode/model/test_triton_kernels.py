@@ -116,7 +116,7 @@ def test_triton_kernels_store_nothing_for_graph_padding(bucket):
 
 
 @runs_kernels
-def test_triton_page_tables_survive_more_sequences_than_seats():
+def test_triton_page_tables_survive_more_sequences_than_tables():
     pair, kept = Pair(layer_of(**LAYERS["ungrouped"])), [0]
     pair.step((0, 3, kept))
     for page in range(1, 13, 4):

@@ -6,7 +6,7 @@
 
 #include "internal.h"
 
-enum { TRIALS = 6 };  // Ranges on either side of the one that just holds the run.
+enum { CANDIDATES = 6 };  // Ranges on either side of the one that just holds the run.
 
 // The weights that share a scale.
 typedef struct {
@@ -59,8 +59,8 @@ static Fit fit_symmetric(Run run) {
     Vector peak = splat(0);
     for (int at = 0; at < run.count; at++) peak = of_larger_magnitude(peak, run.values[at]);
     Fit best = {.error = splat(INFINITY)};
-    for (int trial = -2 * TRIALS; trial <= TRIALS; trial++)
-        best = better(best, refit(run, peak / (run.lowest * (1 + 0.012f * trial)), splat(0), false));
+    for (int candidate = -2 * CANDIDATES; candidate <= CANDIDATES; candidate++)
+        best = better(best, refit(run, peak / (run.lowest * (1 + 0.012f * candidate)), splat(0), false));
     return best;
 }
 
@@ -94,8 +94,8 @@ static void quantize_q8_0(Run run, char *block, int v, Bits *words) {
     for (int at = 0; at < run.count; at++) peak = maximum(peak, magnitude(run.values[at]));
     // The scale is rounded to float16 first, and of a few such scales the one that suits the run best is kept.
     Fit best = {.error = splat(INFINITY)};
-    for (int trial = 0; trial < TRIALS; trial++)
-        best = better(best, measure(run, put_half(block, 0, v, peak / (run.highest - 0.5f * trial)), splat(0)));
+    for (int candidate = 0; candidate < CANDIDATES; candidate++)
+        best = better(best, measure(run, put_half(block, 0, v, peak / (run.highest - 0.5f * candidate)), splat(0)));
     put_half(block, 0, v, best.scale);
     for (int at = 0; at < run.count; at++) put_bits(words, at, (stored_integer(run, at, best) - 127) & 0xff);
 }
