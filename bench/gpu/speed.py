@@ -133,7 +133,7 @@ def _continuous_batching(rig, config, prompts, tokens):
 
 
 def _bandwidth(rig):
-    """Of a large copy, in bytes read and written each second."""
+    """The speed of a large copy, in bytes read and written each second."""
     source = torch.rand(rig.size(2**29, 2**10), device=rig.device)
     target, copies = torch.empty_like(source), 20
 

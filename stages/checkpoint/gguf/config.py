@@ -5,7 +5,7 @@ from typing import Any
 
 from .architectures import Architecture
 from .faults import damaged, quoted, unsupported
-from .header import Entry
+from .header import TensorEntry
 from .metadata import Metadata
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
@@ -17,7 +17,7 @@ _MAX_VOCABULARY = 2**21
 _YARN_OPTIONS = {"attention_factor": "yarn_attn_factor", "beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 
 
-def build_config(architecture: Architecture, keys: Metadata, entries: Mapping[str, Entry]) -> dict[str, Any]:
+def build_config(architecture: Architecture, keys: Metadata, entries: Mapping[str, TensorEntry]) -> dict[str, Any]:
     """`keys` are those under the architecture's name. The tensors' shapes are checked against the result later."""
     config: dict[str, Any] = {"model_type": architecture.model_type, "architectures": [architecture.class_name]}
     config |= _sizes(keys, entries)
@@ -38,7 +38,7 @@ def build_config(architecture: Architecture, keys: Metadata, entries: Mapping[st
     return config | _rope(architecture, keys, entries, config["head_dim"])
 
 
-def _sizes(keys: Metadata, entries: Mapping[str, Entry]) -> dict[str, int]:
+def _sizes(keys: Metadata, entries: Mapping[str, TensorEntry]) -> dict[str, int]:
     if EMBEDDING not in entries:
         raise unsupported(f"it has no {EMBEDDING}" if entries else "it holds no weights")
     if (vocabulary_size := entries[EMBEDDING].shape[0]) > _MAX_VOCABULARY:
@@ -99,7 +99,9 @@ def _rotary_layers(architecture: Architecture, keys: Metadata, depth: int) -> di
     return {}
 
 
-def _rope(architecture: Architecture, keys: Metadata, entries: Mapping[str, Entry], head_size: int) -> dict[str, Any]:
+def _rope(
+    architecture: Architecture, keys: Metadata, entries: Mapping[str, TensorEntry], head_size: int
+) -> dict[str, Any]:
     rope: dict[str, Any] = {"rope_theta": keys.positive("rope.freq_base", architecture.rope_theta)}
     rope |= _scaling(keys, has_tables=any(name in entries for name in LONGROPE_TABLES.values()))
     if (rotated := keys.integer("rope.dimension_count", head_size, most=head_size)) != head_size:

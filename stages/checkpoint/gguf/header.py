@@ -53,7 +53,7 @@ Field = bool | int | float | Span
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class TensorEntry:
     """A tensor as the header lists it."""
 
     name: str
@@ -68,7 +68,7 @@ class Entry:
 @dataclass(frozen=True)
 class Header:
     fields: Mapping[str, Field]
-    entries: tuple[Entry, ...]
+    entries: tuple[TensorEntry, ...]
     data_start: int
 
 
@@ -181,7 +181,7 @@ def _read_field(cursor: _Cursor, key: str) -> Field:
     return Span(kind, count, start, cursor.at)
 
 
-def _read_entry(cursor: _Cursor) -> Entry:
+def _read_entry(cursor: _Cursor) -> TensorEntry:
     name = cursor.name()
     if not 1 <= (rank := cursor.integer("I")) <= _MAX_RANK:
         raise damaged(f"the tensor {quoted(name)} claims {rank} dimensions")
@@ -193,10 +193,10 @@ def _read_entry(cursor: _Cursor) -> Entry:
     block_values, block_bytes = GGML_QUANT_SIZES[type]
     if 0 in shape or shape[-1] % block_values:
         raise damaged(f"the tensor {quoted(name)} has the shape {list(shape)}, which {type.name} cannot hold")
-    return Entry(name, type, shape, offset, math.prod(shape) // block_values * block_bytes)
+    return TensorEntry(name, type, shape, offset, math.prod(shape) // block_values * block_bytes)
 
 
-def _check_places(entries: tuple[Entry, ...], alignment: int, data_start: int, file_size: int) -> None:
+def _check_places(entries: tuple[TensorEntry, ...], alignment: int, data_start: int, file_size: int) -> None:
     needed = max((data_start + entry.offset + entry.nbytes for entry in entries), default=0)
     if needed > file_size:
         raise cut_short(f"it has {file_size} bytes, and its tensors need {needed}")

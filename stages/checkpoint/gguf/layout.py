@@ -7,7 +7,7 @@ from typing import Any
 from .architectures import Architecture
 from .config import EMBEDDING, HEAD, LONGROPE_TABLES, ROPE_FACTORS
 from .faults import damaged, quoted, unsupported
-from .header import Entry
+from .header import TensorEntry
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class Placement:
 
 
 def place_tensors(
-    architecture: Architecture, config: dict[str, Any], entries: Mapping[str, Entry]
+    architecture: Architecture, config: dict[str, Any], entries: Mapping[str, TensorEntry]
 ) -> dict[str, Placement]:
     """Map each tensor's name in the file to its place. Refuse a tensor that is missing, misshapen or left over."""
     placements = {}

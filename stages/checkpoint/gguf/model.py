@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .architectures import ARCHITECTURES, identify
 from .config import LONGROPE_TABLES, ROPE_FACTORS, build_config
 from .faults import blaming, damaged, quoted
-from .header import Entry
+from .header import TensorEntry
 from .layout import place_tensors
 from .parts import Part, check_split
 from .tensors import GgufTensor
@@ -73,8 +73,8 @@ class GgufModel:
         return defaults | ({"top_k": keys.integer("top_k", least=-1)} if "top_k" in keys else {})
 
 
-def _by_name(parts: Sequence[Part]) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+def _by_name(parts: Sequence[Part]) -> dict[str, TensorEntry]:
+    entries: dict[str, TensorEntry] = {}
     for part in parts:
         for entry in part.header.entries:
             if entries.setdefault(entry.name, entry) is not entry:

@@ -8,7 +8,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
 from .faults import unsupported
-from .header import Entry
+from .header import TensorEntry
 from .layout import Placement
 from .parts import Part
 
@@ -18,7 +18,7 @@ _EXPANDED_AT_ONCE = 2**20  # In values. Expanding makes several temporary arrays
 @dataclass(frozen=True, eq=False)
 class GgufTensor:
     part: Part
-    entry: Entry
+    entry: TensorEntry
     placement: Placement
 
     def __post_init__(self) -> None:

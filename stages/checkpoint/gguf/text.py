@@ -16,7 +16,7 @@ from .architectures import Architecture
 from .faults import blaming, damaged
 from .metadata import Metadata
 from .tokenizer import TokenizerSettings, build_tokenizer, listed_merges, needs_original, read_settings
-from .tokens import Tokens
+from .tokens import TokenList
 
 _SPECIAL = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown", "sep": "seperator", "mask": "mask"}
 _END_KEYS = ("eos", "eot", "eom")
@@ -66,7 +66,7 @@ class GgufText:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         with blaming(self._file):
-            prefixed, tokens = self._settings.prefix_scheme is not None, Tokens.read(self._keys)
+            prefixed, tokens = self._settings.prefix_scheme is not None, TokenList.read(self._keys)
             if not (end_tokens := self.end_tokens(tokens.added())):
                 raise needs_original("it names no end-of-text token")
         return tokens.vocabulary(end_tokens, self._encode, adds_prefix_space=prefixed)
@@ -79,13 +79,13 @@ class GgufText:
         """Refuse damaged merges, as building the tokenizer would, at a fraction of its cost."""
         with blaming(self._file):
             if self._settings.pre:
-                for _ in listed_merges(self._keys, Tokens.read(self._keys)):
+                for _ in listed_merges(self._keys, TokenList.read(self._keys)):
                     pass
 
     def difference(self, tokenizer: Tokenizer) -> str | None:
         """How another tokenizer departs from the file's tokens, if it does."""
         with blaming(self._file):
-            return Tokens.read(self._keys).difference(tokenizer)
+            return TokenList.read(self._keys).difference(tokenizer)
 
     def _encode(self, text: str) -> list[int]:
         tokens: list[int] = self._unprefixed.encode(text, add_special_tokens=False).ids
@@ -102,7 +102,7 @@ class GgufText:
     def _build(self, **changes: Any) -> Tokenizer:
         with blaming(self._file):
             settings = replace(self._settings, **changes)
-            return build_tokenizer(self._keys, Tokens.read(self._keys), settings)
+            return build_tokenizer(self._keys, TokenList.read(self._keys), settings)
 
     def _token_id(self, name: str) -> int | None:
         key = f"{name}_token_id"

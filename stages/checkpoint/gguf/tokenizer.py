@@ -12,7 +12,7 @@ from .architectures import Architecture
 from .faults import Fault, damaged, quoted, unsupported
 from .metadata import Metadata
 from .pre_tokenizers import MISNAMED, PRE_TOKENIZERS, PreTokenizer
-from .tokens import Tokens
+from .tokens import TokenList
 
 # Finding a piece's merges takes time that grows with the square of its length. Real pieces are far shorter.
 _MAX_PIECE_CHARS = 256
@@ -76,7 +76,7 @@ def _prefix_scheme(keys: Metadata) -> str | None:
     return None if scheme == "never" else scheme
 
 
-def build_tokenizer(keys: Metadata, tokens: Tokens, settings: TokenizerSettings) -> Tokenizer:
+def build_tokenizer(keys: Metadata, tokens: TokenList, settings: TokenizerSettings) -> Tokenizer:
     if settings.pre:
         tokenizer = _byte_level(keys, tokens, settings.pre)
     else:
@@ -91,7 +91,7 @@ def build_tokenizer(keys: Metadata, tokens: Tokens, settings: TokenizerSettings)
     return tokenizer
 
 
-def _added_token(text: str, token: int, tokens: Tokens, settings: TokenizerSettings) -> AddedToken:
+def _added_token(text: str, token: int, tokens: TokenList, settings: TokenizerSettings) -> AddedToken:
     control = tokens.is_control(token)
     # Gemma's runs of spaces match only once the spaces have been replaced. A legacy prefix would spoil that.
     is_spaces = SPACE in text and not control and tokens.sentencepiece and settings.prefix_scheme is None
@@ -99,7 +99,7 @@ def _added_token(text: str, token: int, tokens: Tokens, settings: TokenizerSetti
     return AddedToken(text, special=control, normalized=is_spaces, rstrip=strips)
 
 
-def listed_merges(keys: Metadata, tokens: Tokens) -> Iterator[tuple[str, str]]:
+def listed_merges(keys: Metadata, tokens: TokenList) -> Iterator[tuple[str, str]]:
     """The file's merges. They are checked here, because the library's error would print the file's text unescaped."""
     known = {text: text for text in tokens.ids()}
     for merge in keys.texts("merges"):
@@ -109,7 +109,7 @@ def listed_merges(keys: Metadata, tokens: Tokens) -> Iterator[tuple[str, str]]:
         yield known[left], known[right]  # Reusing the vocabulary's strings saves memory.
 
 
-def _byte_level(keys: Metadata, tokens: Tokens, pre: PreTokenizer) -> Tokenizer:
+def _byte_level(keys: Metadata, tokens: TokenList, pre: PreTokenizer) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(tokens.ids(), list(listed_merges(keys, tokens)), ignore_merges=pre.ignore_merges))
     if keys.flag("normalizer.nfc", pre.nfc):
         tokenizer.normalizer = normalizers.NFC()
@@ -124,7 +124,7 @@ def _byte_level(keys: Metadata, tokens: Tokens, pre: PreTokenizer) -> Tokenizer:
     return tokenizer
 
 
-def _sentencepiece(keys: Metadata, tokens: Tokens, scheme: str | None) -> Tokenizer:
+def _sentencepiece(keys: Metadata, tokens: TokenList, scheme: str | None) -> Tokenizer:
     unknown = tokens.texts[tokens.kinds.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in tokens.kinds else None
     merges = _merges_by_score(tokens, keys.numbers("scores", len(tokens.texts), whole=False))
     tokenizer = Tokenizer(models.BPE(tokens.ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
@@ -138,7 +138,7 @@ def _sentencepiece(keys: Metadata, tokens: Tokens, scheme: str | None) -> Tokeni
     return tokenizer
 
 
-def _merges_by_score(tokens: Tokens, scores: tuple[float, ...]) -> list[tuple[str, str]]:
+def _merges_by_score(tokens: TokenList, scores: tuple[float, ...]) -> list[tuple[str, str]]:
     """Derive BPE merges. SentencePiece stores none: it joins the two neighbours that form the best-scoring piece."""
     if any(map(math.isnan, scores)):
         raise damaged("a token's score is not a number")

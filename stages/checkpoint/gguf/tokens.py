@@ -18,13 +18,13 @@ _PADDING = re.compile(r"\[PAD\d+\]")
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenList:
     texts: list[str]
     kinds: list[int]
     sentencepiece: bool
 
     @classmethod
-    def read(cls, keys: Metadata) -> "Tokens":
+    def read(cls, keys: Metadata) -> "TokenList":
         """`keys` are those under `tokenizer.ggml`."""
         texts, sentencepiece = list(keys.texts("tokens")), keys.text("model") == "llama"
         kinds = list(keys.numbers("token_type", len(texts)))

@@ -9,7 +9,7 @@ _STUB_LIBRARY, _NO_DEVICE = 34, 100  # The answers of a machine that has no GPU,
 
 
 def gpu_obstacle(torch_cuda: str | None) -> str | None:
-    """For where torch, built for that version of CUDA, finds no GPU to use. None if there is indeed none."""
+    """Explain why torch, built for this CUDA version, finds no GPU. Returns None if the machine has none."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

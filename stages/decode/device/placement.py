@@ -29,7 +29,7 @@ def share_machine(device: str, ranks: int, tensor_size: int, memory_share: float
 
 
 def count_gpus() -> int:
-    """As torch counts them. A child asks it, and only where there is a driver, as the import is slow and large."""
+    """Count the GPUs as torch does. Importing torch is slow and large, so a child does it, and only with a driver."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:

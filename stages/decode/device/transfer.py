@@ -16,7 +16,7 @@ def upload(values: npt.ArrayLike, dtype: npt.DTypeLike, device: torch.device) ->
 
 
 def download(tensors: Sequence[torch.Tensor]) -> Callable[[], list[Any]]:
-    """Starts the copies. What it gives waits for them, but not for work launched since, and makes a list of each."""
+    """Start the copies. The returned function waits for them, but not for later work, and gives each as a list."""
     if not tensors[0].is_cuda:
         return lambda: [tensor.tolist() for tensor in tensors]
     copies = [

@@ -42,7 +42,7 @@ _MIB = 2**20
 
 
 def load_model(checkpoint: Checkpoint, options: ModelOptions) -> Model:
-    """Call it on the thread that will step the model."""
+    """Load and check a model. Call this on the thread that will step it."""
     if options.tensor_parallel_size > 1:
         return _lead(checkpoint, options)
     return load_share(checkpoint, choose_backend(checkpoint, options), options, None)
@@ -183,7 +183,7 @@ def assemble(
 
 
 def _size_pool(backend: Backend, layers: Sequence[AttentionLayer], options: ModelOptions) -> int:
-    """In pages."""
+    """Return the size of the KV pool, in pages."""
     page_bytes = values_per_token(layers) * backend.cache_dtype(layers).itemsize * PAGE_SIZE
     needed = max(pages_for(options.max_model_len), PROBE_PAGES) * page_bytes
     granted = options.kv_cache_bytes

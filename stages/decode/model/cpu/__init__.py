@@ -1,1 +1,1 @@
-"""The CPU backend: weights as stored, float32 arithmetic, and C kernels where they can be built."""
+"""The CPU backend: packed weights and C kernels, or torch's operators where the kernels cannot be built."""

@@ -27,7 +27,7 @@ from .self_check import kernels_match_torch
 
 log = logging.getLogger(__name__)
 
-_INTEGER_GAIN = 3  # About so many times as many products a second as in float32.
+_INTEGER_GAIN = 3  # Integer products are about this many times faster than float32 ones.
 
 
 def create_cpu_backend(checkpoint: Checkpoint, weight_dtype: torch.dtype, options: ModelOptions) -> Backend:
@@ -41,7 +41,7 @@ def create_cpu_backend(checkpoint: Checkpoint, weight_dtype: torch.dtype, option
 
 
 def load_kernels(threads: int) -> Kernels:
-    """Of the fastest instruction set that this CPU has, the compiler knows, and the check passes."""
+    """Load the kernels for the fastest instruction set that this CPU has, that compiles, and that passes its check."""
     candidates = usable_sets(torch.cpu.get_capabilities())
     for instructions in candidates:
         try:
@@ -60,7 +60,7 @@ def load_kernels(threads: int) -> Kernels:
 
 
 class KernelCpuBackend(PlainCpuBackend):
-    """It computes in float32 until `finish_checks`, so that the start-up comparisons can be tight."""
+    """This backend computes in float32 until `finish_checks`, so that the start-up comparisons can be tight."""
 
     quantizes = True
 
@@ -124,7 +124,7 @@ class KernelCpuBackend(PlainCpuBackend):
 
 
 def _steps_agree(fused: Step, modular: Step, tokens: list[int], length: int) -> bool:
-    """At the start of a sequence and at its last position, as some models change their ways only far along."""
+    """Compare the steps at both ends of a sequence, because some models differ only at late positions."""
     far_pages = [0] * (pages_for(length) - 1) + [1]
     batch = pack([Row(tokens, 0, [0], len(tokens)), Row(tokens[:1], length - 1, far_pages, 1)], PROBE_PAGES)
     return all(map(agree, fused(batch), modular(batch)))

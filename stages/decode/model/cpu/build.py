@@ -24,7 +24,7 @@ _COMPILE_TIMEOUT_S = 120
 
 
 class KernelsUnavailableError(Exception):
-    """The message says why, in words for the operator."""
+    """The kernels cannot be built or loaded. The message tells the operator why."""
 
 
 def cache_folder() -> Path:
@@ -57,7 +57,7 @@ def load_library(instructions: InstructionSet) -> ctypes.CDLL:
 
 
 def _name(stem: str, library: Path) -> str:
-    """With a checksum, because loading a truncated library kills the process instead of raising."""
+    """The library has a checksum, because loading a truncated one kills the process instead of raising."""
     return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:12]}.so"
 
 

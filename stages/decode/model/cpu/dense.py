@@ -35,7 +35,7 @@ _SHAPES = [{*_PARTS, *heads, *mlp} for heads in ((), _HEAD_NORMS) for mlp in (()
 
 
 def has_dense_shape(decoder: Any, cache: KernelCache) -> bool:
-    """Whether the parts are there, in sizes that are safe to run. Only a self-check shows that they are used alike."""
+    """Whether the decoder has the modules and sizes that the kernels need. A self-check then compares the results."""
     if {name for name, _ in decoder.named_children()} != {"embed_tokens", "layers", "norm", "rotary_emb"}:
         return False
     if not _is_rms_norm(decoder.norm, decoder.config.hidden_size) or len(decoder.layers) != len(cache.attentions):
@@ -72,14 +72,14 @@ def _epsilon(norm: Any) -> float | None:
 
 
 def _gate(activation: nn.Module) -> int | None:
-    """Found by its values, since it goes by many names."""
+    """Identify the activation function by its outputs, because models give it many names."""
     inputs = torch.linspace(-4, 4, 9)
     known = {SILU: functional.silu(inputs), GELU_TANH: functional.gelu(inputs, approximate="tanh")}
     return next((gate for gate, values in known.items() if torch.allclose(activation(inputs), values, atol=1e-6)), None)
 
 
 def _rotary_prefixes(decoder: Any) -> list[str]:
-    """For each layer, how the names of its rotary frequencies begin. Gemma 3 has some for each kind of layer."""
+    """The prefix of each layer's rotary buffers. Gemma 3 has separate frequencies for each kind of layer."""
     kinds = getattr(decoder.config, "layer_types", None)
     if hasattr(decoder.rotary_emb, "inv_freq") or not kinds:
         return [""] * len(decoder.layers)

@@ -8,7 +8,7 @@ INPUT_GROUP = 16
 
 
 class Format(IntEnum):
-    """Named and numbered as in GGUF."""
+    """A weight format, named and numbered as in GGUF."""
 
     F32 = 0
     F16 = 1
@@ -26,7 +26,7 @@ class Format(IntEnum):
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """None for a quantized format."""
+        """The torch type of the weights, or None for a quantized format."""
         return next((dtype for dtype, each in FLOAT_FORMATS.items() if each is self), None)
 
     def row_bytes(self, inputs: int) -> int:

@@ -54,7 +54,7 @@ class Arena:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def take(self, size: int) -> Tensor:
-        """Bytes that begin on a cache line."""
+        """Return `size` bytes that begin on a cache line."""
         padded = size + -size % _CACHE_LINE_BYTES
         if padded > len(self._free):
             self._free = reserve(max(padded, _ARENA_BYTES), torch.uint8)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 class InstructionSet:
     name: str
     macros: tuple[str, ...]
-    """They choose the code in csrc/vector.h and csrc/dot.h."""
+    """These macros choose the code in csrc/vector.h and csrc/dot.h."""
     flags: tuple[str, ...] = ()
-    """Named features, not `-march=native`: a cache in an image or a shared home folder may meet another CPU."""
+    """The flags avoid `-march=native`, as a cache in an image or a shared home folder may meet another CPU."""
     features: tuple[str, ...] = ()
-    """As `torch.cpu.get_capabilities` names them."""
+    """The CPU features, as `torch.cpu.get_capabilities` names them."""
 
     def extended(self, name: str, macro: str, flag: str, feature: str) -> "InstructionSet":
         return InstructionSet(name, (*self.macros, macro), (*self.flags, flag), (*self.features, feature))

@@ -1,4 +1,4 @@
-"""A linear layer and an embedding table over a packed matrix. A tied model's two share one."""
+"""A linear layer and an embedding table over a packed matrix. With tied weights, both use the same matrix."""
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ class PackedLinear(nn.Module):
         return self._multiply(inputs, None)
 
     def columns(self, inputs: Tensor, wanted: Tensor) -> Tensor:
-        """Equal to the bit to `forward(inputs)[:, wanted]`, at the cost of just the panels that hold them."""
+        """Compute exactly `forward(inputs)[:, wanted]`, reading only the panels that hold those outputs."""
         if not len(wanted):
             return torch.empty(len(inputs), 0)
         panels, within = np.divmod(checked_indexes(wanted, self.out_features), self._kernels.panel_width)

@@ -12,7 +12,7 @@ QUANTIZER_FORMATS = (Format.Q8_0, Format.Q5_0, Format.Q4_K, Format.Q6_K)
 
 
 class PackedMatrix:
-    """It has no weights until `panels` is given `size` bytes, which are filled here or come from the disk."""
+    """The matrix is empty until `panels` is set to `size` bytes, which `fill` writes or the weight cache maps."""
 
     def __init__(self, kernels: Kernels, format: Format, outputs: int, inputs: int) -> None:
         if format.dtype is None and inputs % format.block_weights:

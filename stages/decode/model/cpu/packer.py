@@ -144,7 +144,7 @@ def _kept_format(stored: "GgufTensor") -> Format:
 
 
 def _read(stored: "GgufTensor") -> Tensor:
-    """Blocks as they are, or floats."""
+    """Read a tensor as its stored blocks if a kernel takes them, and otherwise as floats."""
     if not _has_kernel(stored):
         return torch.from_numpy(stored.values())
     blocks, dtype = torch.from_numpy(stored.blocks()), Format(stored.type).dtype

@@ -12,7 +12,7 @@ _FOR_NARROW_ROWS = {Format.Q4_K: Format.Q5_0, Format.Q6_K: Format.Q8_0}
 
 
 def format_for(quantization: str, name: str, inputs: int, *, layer_count: int, is_head: bool) -> Format | None:
-    """None leaves the matrix as it is: rows must be whole blocks, and a small error flips a router's choice."""
+    """Returns None for rows that are not whole blocks, and for a router, whose choice a small error would flip."""
     if inputs % Format.Q8_0.block_weights or _ROUTER.search(name):
         return None
     if quantization == "int8":

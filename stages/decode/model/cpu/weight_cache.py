@@ -26,7 +26,7 @@ from .bindings import round_up
 log = logging.getLogger(__name__)
 
 VERSION = 1
-"""Of the file, of the panels' layout, and of what the quantizer gives."""
+"""Raise this version when the file's layout, the panels' layout or the quantizer changes."""
 
 _MAGIC = b"headrace"
 _TRAILER = struct.Struct("<8sII")  # The magic, the version, and the CRC-32 of all before it.
@@ -36,13 +36,13 @@ _WRITE_BYTES = 4 * 2**20
 
 
 def cache_path(folder: Path, slot: object, content: object) -> Path:
-    """A file replaces the others of its `slot`, whose `content` is out of date."""
+    """`slot` names a model and its options. A file with new `content` replaces the older files of its slot."""
     slot_name, content_name = (hashlib.sha256(repr(each).encode()).hexdigest()[:16] for each in (slot, content))
     return folder / f"{slot_name}-{content_name}.v{VERSION}"
 
 
 def load_or_make(path: Path, model: Path, sizes: Sequence[int], make: Callable[[], Iterable[Tensor]]) -> list[Tensor]:
-    """Read-only bytes of these sizes, which `make` yields in turn if the file lacks them. Raises OSError."""
+    """Map read-only tensors of these sizes. If the file is missing, `make` yields them first. Raises OSError."""
     starts = [0, *accumulate(round_up(size, _ALIGNMENT) for size in sizes)]
     if (memory := _map(path, starts[-1])) is None:
         slot = path.name.partition("-")[0]
@@ -73,7 +73,7 @@ def _make_room(folder: Path, slot: str, model: Path) -> None:
 
 
 def _map(path: Path, size: int) -> mmap.mmap | None:
-    """None unless the file is there and whole. Checking it also brings it into memory."""
+    """Map the file, or return None if it is missing or damaged. The checksum also brings it into memory."""
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size != size + _TRAILER.size:

@@ -25,7 +25,7 @@ from .warm_up import warm_sampler
 
 if TYPE_CHECKING:
     from .cache import TritonCache
-    from .dense import DenseDecoder
+    from .dense import FusedDecoder
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class CudaBackend(Backend):
         self.dtype = self.weight_dtype = dtype
         self._options = options
         self._processors = processors
-        self._dense: DenseDecoder | None = None
+        self._dense: FusedDecoder | None = None
         self._working_bytes = 0
 
     def free_bytes(self) -> int:
@@ -92,12 +92,12 @@ class CudaBackend(Backend):
         self._working_bytes = activations + config.vocab_size * _WORKING_BYTES_PER_LOGIT
         if self._options.kernels:
             try:
-                from .dense import DenseDecoder, is_dense
+                from .dense import FusedDecoder, is_dense
             except ImportError:
                 log.debug("Triton failed to load", exc_info=True)  # The cache's self-check gives the warning.
             else:
                 decoder = model.get_decoder()
-                self._dense = DenseDecoder(decoder, self.device) if is_dense(decoder) else None
+                self._dense = FusedDecoder(decoder, self.device) if is_dense(decoder) else None
         super().prepare(model)
         self._warm_sampler(model.get_output_embeddings())
 
@@ -145,7 +145,7 @@ class CudaBackend(Backend):
         return TritonCache(layers, page_count, self.device, self.dtype, **limits, processors=self._processors)
 
     def _attempt(self, path: str, check: Callable[[], T]) -> T | None:
-        """What the self-check gives, unless that is false or it raises, here or on another tensor rank."""
+        """Return the check's result, or warn and return None if it fails on any tensor rank."""
         outcome, reason = None, "their self-check failed on another tensor rank"
         try:
             if not (outcome := check()):

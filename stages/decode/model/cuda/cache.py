@@ -61,7 +61,7 @@ class TritonCache:
         return into
 
     def padding(self, tokens: int) -> Layout:
-        """Room for any step of so many tokens in narrow rows, which for now touches no page."""
+        """Allocate buffers for any step of this many tokens in narrow rows. Until filled, they touch no page."""
         array, shape = lay_out(PackedBatch([], [], [], []), [], self._tile_tokens, Shape(tokens, tokens))
         return Layout(upload(array, np.int64, self.device), shape)
 

@@ -51,7 +51,7 @@ def _no_collection() -> Iterator[None]:
 def forbid_waits() -> Iterator[None]:
     """Makes torch raise where an operator would have the host wait for the GPU."""
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+    with warnings.catch_warnings(action="ignore"):  # Torch warns that this mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield

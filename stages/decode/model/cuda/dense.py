@@ -27,7 +27,7 @@ def is_dense(decoder: Any) -> bool:
     return decoder.config.model_type in _FAMILIES and decoder.config.hidden_act == "silu"
 
 
-class DenseDecoder:
+class FusedDecoder:
     def __init__(self, decoder: Any, device: torch.device) -> None:
         """Moves the projections that share an input to the device as one matrix, of which the modules keep views."""
         self._decoder = decoder

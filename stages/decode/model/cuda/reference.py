@@ -43,7 +43,7 @@ def float32_logits(model: Any, tokens: list[int], device: torch.device) -> Tenso
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
-    """Layers whole, as some read their children's weights directly, and the smallest modules outside them."""
+    """The modules to widen: each layer whole, as some read their children's weights, and the leaves outside them."""
     for child in module.children():
         if isinstance(child, nn.ModuleList):
             yield from child

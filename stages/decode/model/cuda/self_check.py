@@ -54,7 +54,7 @@ def steps_agree(fast: Step, plain: Step, vocabulary_size: int, dtype: torch.dtyp
         [Row(tokens[5:], 0, [0], 1), Row(tokens[3:7], 3, [1], 4)],
         [Row(tokens[7:], 7, [1], 1)],
     ]
-    # Other keys and values first, or a path that stored none would find the right ones there.
+    # Overwrite the pages first, or a path that stores nothing would pass on the keys and values left there.
     plain(pack([Row(tokens[::-1], 0, [page], 0) for page in range(PROBE_PAGES)], PROBE_PAGES))
     found, expected = ([step(pack(rows, PROBE_PAGES)).float() for rows in steps] for step in (fast, plain))
     return all(agree(one, other, dtype) for one, other in zip(found, expected, strict=True))

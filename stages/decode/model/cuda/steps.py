@@ -22,7 +22,7 @@ Record = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 """Turns work on fixed buffers into a quicker way to do it again. Any replay may overwrite an earlier result."""
 
 BUCKETS = (1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, 256, 32), *range(256, 513, 64))
-"""In tokens and not in rows, so that drafts and forced text are replayed too."""
+"""The sizes count tokens and not rows, so that drafts and forced text are replayed too."""
 
 
 class EagerStep:
@@ -55,5 +55,5 @@ class GraphStep:
 
 
 def _outputs(hidden: Tensor, layout: Layout, batch: PackedBatch) -> Tensor:
-    """A copy, which no later step overwrites."""
+    """Return a copy of the hidden states, which no later step overwrites."""
     return hidden.index_select(0, layout.outputs[: len(batch.outputs)])

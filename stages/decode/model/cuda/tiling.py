@@ -42,7 +42,7 @@ def wide_rows(head_block: int, item_size: int, shared_bytes: int) -> int:
 
 @cache
 def choose_tiling(rows: int, head_block: int, item_size: int, shared_bytes: int) -> Tiling:
-    """The quickest that fits: first the pipeline is shortened, and then the blocks."""
+    """Choose the fastest tiling that fits shared memory, giving up pipeline stages before block size."""
     warps = 8 if rows * head_block > 64 * 128 else 4  # The running sums must fit in registers.
     columns = min(max(_KEY_BLOCK_BYTES // (head_block * item_size), LEAST_BLOCK), _MOST_COLUMNS)
     while columns >= LEAST_BLOCK:
@@ -55,7 +55,7 @@ def choose_tiling(rows: int, head_block: int, item_size: int, shared_bytes: int)
 
 
 def _shared_bytes(tiling: Tiling, rows: int, head_block: int, item_size: int) -> int:
-    """At most: the queries, the softmax's weights, and the blocks of keys and values that are in flight."""
+    """An upper bound for the queries, the softmax weights, and the keys and values that are in flight."""
     # Every other stage goes to the page table, which has to be read before the keys can be.
     blocks = max(1, (tiling.stages - 1) // 2)
     if rows >= 64 and item_size == 2:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class _ToLeader(logging.Handler):
-    """So that warnings appear in the worker's log, in its format."""
+    """Sends log records to the leader, so that they appear in the worker's log and in its format."""
 
     def __init__(self, line: Connection) -> None:
         super().__init__(logging.WARNING)

@@ -18,7 +18,7 @@ _KEPT_WHOLE = {"replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "
 
 
 def check_plan(text_config: Any, size: int) -> None:
-    """From the configuration alone, before any process starts."""
+    """Refuse a model that cannot be sharded, from its configuration alone and before any process starts."""
     styles = set(_plan(text_config).values())
     if not styles & _BY_INPUTS or styles - _BY_OUTPUTS - _BY_INPUTS - _OF_EXPERTS - _KEPT_WHOLE:
         raise SetupError(
