@@ -2,6 +2,7 @@
 
 import gc
 import statistics
+import sys
 import time
 from contextlib import closing
 
@@ -44,6 +45,8 @@ def many_streams(rig, shape):
     with closing(start_engine(rig.load(config, max_model_len=512), config)) as engine:
         jobs = [free_job(prompt, tokens) for prompt in prompts]
         ours = streams * tokens / _median_seconds(lambda: generate(engine, jobs))
+    # The peer takes far longer, so a run that is stopped early still leaves our figure.
+    print(f"{shape}: {streams} streams gave {ours:.0f} tokens/s; timing transformers", file=sys.stderr, flush=True)
     engine = None
     gc.collect()
     torch.cuda.empty_cache()
