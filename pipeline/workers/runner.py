@@ -59,6 +59,7 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
     settings, name = startup.settings, f"{stage}-{secrets.token_hex(4)}"
     if stage != "gateway":
         _ = startup.deployment, startup.max_model_len  # A faulty model is reported before any socket opens.
+    if stage in ("admission", "compile", "decode"):
         startup.checkpoint.vocabulary.encode("")  # Builds a GGUF file's tokenizer, so that no request waits for it.
     if make_worker is None:
         module, kind = _WORKERS[stage]
