@@ -22,6 +22,8 @@ def find_folder(role: Role, name: str, *, weights: bool = False, tokenizer: bool
     """`name` is a folder or a hub name. `weights` and `tokenizer` say what a cached copy must contain to be used."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
+    if folder.is_file():
+        raise SetupError(f"the {role} {name} is a file; name its folder with --{role}")
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     usable = None

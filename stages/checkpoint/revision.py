@@ -11,6 +11,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,12 +55,24 @@ def identify_weights(checkpoint: Checkpoint) -> Identity | None:
             container, settings = "safetensors", json.dumps(config, sort_keys=True)
             tensors = [tensor for file in files for tensor in _safetensors_in(file)]
         digest = hashlib.sha256(settings.encode())
+        zeroed = set()
         for tensor in sorted(tensors):
             digest.update(repr((tensor.name, tensor.type, tensor.shape)).encode())
-            digest.update(_sample(tensor))
+            digest.update(sample := _sample(tensor))
+            if not any(sample):
+                zeroed.add(tensor)
+        _refuse_gaps(checkpoint.name, tensors, zeroed)
         return Identity(digest.hexdigest()[:16], f"{container} {'+'.join(_types(tensors))}".strip())
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise SetupError(f"the weights of the model {checkpoint.name} are damaged; download them again") from None
+
+
+def _refuse_gaps(name: str, tensors: list[_Stored], zeroed: set[_Stored]) -> None:
+    """A download that reserved its file and then stopped leaves zeros. One zeroed matrix is legal: merges have them."""
+    matrices = sorted((each for each in tensors if len(each.shape) > 1), key=lambda each: (each.file, each.start))
+    for pair in pairwise(matrices):
+        if zeroed.issuperset(pair):
+            raise SetupError(f"the model {name} has only zeros where weights should be; download it again")
 
 
 def _types(tensors: list[_Stored]) -> list[str]:

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load, save
 
 from headrace.schemas.errors import SetupError
 from headrace.stages.checkpoint import Checkpoint
@@ -43,3 +44,26 @@ def test_gguf(tiny_model, tmp_path):
     assert (first.format, mixed.format) == ("GGUF F16", "GGUF Q8_0+F16")
     (tmp_path / "a.gguf").write_bytes((tmp_path / "a.gguf").read_bytes()[:-1] + b"\1")
     assert identify_weights(Checkpoint.open(str(tmp_path / "a.gguf"))).revision != first.revision
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.gguf"])
+def test_a_download_that_left_zeros_is_refused(tmp_path, name):
+    build_gguf(build_checkpoint(tmp_path), tmp_path / "model.gguf")
+    whole = (file := tmp_path / name).read_bytes()
+    file.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    with pytest.raises(SetupError, match="only zeros"):
+        identify_weights(Checkpoint.open(str(file if file.suffix == ".gguf" else tmp_path)))
+
+
+def test_a_merge_may_zero_what_a_layer_adds(tmp_path):
+    checkpoint = build_checkpoint(tmp_path)
+    before, weights = identify_weights(checkpoint), load((file := tmp_path / "model.safetensors").read_bytes())
+    file.write_bytes(
+        save({name: each * ("o_proj" not in name and "down_proj" not in name) for name, each in weights.items()})
+    )
+    assert identify_weights(checkpoint).revision != before.revision
+
+
+def test_a_file_in_place_of_a_tokenizers_folder_is_explained(tiny_model):
+    with pytest.raises(SetupError, match="is a file; name its folder with --tokenizer"):
+        Checkpoint.open(str(tiny_model), tokenizer=str(tiny_model / "tokenizer.json"))

@@ -35,9 +35,13 @@ def fetch(repository: str, wanted: str, *, weights: bool) -> tuple[list[Path], l
             return whole[1], []
         commit, headers = _cached(cache, _HEADERS, wanted) or (None, [])
         if weights or not headers:
-            info = hub.model_info(repository, revision=commit, files_metadata=True)
-            sizes = {each.rfilename: each.size or 0 for each in info.siblings or () if _stays_inside(each.rfilename)}
-            names, commit = choose(repository, list(sizes), wanted), str(info.sha)
+            listed = [each.rfilename for each in hub.model_info(repository, revision=commit).siblings or ()]
+            names = choose(repository, list(filter(_stays_inside, listed)), wanted)
+            # The files give the commit and the sizes, because a mirror's index may describe an older commit.
+            files = {
+                name: hub.get_hf_file_metadata(hub.hf_hub_url(repository, name, revision=commit)) for name in names
+            }
+            sizes, commit = {name: file.size or 0 for name, file in files.items()}, files[names[0]].commit_hash or ""
             if not commit.isalnum():
                 raise ValueError("the hub named no commit")
             headers = [cache / _HEADERS / commit / name for name in names]

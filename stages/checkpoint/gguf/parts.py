@@ -45,6 +45,10 @@ class Part:
 
 def parts_of(file: Path) -> list[Path]:
     """The paths of all parts of a model, given any one of them."""
+    if os.path.islink(file) and part_names(file.name) == [file.name]:
+        target = file.parent / file.readlink()
+        if len(part_names(target.name)) > 1:  # The other parts lie beside the link's target.
+            file = target
     parts = [file.with_name(name) for name in part_names(file.name)]
     with blaming(file):
         file.stat()

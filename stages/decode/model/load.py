@@ -100,6 +100,10 @@ def choose_backend(checkpoint: Checkpoint, options: ModelOptions) -> Backend:
     if (gpu := _first_gpu(options.device)) is not None:
         if options.quantization:
             raise SetupError(f"--quantization does not work on a GPU (cuda:{gpu}); leave it out, or set --device cpu")
+        if options.compute_dtype == "float32":  # A GPU computes in the type of its weights.
+            if dtype not in (None, torch.float32):
+                raise SetupError(f"on a GPU, --compute-dtype float32 needs --dtype float32, not {options.dtype}")
+            dtype = torch.float32
         backend = create_cuda_backend(gpu, dtype, options)
     else:
         dtype = dtype or (STORED_TYPES.get(gguf_type, torch.float16) if gguf_type else stored_dtype(checkpoint))
@@ -151,6 +155,11 @@ def assemble(
     tokens = probe_tokens(config.vocab_size)
     reference = float32_logits if isinstance(backend, CudaBackend) else plain_logits
     expected = reference(source, tokens, backend.device)
+    if not expected.isfinite().all():
+        raise SetupError(
+            f"the model {checkpoint.name} gives logits that are not numbers: its weights are damaged, so download them "
+            "again, or they overflow --dtype"
+        )
     if (width := expected.shape[1]) < (checkpoint.config.get("vocab_size") or len(checkpoint.vocabulary)):
         raise refusal(checkpoint, f"it has fewer logits than tokens; set vocab_size to {width} in its config.json")
 

@@ -69,11 +69,11 @@ def test_a_tag_that_names_no_one_model(wanted, said):
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         folder = self.server.folder
-        if self.path.startswith(f"/api/models/{REPO}"):
+        if self.path.startswith(f"/api/models/{REPO}"):  # Like a mirror's, this index names a commit that it lacks.
             files = [(str(file.relative_to(folder)), file.stat().st_size) for file in folder.rglob("*.gguf")]
             listed = [{"rfilename": name, "size": size} for name, size in files]
-            body = json.dumps({"id": REPO, "sha": COMMIT, "siblings": listed}).encode()
-        elif self.path.startswith(f"/{REPO}/resolve/"):
+            body = json.dumps({"id": REPO, "sha": COMMIT[::-1], "siblings": listed}).encode()
+        elif self.path.startswith((f"/{REPO}/resolve/main/", f"/{REPO}/resolve/{COMMIT}/")):
             body = (folder / self.path.split("/", 5)[5]).read_bytes()
         else:
             return self.send_error(404)

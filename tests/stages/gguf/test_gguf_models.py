@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM
 
 from headrace.schemas.errors import SetupError
 from headrace.stages.checkpoint import Checkpoint
-from support.gguf_files import build_gguf, rebuilt_model, write_gguf
+from headrace.stages.decode.batch import Row
+from headrace.stages.decode.model import ModelOptions, load_model
+from support.gguf_files import build_gguf, write_gguf
 from support.tiny import build_checkpoint
 
 YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 512}
@@ -32,10 +34,13 @@ FAMILIES = {
 TOKENS = torch.arange(3, 43)[None]
 
 
-def assert_same_logits(model, original):
+def assert_same_logits(checkpoint, original):
+    options = ModelOptions(max_model_len=64, device="cpu", compute_dtype="float32", kv_cache_bytes=2**20, threads=1)
+    model = load_model(checkpoint, options)
+    found = model.logits(model.forward([Row(TOKENS[0].tolist(), 0, [0, 1, 2], TOKENS.numel())]))
     reference = AutoModelForCausalLM.from_pretrained(original.folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
-        torch.testing.assert_close(model(TOKENS).logits, reference(TOKENS).logits, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(found, reference(TOKENS).logits[0], atol=1e-4, rtol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +52,7 @@ def wide(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_architecture_gives_the_originals_logits(tmp_path, family):
     original = build_checkpoint(tmp_path, family, **FAMILIES[family])
-    assert_same_logits(rebuilt_model(build_gguf(original, tmp_path / "model.gguf")), original)
+    assert_same_logits(build_gguf(original, tmp_path / "model.gguf"), original)
 
 
 def test_llama_3s_rotary_factors_restore_its_frequencies(tmp_path):
@@ -56,9 +61,7 @@ def test_llama_3s_rotary_factors_restore_its_frequencies(tmp_path):
     scaled = AutoModelForCausalLM.from_pretrained(original.folder).model.rotary_emb.inv_freq.float().numpy()
     factors = (1e4 ** -(np.arange(8) / 8) / scaled).astype(np.float32)
     checkpoint = build_gguf(original, tmp_path / "model.gguf", tensors={"rope_freqs.weight": factors})
-    model = rebuilt_model(checkpoint)
-    model.model.rotary_emb.inv_freq /= torch.from_numpy(checkpoint.gguf.rope_factors)
-    assert_same_logits(model, original)
+    assert_same_logits(checkpoint, original)
 
 
 def test_phi_3s_longrope_tables_reach_its_config(tmp_path):
@@ -68,7 +71,7 @@ def test_phi_3s_longrope_tables_reach_its_config(tmp_path):
     tensors = {f"rope_factors_{name.split('_')[0]}.weight": np.float32(table) for name, table in tables.items()}
     checkpoint = build_gguf(original, tmp_path / "model.gguf", tensors=tensors)
     assert checkpoint.gguf.rope_factors is None
-    assert_same_logits(rebuilt_model(checkpoint), original)
+    assert_same_logits(checkpoint, original)
 
 
 def test_layer_patterns_that_a_file_leaves_out_are_the_familys(tmp_path):
@@ -104,7 +107,9 @@ def test_any_part_or_its_folder_names_a_split_model(wide, tmp_path):
     write_gguf(wide, tmp_path / "m.gguf", parts=3)
     parts = [tmp_path / f"m-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
     whole = build_gguf(wide, tmp_path / "mmproj-is-passed-over.gguf").gguf.tensors
-    for name in (parts[2], tmp_path):
+    (link := tmp_path / "links" / "current.gguf").parent.mkdir()
+    link.symlink_to(parts[0])
+    for name in (parts[2], tmp_path, link):
         checkpoint = Checkpoint.from_json(Checkpoint.open(str(name), weights=True).as_json())
         assert checkpoint.weight_files == parts
         assert all(np.array_equal(checkpoint.gguf.tensors[name].blocks(), whole[name].blocks()) for name in whole)

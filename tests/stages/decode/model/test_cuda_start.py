@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from unittest import mock
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -93,6 +94,15 @@ def test_a_gguf_file_is_expanded_and_takes_every_fast_path(tmp_path, family, kin
     plain = load_model(checkpoint, replace(OPTIONS, device="cpu", dtype="float32", kernels=False))
     found, expected = paged_logits(model, TOKENS).cpu(), paged_logits(plain, TOKENS)
     assert (found - expected).norm() < 0.03 * expected.norm()
+
+
+def test_float32_arithmetic_on_a_gpu_means_float32_weights(tmp_path, monkeypatch):
+    checkpoint = build_checkpoint(tmp_path, **SMALL)
+    monkeypatch.setattr(load, "create_cuda_backend", lambda _index, dtype, _options: Mock(dtype=dtype))
+    exact = replace(OPTIONS, device="cuda", dtype="auto", compute_dtype="float32")
+    assert load.choose_backend(checkpoint, exact).dtype == torch.float32
+    with pytest.raises(SetupError, match="needs --dtype float32, not float16"):
+        load.choose_backend(checkpoint, replace(exact, dtype="float16"))
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])

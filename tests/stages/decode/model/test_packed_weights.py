@@ -164,6 +164,11 @@ def changed_copy(checkpoint, folder, factor):
     return Checkpoint.open(str(folder), weights=True)
 
 
+def test_logits_that_are_not_numbers_are_blamed_on_the_weights(wide, tmp_path):
+    with pytest.raises(SetupError, match="not numbers: its weights are damaged"):
+        load_model(changed_copy(wide, tmp_path / "copy", torch.nan), ModelOptions(max_model_len=64, device="cpu"))
+
+
 def test_weights_that_are_not_numbers_are_refused(wide, tmp_path, cached_files):
     with pytest.raises(SetupError, match=r"lm_head .* not all numbers"):
         load_model(changed_copy(wide, tmp_path / "model", torch.nan), INT4)
