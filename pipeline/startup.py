@@ -31,6 +31,8 @@ class Startup:
         return self._open(weights=False)
 
     def checkpoint_with_weights(self) -> "Checkpoint":
+        if self.checkpoint.gguf_files and self.checkpoint.weight_files:
+            return self.checkpoint  # Parsing a GGUF file's vocabulary again would take a second.
         return self._open(weights=True)
 
     def _open(self, *, weights: bool) -> "Checkpoint":
