@@ -17,7 +17,7 @@ from ..broker.layout import Streams
 from ..broker.stream import Conflict, Stored
 from .events import EventWriter
 from .jobs import clean_up
-from .state import RequestState, Status, Writer
+from .state import LogStatus, RequestState, Writer
 
 log = logging.getLogger(__name__)
 
@@ -79,11 +79,11 @@ class RequestLog:
         state = RequestState(header.run, "admission")
         opening = Open(run=header.run, ticket=header, metadata=metadata, cancelled=cancelled is not None)
         await self.append(self.subject(header), state, opening)  # On a redelivery, the log is open already.
-        if state.status is Status.OPEN and state.opening and not (cancelled or state.opening.cancelled):
+        if state.status is LogStatus.OPEN and state.opening and not (cancelled or state.opening.cancelled):
             return state.seq
-        if state.status in (Status.OPEN, Status.ENDED):
+        if state.status in (LogStatus.OPEN, LogStatus.ENDED):
             await self.end(header, "admission")
-        elif state.status is Status.OTHER_RUN:
+        elif state.status is LogStatus.OTHER_RUN:
             log.info("the id was used before, so nothing runs")
         return None
 

@@ -14,7 +14,7 @@ from ...schemas.errors import Stage
 from ...schemas.tokens import Claim, Cleared, EarlyCancel, End, LogRecord, Open, ReasoningEnded, Release
 
 
-class Status(Enum):
+class LogStatus(Enum):
     EMPTY = auto()  # There is no log: not yet, or it was purged or has aged out.
     CANCELLED_EARLY = auto()  # A cancel arrived before the request.
     OPEN = auto()  # In admission or compile, or queued for decode.
@@ -27,28 +27,28 @@ class Status(Enum):
 # A decode worker that has read the whole log is a `claimant`, and becomes the `owner` when its claim is stored. Either
 # is `fenced` once someone else has appended. No row names `fenced`, so that writer never appends again.
 Writer = Literal[Stage, "reaper", "claimant", "owner", "fenced"]
-_LIVE = {Status.OPEN, Status.CLAIMED, Status.RELEASED}
+_LIVE = {LogStatus.OPEN, LogStatus.CLAIMED, LogStatus.RELEASED}
 
 
-class Transition(NamedTuple):
-    allowed_in: set[Status]
+class LogTransition(NamedTuple):
+    allowed_in: set[LogStatus]
     writers: set[Writer]
-    leads_to: Status
+    leads_to: LogStatus
 
 
 TRANSITIONS = {
-    "early_cancel": Transition({Status.EMPTY}, {"reaper"}, Status.CANCELLED_EARLY),
-    "open": Transition({Status.EMPTY, Status.CANCELLED_EARLY}, {"admission"}, Status.OPEN),
-    "claim": Transition(_LIVE, {"claimant"}, Status.CLAIMED),  # From CLAIMED, this is a takeover.
-    "tokens": Transition({Status.CLAIMED}, {"owner"}, Status.CLAIMED),
-    "reasoning_end": Transition({Status.CLAIMED}, {"owner"}, Status.CLAIMED),
-    "cleared": Transition({Status.CLAIMED}, {"owner"}, Status.CLAIMED),
-    "release": Transition({Status.CLAIMED}, {"owner"}, Status.RELEASED),
+    "early_cancel": LogTransition({LogStatus.EMPTY}, {"reaper"}, LogStatus.CANCELLED_EARLY),
+    "open": LogTransition({LogStatus.EMPTY, LogStatus.CANCELLED_EARLY}, {"admission"}, LogStatus.OPEN),
+    "claim": LogTransition(_LIVE, {"claimant"}, LogStatus.CLAIMED),  # From CLAIMED, this is a takeover.
+    "tokens": LogTransition({LogStatus.CLAIMED}, {"owner"}, LogStatus.CLAIMED),
+    "reasoning_end": LogTransition({LogStatus.CLAIMED}, {"owner"}, LogStatus.CLAIMED),
+    "cleared": LogTransition({LogStatus.CLAIMED}, {"owner"}, LogStatus.CLAIMED),
+    "release": LogTransition({LogStatus.CLAIMED}, {"owner"}, LogStatus.RELEASED),
     # The `end` record has a row for each reason. A timeout is an error.
-    "stop": Transition({Status.CLAIMED}, {"owner"}, Status.ENDED),
-    "length": Transition({Status.CLAIMED}, {"owner"}, Status.ENDED),
-    "cancelled": Transition(_LIVE, {"admission", "reaper"}, Status.ENDED),
-    "error": Transition(_LIVE, {*get_args(Stage), "reaper", "owner"}, Status.ENDED),
+    "stop": LogTransition({LogStatus.CLAIMED}, {"owner"}, LogStatus.ENDED),
+    "length": LogTransition({LogStatus.CLAIMED}, {"owner"}, LogStatus.ENDED),
+    "cancelled": LogTransition(_LIVE, {"admission", "reaper"}, LogStatus.ENDED),
+    "error": LogTransition(_LIVE, {*get_args(Stage), "reaper", "owner"}, LogStatus.ENDED),
 }
 
 # A batch crashes together, so a crash in a batch only leads to quarantine. One crash alone may still be bad luck.
@@ -60,7 +60,7 @@ class RequestState:
     """One writer's view of one run's log. It starts empty."""
 
     def __init__(self, run: str, writer: Writer) -> None:
-        self.run, self.writer, self.status = run, writer, Status.EMPTY
+        self.run, self.writer, self.status = run, writer, LogStatus.EMPTY
         self.seq = 0
         """The sequence of the last record seen, which the next append must follow."""
         self.opening: Open | None = None
@@ -75,7 +75,7 @@ class RequestState:
 
     @property
     def has_log(self) -> bool:
-        return self.is_live or self.status is Status.ENDED
+        return self.is_live or self.status is LogStatus.ENDED
 
     @property
     def owes_terminal_event(self) -> bool:
@@ -88,8 +88,8 @@ class RequestState:
         if self.status not in transition.allowed_in or self.writer not in transition.writers:
             return None
         if isinstance(record, End):
-            return record.model_copy(update={"decoded": self.status is not Status.OPEN})
-        if isinstance(record, Open) and self.status is Status.CANCELLED_EARLY:
+            return record.model_copy(update={"decoded": self.status is not LogStatus.OPEN})
+        if isinstance(record, Open) and self.status is LogStatus.CANCELLED_EARLY:
             return record.model_copy(update={"cancelled": True})
         return record
 
@@ -97,7 +97,7 @@ class RequestState:
         """Advance by the log's next record. `own` says that this writer appended it."""
         self.seq = seq
         if record.run != self.run and not isinstance(record, EarlyCancel):
-            self.status = Status.OTHER_RUN
+            self.status = LogStatus.OTHER_RUN
             return
         self.status = _transition_of(record).leads_to
         match record:
@@ -122,10 +122,10 @@ class RequestState:
         """Jump to the log's last record without seeing those between, as after a lost compare-and-set."""
         if self.writer in ("claimant", "owner"):
             self.writer = "fenced"
-        self.status, self.seq = Status.EMPTY, seq
+        self.status, self.seq = LogStatus.EMPTY, seq
         if last:
             self.apply(last, seq)
 
 
-def _transition_of(record: LogRecord) -> Transition:
+def _transition_of(record: LogRecord) -> LogTransition:
     return TRANSITIONS[record.reason if isinstance(record, End) else record.type]

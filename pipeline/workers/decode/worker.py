@@ -29,7 +29,7 @@ from ...config.deployment import check_record, hold_to_record
 from ...observability.metrics import CACHED_TOKENS, FIRST_TOKEN, KV_USE, PROMPT_TOKENS, TAKEOVERS
 from ...requests.backpressure import Backpressure
 from ...requests.jobs import clean_up
-from ...requests.state import CRASHES_ALONE_TO_POISON, CRASHES_TO_QUARANTINE, RequestState, Status
+from ...requests.state import CRASHES_ALONE_TO_POISON, CRASHES_TO_QUARANTINE, LogStatus, RequestState
 from ...startup import Startup
 from ..base import Context, ItemWorker
 from .engine_thread import EngineThread
@@ -162,8 +162,8 @@ class DecodeWorker(ItemWorker):
         try:
             await writer.append(claim)
             claimed = True
-            if claimed_from is not Status.OPEN:
-                TAKEOVERS.labels("death" if claimed_from is Status.CLAIMED else "handover").inc()
+            if claimed_from is not LogStatus.OPEN:
+                TAKEOVERS.labels("death" if claimed_from is LogStatus.CLAIMED else "handover").inc()
                 log.info("resumed after %d tokens", len(tokens))
             self._engine.add(owner, job, tokens)
             while True:

@@ -13,7 +13,7 @@ from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.broker.timers import Timers
 from headrace.pipeline.requests.log import RequestLog
-from headrace.pipeline.requests.state import Status
+from headrace.pipeline.requests.state import LogStatus
 from headrace.pipeline.workers.reaper import Reaper
 from headrace.schemas.subjects import Subjects
 from headrace.schemas.tokens import Claim, ReasoningEnded, Tokens
@@ -132,4 +132,4 @@ async def test_reading_a_log_joins_the_tokens_of_all_owners(broker_url):
             for record in (Claim(run="a", owner=owner, item=1), Tokens(run="a", owner=owner, ids=ids), *more):
                 assert await request_log.append(request_log.subject(header), state, record)
         state, tokens = await request_log.read(header)
-        assert (tokens, state.reasoning_ends, state.status) == ([5, 6, 7], 1, Status.CLAIMED)
+        assert (tokens, state.reasoning_ends, state.status) == ([5, 6, 7], 1, LogStatus.CLAIMED)

@@ -17,8 +17,8 @@ from headrace.pipeline.requests.state import (
     CRASHES_ALONE_TO_POISON,
     CRASHES_TO_QUARANTINE,
     TRANSITIONS,
+    LogStatus,
     RequestState,
-    Status,
 )
 from headrace.schemas.tokens import (
     Claim,
@@ -209,7 +209,7 @@ def test_the_check_fails_without_the_fence(monkeypatch):
 
 @pytest.mark.parametrize("row", ["cancelled", "error", "claim"])
 def test_the_check_fails_if_anything_may_follow_the_end(monkeypatch, row):
-    allowed_in = TRANSITIONS[row].allowed_in | {Status.ENDED}
+    allowed_in = TRANSITIONS[row].allowed_in | {LogStatus.ENDED}
     monkeypatch.setitem(TRANSITIONS, row, TRANSITIONS[row]._replace(allowed_in=allowed_in))
     with pytest.raises(AssertionError, match="follows the end"):
         check_every_seed()
