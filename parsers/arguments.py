@@ -7,9 +7,10 @@ from typing import Any
 
 from .scanner import BLANKS
 
-_DECLARED_TYPE = re.compile(r'type="(\w+)"')
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Some chat templates write these.
-_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+_DECLARED_TYPE = re.compile(r'(?:type|string)="(\w+)"')
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Some chat templates write these.
+TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+_STRING_OR_NOT = {"true": {"string"}, "false": set(TYPE_NAMES.values())}
 _EXACT = ("enum", "const", "pattern", "format")
 _MAX_BRANCHES = 256
 
@@ -22,7 +23,9 @@ class ValueReader:
     ) -> None:
         branches = list(_branches([_property(each, key) for each in _branches([schema], schema)], schema))
         declared = _DECLARED_TYPE.search(head)
-        self._types = {declared[1]} if declared else {name for each in branches for name in _types(each)}
+        self._types = {name for each in branches for name in _types(each)}
+        if declared:
+            self._types = _STRING_OR_NOT.get(declared[1], {declared[1]})
         self._listed = [value for each in branches for value in _values(each)]
         self._exact = any(keyword in each for each in branches for keyword in _EXACT)
         self._streams = self._types == {"string"} and not self._exact
@@ -55,10 +58,10 @@ class ValueReader:
     def _convert(self, raw: str) -> str:
         text = raw.removeprefix(self._padding).removesuffix(self._padding)
         bare = raw.strip(BLANKS)
-        if text in self._listed:
-            return _quote(text)
         may_be_string = not self._types or "string" in self._types
-        literal = bare if may_be_string else _PYTHON_WORDS.get(bare, bare)
+        if may_be_string and text in self._listed:
+            return _quote(text)
+        literal = bare if may_be_string else PYTHON_WORDS.get(bare, bare)
         kind = _type_of(literal)
         if kind and (not self._types or kind in self._types or (kind == "integer" and "number" in self._types)):
             return literal
@@ -76,7 +79,7 @@ def _quote(text: str) -> str:
 def _type_of(text: str) -> str | None:
     """The JSON type of `text`, or None if it is a string or is not JSON."""
     try:
-        return _TYPE_NAMES.get(type(json.loads(text, parse_constant=str)))
+        return TYPE_NAMES.get(type(json.loads(text, parse_constant=str)))
     except (ValueError, RecursionError):
         return None
 
@@ -94,7 +97,7 @@ def _values(schema: dict[str, Any]) -> list[Any]:
 def _types(schema: dict[str, Any]) -> list[str]:
     declared = schema.get("type")
     names = declared if isinstance(declared, list) else [declared]
-    names = [*names, *(_TYPE_NAMES.get(type(value), "string") for value in _values(schema))]
+    names = [*names, *(TYPE_NAMES.get(type(value), "string") for value in _values(schema))]
     return [name for name in (*names, "null" if schema.get("nullable") else None) if isinstance(name, str)]
 
 

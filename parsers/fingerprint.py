@@ -9,7 +9,7 @@ from dataclasses import fields
 from typing import Any
 
 from .formats import ReasoningFormat
-from .tool_formats import KeyValueSyntax, ToolFormat
+from .tool_formats import KeyValueSyntax, LiteralSyntax, ToolFormat
 
 # The label and the fields that are always hashed, as in release 1. Never add to these.
 _HASHED = {
@@ -24,7 +24,10 @@ _HASHED = {
         "implicit in_header past_call_id listed_in_system reasoning",
     ),
     KeyValueSyntax: ("KeyValueSyntax", "style before_key after_key before_value after_value padding escapes_keys"),
+    LiteralSyntax: ("LiteralSyntax", "style brackets assign quotes"),
 }
+# Only admission reads these fields, to write the prompt, so they cannot change how a turn is read.
+_NOT_HASHED = {"result"}
 
 
 def format_fingerprint(vocabulary_fingerprint: str, reasoning: ReasoningFormat | None, tools: ToolFormat | None) -> str:
@@ -38,5 +41,5 @@ def _describe(value: Any) -> str:
         return repr(value)
     label, always = _HASHED[type(value)]
     changed = sorted(field.name for field in fields(value) if getattr(value, field.name) != field.default)
-    names = dict.fromkeys([*always.split(), *changed])
+    names = dict.fromkeys([*always.split(), *(name for name in changed if name not in _NOT_HASHED)])
     return f"{label}({', '.join(f'{name}={_describe(getattr(value, name))}' for name in names)})"

@@ -1,11 +1,12 @@
 """How one model writes its turn: a reasoning format and a tool format, bound to its vocabulary."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 
 from ..schemas.errors import SetupError
 from .alphabet import Alphabet
+from .detection import detect_reasoning, tool_candidates
 from .fingerprint import format_fingerprint
 from .formats import REASONING_FORMATS, ReasoningFormat
 from .phases import PhaseTable
@@ -74,15 +75,33 @@ def check_parser_names(reasoning_parser: str, tool_call_parser: str) -> None:
 
 
 def resolve_output_format(
-    vocabulary: Vocabulary, chat_template: str | None, *, reasoning_parser: str = "auto", tool_call_parser: str = "auto"
+    vocabulary: Vocabulary,
+    chat_template: str | None = None,
+    *,
+    reasoning_parser: str = "auto",
+    tool_call_parser: str = "auto",
+    rendered: Iterable[str] | None = None,
 ) -> OutputFormat:
+    """`auto` goes by the vocabulary and by `rendered`: the texts that the chat template writes for a few probes.
+
+    The probes should be a lone user message with thinking on, and with it off (no tools and no system message); a
+    prompt with tools; and a past call that has arguments and reasoning, followed by its result. Leave out any that the
+    template refuses. `chat_template` is searched only if `rendered` is None, as in release 1.
+    """
+    text = None if rendered is None else "\0".join(rendered)
     check_parser_names(reasoning_parser, tool_call_parser)
     if reasoning_parser == "auto":
-        reasoning_parser = _detect_reasoning(vocabulary, chat_template)
+        reasoning_parser = (
+            _detect_reasoning(vocabulary, chat_template) if text is None else detect_reasoning(vocabulary, text)
+        )
         log.info("reasoning parser: %s (chosen from the chat template and the tokenizer)", reasoning_parser)
     reasoning = REASONING_FORMATS.get(reasoning_parser)
     if tool_call_parser == "auto":
-        found = _first_match(_TOOL_HINTS, chat_template or "")
+        found = (
+            _first_match(_TOOL_HINTS, chat_template or "")
+            if text is None
+            else next(tool_candidates(vocabulary, text), None)
+        )
         tool_call_parser = found if found and _can_read(TOOL_FORMATS[found], reasoning) else "none"
         log.info("tool call parser: %s (chosen from the chat template and the reasoning parser)", tool_call_parser)
     tools = TOOL_FORMATS.get(tool_call_parser)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
 
 from ..schemas.turn import Tool
-from .arguments import ValueReader
-from .scanner import Scanner
-from .tool_formats import KeyValueSyntax, ToolFormat
+from .arguments import PYTHON_WORDS, ValueReader
+from .scanner import BLANKS, Scanner
+from .tool_formats import NOT_IN_NAME, KeyValueSyntax, LiteralSyntax, ToolFormat
 
-_NOT_IN_NAME = re.compile(r"[^A-Za-z0-9_.-]")
+_NOT_IN_WORD = re.compile(r"[^A-Za-z]")
 _JSON_PUNCTUATION = re.compile(r'["\\{}]')
 _Steps = Generator[None, None, Any]
 
@@ -43,15 +43,18 @@ class CallParser:
 
     def _read_calls(self) -> _Steps:
         format = self._format
+        openers = [opener + format.before_calls for opener in format.openers([])]
+        leads = openers
         while True:
-            yield from self._until([format.before_name or format.opener])
+            yield from self._until([format.before_name] if format.before_name else leads)
+            leads = [format.separator] if format.separator and not format.repeats_opener else openers
             self.whole = False
-            while not (end := _NOT_IN_NAME.search(self._text)):
-                yield
-            name, self._text = self._text[: end.start()], self._text[end.start() :]
+            name = yield from self._word(NOT_IN_NAME)
             self._pieces.append(CallPiece(name, ""))
             if format.key_values:
                 yield from self._read_key_values(format.key_values, self._schemas.get(name, {}))
+            elif format.literals:
+                yield from self._read_literals(format.literals)
             else:
                 yield from self._read_object()
             self.whole = True
@@ -106,6 +109,52 @@ class CallParser:
                 value.feed(mark)
                 quoted = mark != '"'
         value.close()
+
+    def _read_literals(self, syntax: LiteralSyntax) -> _Steps:
+        yield from self._until([syntax.brackets[0]])
+        self._write("{")
+        closers, at_key = ["}"], True
+        while closers:
+            while not (text := self._text.lstrip(BLANKS)):
+                self._text = ""
+                yield
+            self._text, char = text, text[0]
+            is_bare_key = at_key and char != syntax.brackets[1] and (len(closers) == 1 or not syntax.python)
+            at_key = False
+            if is_bare_key:
+                pieces: list[str] = []
+                yield from self._until([syntax.assign], pieces.append)
+                self._write(json.dumps("".join(pieces).rstrip(BLANKS), ensure_ascii=False) + ": ")
+            elif any(quote[0] == char for quote in syntax.quotes):
+                yield from self._read_string((yield from self._until(list(syntax.quotes))), escapes=syntax.python)
+            elif char in "TFN":
+                word = yield from self._word(_NOT_IN_WORD)
+                self._write(PYTHON_WORDS.get(word, word))
+            else:
+                self._text = text[1:]
+                if char in "{[":
+                    closers.append("}" if char == "{" else "]")
+                self._write(closers.pop() if char in ("}", "]", syntax.brackets[1]) else char + " " * (char in ",:"))
+                at_key = char in "{," and closers[-1] == "}"
+
+    def _read_string(self, quote: str, *, escapes: bool) -> _Steps:
+        def write_plain(text: str) -> None:
+            self._write(json.dumps(text, ensure_ascii=False)[1:-1])
+
+        self._write('"')
+        while (yield from self._until([quote, "\\"] if escapes else [quote], write_plain)) != quote:
+            while not self._text:
+                yield
+            char, self._text = self._text[0], self._text[1:]
+            self._write(char if char == "'" else "\\" + char)
+        self._write('"')
+
+    def _word(self, ending: re.Pattern[str]) -> _Steps:
+        """Take and return the text before the next match of `ending`."""
+        while not (end := ending.search(self._text)):
+            yield
+        word, self._text = self._text[: end.start()], self._text[end.start() :]
+        return word
 
     def _until(self, markers: list[str], take: Callable[[str], None] | None = None) -> _Steps:
         """Pass the text before the next of `markers` to `take`, and return that marker."""

@@ -1,7 +1,11 @@
-"""How each model family writes tool calls. The grammar and the parser are built from the same row, so they agree."""
+"""How each model family writes tool calls. The grammar, the parser and the writer share a row, so they agree."""
 
+import re
 from dataclasses import dataclass
 from functools import partial
+
+MAX_TEXT_BYTES = 128
+NOT_IN_NAME = re.compile(r"[^A-Za-z0-9_.-]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +26,35 @@ class KeyValueSyntax:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LiteralSyntax:
+    """A syntax like JSON's, in which the arguments' names have no quotes."""
+
+    style: str
+    """The compiler's name for this syntax."""
+    brackets: str
+    """The two characters around the arguments."""
+    assign: str
+    quotes: tuple[str, ...]
+    python: bool = False
+    """Whether values are Python's: strings have escapes, nested keys have quotes, and `true` is `True`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResultSyntax:
+    """How the model expects a tool's result, for a chat template that has no place for one."""
+
+    role: str = "user"
+    before: str = "<tool_response>\n"
+    """`{name}` stands for the tool's name."""
+    after: str = "\n</tool_response>"
+
+
+@dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """The model writes: opener, calls, closer. Each call is: before_name, name, after_name, arguments, after_call."""
+    """The model writes: opener, before_calls, calls with a separator between them, closer.
+
+    Each call is: before_name, name, after_name, arguments, after_call.
+    """
 
     name: str
     opener: str
@@ -33,11 +64,11 @@ class ToolFormat:
     """The accepted aliases of the text after the name. `#` stands for the call's number."""
     after_call: str = ""
     repeats_opener: bool = False
-    """Whether each call has an opener of its own, on a new line."""
+    """Whether each call has an opener of its own."""
     parallel: bool = True
     closer: str = ""
     key_values: KeyValueSyntax | None = None
-    """None where the arguments are one JSON object."""
+    """If this and `literals` are None, the arguments are one JSON object."""
     loose_newline: bool = False
     """Whether a newline before `after_call` is optional."""
     implicit: tuple[str, ...] = ()
@@ -50,14 +81,46 @@ class ToolFormat:
     """Whether the family's template shows calls and results, but leaves the list of tools to the system message."""
     reasoning: str | None = None
     """The reasoning format whose markers the calls are built from."""
+    opener_aliases: tuple[str, ...] = ()
+    before_calls: str = ""
+    separator: str | None = None
+    """Stands between two calls. By default a newline if `repeats_opener`, and otherwise nothing."""
+    literals: LiteralSyntax | None = None
+    result: ResultSyntax = ResultSyntax()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"[\w.-]{1,64}", self.name):
+            raise ValueError("a tool format's name is 1 to 64 letters, digits, dots, dashes or underscores")
+        for field in ("after_name", "implicit", "opener_aliases"):
+            if not isinstance(getattr(self, field), tuple):
+                raise ValueError(f"`{field}` of {self.name} must be a tuple")
+        if not all(isinstance(text, str) and len(text.encode()) <= MAX_TEXT_BYTES for text in self.texts):
+            raise ValueError(f"each marker of {self.name} must be text of up to {MAX_TEXT_BYTES} bytes")
+        if not all(text.strip() for text in (self.opener or self.before_name, *self.opener_aliases, *self.implicit)):
+            raise ValueError(f"{self.name} needs visible text to open its calls")
+        if not self.opener and (self.before_calls or self.implicit or self.opener_aliases or self.repeats_opener):
+            raise ValueError(f"{self.name} needs `opener`")
+        if not self.after_name or any(alias and not NOT_IN_NAME.match(alias) for alias in self.after_name):
+            raise ValueError(f"`after_name` of {self.name} must begin with a character that no tool's name has")
+        if self.parallel and not (self.before_name or self.repeats_opener or self.separator):
+            raise ValueError(f"parallel calls of {self.name} need `before_name`, `separator` or `repeats_opener`")
+        if self.repeats_opener and (self.closer or self.before_calls):
+            raise ValueError(f"with `repeats_opener`, {self.name} must use `before_name` and `after_call` alone")
 
     def openers(self, tools: list[str]) -> list[str]:
-        return [self.opener] if self.opener else [self.before_name + tool + self.after_name[0] for tool in tools]
+        if self.opener:
+            return [self.opener, *self.opener_aliases]
+        return [self.before_name + tool + self.after_name[0] for tool in tools]
+
+    @property
+    def between_calls(self) -> str:
+        return "\n" * self.repeats_opener if self.separator is None else self.separator
 
     @property
     def texts(self) -> tuple[str, ...]:
-        fixed = (self.opener, self.before_name, self.after_call, self.closer)
-        return (*fixed, *self.after_name, *self.implicit)
+        fixed = (self.opener, self.before_calls, self.before_name, self.after_call, self.between_calls, self.closer)
+        quotes = self.literals.quotes if self.literals else ()
+        return (*fixed, *self.after_name, *self.implicit, *self.opener_aliases, *quotes)
 
 
 _in_tool_call_tags = partial(ToolFormat, opener="<tool_call>", repeats_opener=True, implicit=("<tool_call>",))
@@ -121,6 +184,7 @@ _BUILT_IN = (
         closer="<｜tool▁calls▁end｜>",
         implicit=("<｜tool▁calls▁begin｜>",),
         listed_in_system=True,
+        result=ResultSyntax(before="<｜tool▁output▁begin｜>", after="<｜tool▁output▁end｜>"),
     ),
     ToolFormat(
         name="kimi_k2",
@@ -157,7 +221,93 @@ _BUILT_IN = (
         after_name=('", "parameters": ',),
         after_call="}",
         parallel=False,
+        result=ResultSyntax(role="ipython", before="", after=""),
+    ),
+    ToolFormat(
+        name="granite",
+        opener="<|tool_call|>",
+        opener_aliases=("<tool_call>",),  # Granite 3.1 writes this plain text in place of the token.
+        before_calls="[",
+        before_name='{"name": "',
+        after_name=('", "arguments": ',),
+        after_call="}",
+        separator=", ",
+        closer="]",
+        implicit=("<|tool_call|>",),
+        result=ResultSyntax(role="tool_response", before="", after=""),
+    ),
+    ToolFormat(
+        name="gemma4",
+        opener="<|tool_call>",
+        repeats_opener=True,
+        separator="",
+        before_name="call:",
+        after_name=("",),
+        literals=LiteralSyntax(style="gemma", brackets="{}", assign=":", quotes=('<|"|>',)),
+        after_call="<tool_call|>",
+        implicit=("<|tool_call>",),
+        result=ResultSyntax(before='<|tool_response>response:{name}{value:<|"|>', after='<|"|>}<tool_response|>'),
+    ),
+    ToolFormat(
+        name="mistral",
+        opener="[TOOL_CALLS]",
+        repeats_opener=True,
+        separator="",
+        before_name="",
+        after_name=("[ARGS]",),
+        implicit=("[TOOL_CALLS]",),
+        past_call_id="call{number:05}",  # Some of Mistral's templates refuse any id but nine letters and digits.
+        result=ResultSyntax(before="[TOOL_RESULTS]", after="[/TOOL_RESULTS]"),
+    ),
+    ToolFormat(
+        name="deepseek_v4",
+        opener="<｜DSML｜tool_calls>",
+        before_name='\n<｜DSML｜invoke name="',
+        after_name=('">\n',),
+        key_values=KeyValueSyntax(
+            style="deepseek_xml",
+            before_key='<｜DSML｜parameter name="',
+            after_key='"',
+            before_value=">",
+            after_value="</｜DSML｜parameter>",
+        ),
+        after_call="\n</｜DSML｜invoke>",
+        loose_newline=True,
+        closer="\n</｜DSML｜tool_calls>",
+        implicit=("<｜DSML｜tool_calls>",),
+        result=ResultSyntax(before="<tool_result>", after="</tool_result>"),
+    ),
+    ToolFormat(
+        name="lfm2",
+        opener="<|tool_call_start|>",
+        before_calls="[",
+        before_name="",
+        after_name=("",),
+        literals=LiteralSyntax(style="python", brackets="()", assign="=", quotes=('"', "'"), python=True),
+        separator=", ",
+        closer="]<|tool_call_end|>",
+        implicit=("<|tool_call_start|>",),
+        result=ResultSyntax(role="tool", before="", after=""),
+    ),
+    ToolFormat(
+        name="minimax_m2",
+        opener="<minimax:tool_call>",
+        before_name='\n<invoke name="',
+        after_name=('">\n',),
+        key_values=KeyValueSyntax(
+            style="minimax_xml",
+            before_key='<parameter name="',
+            after_key='">',
+            before_value="",
+            after_value="</parameter>",
+        ),
+        after_call="\n</invoke>",
+        loose_newline=True,
+        closer="\n</minimax:tool_call>",
+        implicit=("<minimax:tool_call>",),
+        result=ResultSyntax(role="tool", before="<response>", after="</response>"),
     ),
 )
 
 TOOL_FORMATS = {each.name: each for each in _BUILT_IN}
+BUILT_IN_TOOL_FORMATS = frozenset(TOOL_FORMATS)

@@ -1,12 +1,14 @@
 """Builds the constraint for a turn with tools: a structural tag that covers everything after reasoning."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from ..schemas.errors import RequestError, invalid_request
 from ..schemas.grammar import Constraint, JsonLayout
 from ..schemas.turn import Tool, Turn
-from .tool_formats import KeyValueSyntax, ToolFormat
+from .scanner import BLANKS
+from .tool_formats import ToolFormat
 from .vocabulary import Vocabulary
 
 Node = dict[str, Any]
@@ -35,28 +37,53 @@ def _calls(turn: Turn, format: ToolFormat) -> Node:
     newline = _optional(_text("\n"))
     end: list[Node | str] = [newline, format.after_call.lstrip("\n")] if format.loose_newline else [format.after_call]
     call = _sequence(format.before_name, _one_of([_call(tool, format) for tool in turn.tools]), *end)
+    opener = _one_of([_text(each) for each in format.openers([])]) if format.opener else ""
     if not (turn.parallel_tool_calls and format.parallel):
-        return _sequence(format.opener, call, format.closer)
-    if format.repeats_opener:
-        return {"type": "plus", "content": _sequence(format.opener, call, newline)}
-    return _sequence(format.opener, {"type": "plus", "content": call}, format.closer)
+        return _sequence(opener, format.before_calls, call, format.closer)
+    if format.repeats_opener and not format.separator:
+        return {"type": "plus", "content": _sequence(opener, call, newline)}
+    calls = {"type": "plus", "content": call}
+    if format.separator:
+        again = _sequence(format.separator, opener if format.repeats_opener else "", call)
+        calls = _sequence(call, {"type": "star", "content": again})
+    return _sequence(opener, format.before_calls, calls, format.closer)
 
 
 def _call(tool: Tool, format: ToolFormat) -> Node:
-    if format.key_values:
-        _check_keys(tool, format.key_values)
-    style = format.key_values.style if format.key_values else "json"
-    arguments = {"type": "json_schema", "json_schema": tool.parameters, "style": style}
+    _check_keys(tool, format)
+    syntax = format.key_values or format.literals
+    arguments = {"type": "json_schema", "json_schema": tool.parameters, "style": syntax.style if syntax else "json"}
     after_name = [_numbered(alias) for alias in format.after_name if alias]
-    head = _optional(_one_of(after_name)) if "" in format.after_name else _one_of(after_name)
+    head: Node | str = ""
+    if after_name:
+        head = _optional(_one_of(after_name)) if "" in format.after_name else _one_of(after_name)
     return _sequence(tool.name, head, arguments | {"param": tool.param, "tool": tool.name})
 
 
-def _check_keys(tool: Tool, syntax: KeyValueSyntax) -> None:
-    properties = tool.parameters.get("properties")
-    if not syntax.escapes_keys and isinstance(properties, dict) and any(syntax.after_key in key for key in properties):
-        message = f"In this model's tool calls, a parameter's name can't contain `{syntax.after_key}`."
+def _check_keys(tool: Tool, format: ToolFormat) -> None:
+    """Refuse a name that has no quotes in this format, if the parser could not tell where it starts or ends."""
+    elements, literals = format.key_values, format.literals
+    for key in _keys(tool.parameters, nested=bool(literals and not literals.python)):
+        if elements and not elements.escapes_keys and elements.after_key in key:
+            fault = f"contain `{elements.after_key}`"
+        elif literals and literals.assign in key:
+            fault = f"contain `{literals.assign}`"
+        elif literals and (key != key.strip(BLANKS) or key[:1] in ("", literals.brackets[1])):
+            fault = f"be empty, begin with `{literals.brackets[1]}`, or have whitespace at an end"
+        else:
+            continue
+        message = f"In this model's tool calls, a parameter's name can't {fault}."
         raise invalid_request(message, f"{tool.param}.properties")
+
+
+def _keys(schema: Node, *, nested: bool) -> Iterator[str]:
+    waiting: list[Any] = [schema]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict) and isinstance(value.get("properties"), dict):
+            yield from value["properties"]
+        if nested and isinstance(value, dict | list):
+            waiting += value.values() if isinstance(value, dict) else value
 
 
 def _numbered(alias: str) -> Node:

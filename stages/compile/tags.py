@@ -13,6 +13,7 @@ from ..grammar.language.printing import to_ebnf
 from ..grammar.language.terms import Term, text
 from ..grammar.refusal import Refusal, invalid, place, pointer_of, quoted, read_json
 from ..grammar.schema.plain import PlainSchema
+from ..grammar.schema.python import PythonArguments
 from ..grammar.schema.writer import MAX_WHITESPACE
 from ..grammar.syntax import syntax_of
 from .translation import ebnf_term, for_xgrammar, is_lark, json_grammar, regex_term, shapes_of
@@ -25,6 +26,7 @@ _SOURCE_FIELDS = {
 }
 _TEXT_FIELDS = ("value", "begin", "end", "separator", "triggers")
 _TOKEN_FIELDS = ("token", "trigger_tokens")
+_GEMMA_QUOTE = '<|"|>'
 
 
 def from_tag(constraint: Constraint, vocabulary: Vocabulary) -> tuple[Grammar, list[Term]]:
@@ -170,7 +172,13 @@ class _Rewriter:
         self._note_forced_length(written.root)
         if style == "json":
             return _ebnf(written.root), written.unenforced
-        plain = PlainSchema(shapes)
+        if style == "python":
+            written = PythonArguments(shapes)
+            return _ebnf(written.root), written.unenforced
+        if style == "gemma" and _GEMMA_QUOTE in self._vocabulary.added:
+            self.named.add(self._vocabulary.added[_GEMMA_QUOTE])
+        # Gemma's template sorts the keys of tools and of calls, so that is the order in which the model writes them.
+        plain = PlainSchema(shapes, sort_keys=style == "gemma" and "tool" in node)
         styled = {"type": "json_schema", "json_schema": plain.root, "style": style}
         return styled | {"max_whitespace_cnt": MAX_WHITESPACE}, plain.unenforced
 

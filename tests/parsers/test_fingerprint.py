@@ -48,6 +48,13 @@ RELEASE_1 = {
     ("kimi_k3", "kimi_k3"): "ae12ab2b9ba932ea",
     ("qwen3", "llama3_json"): "4a4cb731acc56c6f",
     ("none", "hermes"): "545d0e995852edb1",
+    # These came after release 1.
+    ("none", "granite"): "d553c172d2f7977b",
+    ("none", "gemma4"): "a1fe1e2b7ec30c85",
+    ("none", "mistral"): "56b03ec6f3b52d57",
+    ("none", "deepseek_v4"): "48517ad4be6a7ebe",
+    ("none", "lfm2"): "bcde5c36c504a1ce",
+    ("none", "minimax_m2"): "63429e4f732b5b87",
 }
 RELEASE_1_PLUGIN = "5d7a4b59fb57ea76"
 

@@ -16,7 +16,8 @@ _QUICK_FORMATS = ("date", "time", "date-time", "uuid", "ipv4")
 class PlainSchema:
     """Keeps only the keywords that xgrammar enforces in every style. The others are listed in `unenforced`."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, *, sort_keys: bool = False) -> None:
+        self._sort_keys = sort_keys
         self.unenforced = list(shapes.unenforced)
         self._open: list[Slot] = []
         self._shared: list[Slot] = []
@@ -92,9 +93,10 @@ class PlainSchema:
     def _objects(self, shape: Objects) -> dict[str, Any]:
         self._leave_unenforced(shape.source, ("minProperties", "maxProperties", "patternProperties", "propertyNames"))
         others = [self._slot(slot) for _, slot in shape.others if slot.shapes]
+        names = sorted(shape.members, key=str.lower) if self._sort_keys else shape.members
         return {
             "type": "object",
-            "properties": {name: self._slot(slot) for name, slot in shape.members.items() if slot.shapes},
+            "properties": {name: self._slot(shape.members[name]) for name in names if shape.members[name].shapes},
             "required": list(shape.source.required),
             "additionalProperties": (others[0] if len(others) == 1 else {"anyOf": others}) if others else False,
         }

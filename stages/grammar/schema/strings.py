@@ -42,6 +42,12 @@ def free_string(low: int = 0, high: int | None = None) -> Term:
     return seq(QUOTE, repeat(alt(_PLAIN, _ESCAPE), low, high), QUOTE)
 
 
+def single_quoted_string() -> Term:
+    """`free_string` as Python may also write it."""
+    plain = chars(complement((code, code) for code in (*range(32), ord("'"), ord("\\"))))
+    return seq(text("'"), repeat(alt(plain, _ESCAPE, text("\\'"))), text("'"))
+
+
 def counted_string(low: int, high: int | None) -> Term:
     """`free_string` with one rule for each character: xgrammar caches the masks of rules, but not those of a count.
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from decimal import Decimal
 from functools import cache
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ MAX_UNIQUE_CHOICES = 7
 _MAX_STEP_WITH_DIGIT_LIMIT = 20
 
 
-class _Punctuation(NamedTuple):
+class Punctuation(NamedTuple):
     after_open: Term
     comma: Term
     colon: Term
@@ -54,15 +55,15 @@ class _Punctuation(NamedTuple):
 
 
 @cache
-def _punctuation(layout: JsonLayout, depth: int) -> _Punctuation:
+def _punctuation(layout: JsonLayout, depth: int) -> Punctuation:
     if layout == "indented":
         outer = "\n" + "  " * depth
-        return _Punctuation(text(outer + "  "), text(f",{outer}  "), text(": "), text(outer))
+        return Punctuation(text(outer + "  "), text(f",{outer}  "), text(": "), text(outer))
     if layout == "flexible":
         gap = optional(lexeme(repeat(one_of(" \t\n\r"), 1, MAX_WHITESPACE)))
-        return _Punctuation(gap, seq(gap, text(","), gap), seq(gap, text(":"), gap), gap)
+        return Punctuation(gap, seq(gap, text(","), gap), seq(gap, text(":"), gap), gap)
     space = " " * (layout == "spaced")
-    return _Punctuation(EMPTY, text("," + space), text(":" + space), EMPTY)
+    return Punctuation(EMPTY, text("," + space), text(":" + space), EMPTY)
 
 
 class JsonGrammar:
@@ -76,7 +77,7 @@ class JsonGrammar:
         self.unenforced = list(shapes.unenforced)
         self.is_simple = True
         """Whether the schema has only keywords that xgrammar enforces directly and with fast masks."""
-        root = self._value(shapes.root, 0)
+        root = self._root(shapes.root)
         while self._waiting:
             slot, depth = self._waiting.pop()
             self._rules[slot, depth].body = alt(*(self._shape(shape, depth) for shape in slot.shapes))
@@ -85,6 +86,12 @@ class JsonGrammar:
     def has_text(self, slot: Slot) -> bool:
         rule = next((rule for key, rule in self._rules.items() if key[0] is slot), None)
         return bool(slot.shapes) if rule is None else without_dead_ends(rule) is not NOTHING
+
+    def _root(self, slot: Slot) -> Term:
+        return self._value(slot, 0)
+
+    def _scalar(self, value: Any) -> Term:
+        return text(json.dumps(value, ensure_ascii=False))
 
     def _value(self, slot: Slot, depth: int) -> Term:
         key = slot, min(depth, MAX_INDENTED_LEVELS) if self._layout == "indented" else 0
@@ -111,11 +118,11 @@ class JsonGrammar:
     def _literal(self, value: Any, depth: int) -> Term:
         marks = _punctuation(self._layout, depth)
         if isinstance(value, dict):
-            items = [seq(_json_text(key), marks.colon, self._literal(each, depth + 1)) for key, each in value.items()]
+            items = [seq(self._scalar(key), marks.colon, self._literal(each, depth + 1)) for key, each in value.items()]
         elif isinstance(value, list):
             items = [self._literal(each, depth + 1) for each in value]
         else:
-            return _json_text(value)
+            return self._scalar(value)
         body = seq(*[part for item in items for part in (marks.comma, item)][1:]) if items else NOTHING
         return _enclosed("{}" if isinstance(value, dict) else "[]", body, marks, may_be_empty=not items)
 
@@ -199,21 +206,32 @@ class JsonGrammar:
         return _enclosed("[]", seq(first, tail), marks, may_be_empty=low == 0)
 
     def _objects(self, shape: Objects, depth: int) -> Term:
-        source, marks = shape.source, _punctuation(self._layout, depth)
+        return self._members(shape, depth, "{}", _punctuation(self._layout, depth), self._scalar, self._key)
+
+    def _members(
+        self,
+        shape: Objects,
+        depth: int,
+        brackets: str,
+        marks: Punctuation,
+        declared_key: Callable[[str], Term],
+        other_key: Callable[[Term, Merged], Term],
+    ) -> Term:
+        source = shape.source
         limit = max(1, 4 * MAX_UNROLLED // (len(shape.members) + 1))
         low, high = self._counts(source, "Properties", limit, limit)
         members = {
-            name: Member(seq(_json_text(name), marks.colon, self._value(slot, depth + 1)), name in source.required)
+            name: Member(seq(declared_key(name), marks.colon, self._value(slot, depth + 1)), name in source.required)
             for name, slot in shape.members.items()
         }
         other = alt(
-            *(seq(self._key(names, source), marks.colon, self._value(slot, depth + 1)) for names, slot in shape.others)
+            *(seq(other_key(names, source), marks.colon, self._value(slot, depth + 1)) for names, slot in shape.others)
         )
         if other is not NOTHING and low > len(source.required) + 1:
             self.unenforced += source.pointers("minProperties")  # The model could write one undeclared name twice.
         orders = ([members[name] for name in order] for order in shape.orders)
         body = alt(*(property_list(order, other, shape.most_others, marks.comma, low, high) for order in orders))
-        return _enclosed("{}", body, marks, may_be_empty=not source.required and low == 0)
+        return _enclosed(brackets, body, marks, may_be_empty=not source.required and low == 0)
 
     def _key(self, names: Term, source: Merged) -> Term:
         if names is ANYTHING:
@@ -227,11 +245,7 @@ class JsonGrammar:
         return token or lexeme(free_string())
 
 
-def _json_text(value: Any) -> Term:
-    return text(json.dumps(value, ensure_ascii=False))
-
-
-def _enclosed(brackets: str, body: Term, marks: _Punctuation, *, may_be_empty: bool) -> Term:
+def _enclosed(brackets: str, body: Term, marks: Punctuation, *, may_be_empty: bool) -> Term:
     filled = seq(marks.after_open, body, marks.before_close)
     bare = marks.after_open if isinstance(marks.after_open, Repeat) else EMPTY
     return seq(text(brackets[0]), alt(filled, bare if may_be_empty else NOTHING), text(brackets[1]))
