@@ -74,7 +74,7 @@ def _shows_call(format: ToolFormat, text: str) -> bool:
     first = format.key_values.before_key if format.key_values else brackets[0]
     after_name = "|".join(_loose(alias).replace(r"\#", r"\d+") for alias in format.after_name)
     start = _loose(format.opener, format.before_calls, format.before_name)
-    return bool(re.search(rf"{start}[\w.-]+(?:{after_name})\s*{re.escape(first)}", text))
+    return bool(re.search(rf"{start}[\w.-]+\s*(?:{after_name})\s*{re.escape(first)}", text))
 
 
 def _loose(*texts: str) -> str:

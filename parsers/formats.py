@@ -119,11 +119,3 @@ _BUILT_IN = (
 )
 
 REASONING_FORMATS = {each.name: each for each in _BUILT_IN}
-
-
-def register(format: ReasoningFormat) -> None:
-    """Make a format known under its name. Registering an equal one again changes nothing."""
-    if not isinstance(format, ReasoningFormat):
-        raise TypeError("register takes a ReasoningFormat")
-    if format.name in ("auto", "none") or REASONING_FORMATS.setdefault(format.name, format) != format:
-        raise ValueError(f"the name {format.name} already means another reasoning format")

@@ -34,6 +34,12 @@ class Transition(NamedTuple):
 Part = Text | Transition
 
 
+def is_cut_marker(held: str, *, in_answer: bool) -> bool:
+    """Whether the start of a marker, at the end of a cut turn, is dropped. A word, or an answer's lone `<`, is text."""
+    held = held.strip(BLANKS)
+    return len(held) > in_answer and not (held.isascii() and held.isalpha())
+
+
 class ReasoningMachine:
     def __init__(self, table: PhaseTable, turn: Turn, *, max_tokens: int, verbatim: bool) -> None:
         """With `verbatim`, the answer is not trimmed, so it is exactly the text that the grammar matched."""
@@ -104,12 +110,13 @@ class ReasoningMachine:
         self._watch_budget(parts)
         return parts
 
-    def flush(self) -> list[Part]:
-        """Emit the text that was held back. Call it when the turn has ended."""
+    def flush(self, *, cut: bool = False) -> list[Part]:
+        """Emit the text that was held back. Call it when the turn has ended, with `cut` if `max_tokens` did it."""
         parts: list[Part] = []
         text, self.held, self.released = self.held, "", ()
         self._skip_until = 0
-        if self.table.alphabet.starts_with_control(text.lstrip(BLANKS)):
+        is_marker = cut and is_cut_marker(text, in_answer=self.rules.phase is Phase.ANSWER)
+        if is_marker or self.table.alphabet.starts_with_control(text.lstrip(BLANKS)):
             self.pending = ()  # The turn ended inside a marker, which is not text for the user.
             return parts
         if self.rules.phase in ANCHORED:

@@ -137,7 +137,3 @@ def _detect_reasoning(vocabulary: Vocabulary, template: str | None) -> str:
 
 def _first_match(hints: Mapping[str, list[str]], template: str) -> str | None:
     return next((name for name, wanted in hints.items() if all(hint in template for hint in wanted)), None)
-
-
-def known_parser_names() -> list[str]:
-    return sorted(REASONING_FORMATS)

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from ..schemas.job import Job
 from .alphabet import as_symbols
-from .machine import Part, ReasoningMachine, Text
+from .machine import Part, ReasoningMachine, Text, is_cut_marker
 from .output_format import OutputFormat
 from .phases import THINKING
 from .scanner import Scanner
@@ -63,13 +63,16 @@ class TurnReader:
 
     def flush(self) -> list[Part]:
         """Emit the text that was held back. Call it when the turn has ended."""
-        parts = self._split(self.machine.flush())
-        rest = self._until_stop("" if self._holds_a_cut_call() else self._held_opener) + self._held_stop
+        cut = self.finish == "length"
+        parts = self._split(self.machine.flush(cut=cut))
+        rest = self._until_stop("" if self._holds_a_cut_call(cut) else self._held_opener) + self._held_stop
         self._held_opener = self._held_stop = ""
         return [*parts, Text("answer", rest)] if rest else parts
 
-    def _holds_a_cut_call(self) -> bool:
-        """Whether the held-back text is a cut-off call, to be dropped. Plain text may be part of the answer."""
+    def _holds_a_cut_call(self, cut: bool) -> bool:
+        """Whether the held-back text is a cut-off call, to be dropped, and not the end of the answer."""
+        if cut and is_cut_marker(self._held_opener, in_answer=True):
+            return True
         return self._must_call or self.machine.table.alphabet.spells_control(self._held_opener)
 
     def _stop_token_counts(self) -> bool:

@@ -123,6 +123,27 @@ class ToolFormat:
         return (*fixed, *self.after_name, *self.implicit, *self.opener_aliases, *quotes)
 
 
+def _dsml(name: str, style: str, prefix: str, wrapper: str) -> ToolFormat:
+    return ToolFormat(
+        name=name,
+        opener=f"<{prefix}{wrapper}>",
+        before_name=f'\n<{prefix}invoke name="',
+        after_name=('">\n',),
+        key_values=KeyValueSyntax(
+            style=style,
+            before_key=f'<{prefix}parameter name="',
+            after_key='"',
+            before_value=">",
+            after_value=f"</{prefix}parameter>",
+        ),
+        after_call=f"\n</{prefix}invoke>",
+        loose_newline=True,
+        closer=f"\n</{prefix}{wrapper}>",
+        implicit=(f"<{prefix}{wrapper}>",),
+        result=ResultSyntax(before="<tool_result>", after="</tool_result>"),
+    )
+
+
 _in_tool_call_tags = partial(ToolFormat, opener="<tool_call>", repeats_opener=True, implicit=("<tool_call>",))
 _BUILT_IN = (
     _in_tool_call_tags(
@@ -259,24 +280,8 @@ _BUILT_IN = (
         past_call_id="call{number:05}",  # Some of Mistral's templates refuse any id but nine letters and digits.
         result=ResultSyntax(before="[TOOL_RESULTS]", after="[/TOOL_RESULTS]"),
     ),
-    ToolFormat(
-        name="deepseek_v4",
-        opener="<｜DSML｜tool_calls>",
-        before_name='\n<｜DSML｜invoke name="',
-        after_name=('">\n',),
-        key_values=KeyValueSyntax(
-            style="deepseek_xml",
-            before_key='<｜DSML｜parameter name="',
-            after_key='"',
-            before_value=">",
-            after_value="</｜DSML｜parameter>",
-        ),
-        after_call="\n</｜DSML｜invoke>",
-        loose_newline=True,
-        closer="\n</｜DSML｜tool_calls>",
-        implicit=("<｜DSML｜tool_calls>",),
-        result=ResultSyntax(before="<tool_result>", after="</tool_result>"),
-    ),
+    _dsml("deepseek_v4", "deepseek_xml", "｜DSML｜", "tool_calls"),
+    _dsml("deepseek_v41", "deepseek_v4_1_xml", "｜DSML｜ ", "calls"),
     ToolFormat(
         name="lfm2",
         opener="<|tool_call_start|>",

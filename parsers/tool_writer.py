@@ -42,10 +42,11 @@ def _call(format: ToolFormat, name: str, arguments: Mapping[str, Any], number: i
 
 def _element(syntax: KeyValueSyntax, key: str, value: Any) -> str:
     kind = TYPE_NAMES.get(type(value), "string")
-    attribute = {
-        "kimi_k3_xml": f' type="{"number" if kind == "integer" else kind}"',
-        "deepseek_xml": f' string="{_json(kind == "string")}"',
-    }.get(syntax.style, "")
+    attribute = ""
+    if syntax.style == "kimi_k3_xml":
+        attribute = f' type="{"number" if kind == "integer" else kind}"'
+    elif syntax.style.startswith("deepseek"):
+        attribute = f' string="{_json(kind == "string")}"'
     if syntax.escapes_keys:
         key = key.replace("&", "&amp;").replace('"', "&quot;")
     text = syntax.padding + (value if isinstance(value, str) else _json(value)) + syntax.padding

@@ -96,7 +96,7 @@ class Startup:
 
 def start_up(settings: Settings) -> Startup:
     """Load plugins, then resolve the parsers' names, then check the topology. Raises `SetupError`."""
-    load_plugins(settings.reasoning_parser_plugin)
+    load_plugins([*settings.reasoning_parser_plugin, *settings.tool_parser_plugin])
     check_parser_names(settings.reasoning_parser, settings.tool_call_parser)
     _ = settings.subjects
     settings.timeout_limit_s(settings.events_retention)

@@ -1,4 +1,4 @@
-"""Loads the operator's reasoning formats: files, modules, and packages that declare an entry point."""
+"""Loads the operator's reasoning and tool formats: files, modules, and packages that declare an entry point."""
 
 import hashlib
 import importlib
@@ -10,19 +10,22 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from ...parsers import ReasoningFormat, register
-from ...parsers.output_format import known_parser_names
+from ...parsers import ReasoningFormat, ToolFormat, register
+from ...parsers.formats import REASONING_FORMATS
+from ...parsers.tool_formats import TOOL_FORMATS
 from ...schemas.errors import SetupError
 
 log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "headrace.reasoning_parsers"
+TOOL_ENTRY_POINT_GROUP = "headrace.tool_parsers"
 
 
 def load_plugins(plugins: Iterable[str]) -> None:
     """Loading a plugin twice is harmless."""
-    for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
-        _attempt(entry.value, partial(_load_entry_point, entry))
+    for group in (ENTRY_POINT_GROUP, TOOL_ENTRY_POINT_GROUP):
+        for entry in importlib.metadata.entry_points(group=group):
+            _attempt(entry.value, partial(_load_entry_point, entry))
     for plugin in plugins:
         is_file = plugin.endswith(".py") or "/" in plugin
         _attempt(plugin, partial(_load_file if is_file else importlib.import_module, plugin))
@@ -34,14 +37,14 @@ def _attempt(name: str, load: Callable[[], object]) -> None:
     except (Exception, SystemExit) as error:
         log.debug("the plugin failed", exc_info=True)
         cause = " ".join(f"{type(error).__name__}: {error}".split())
-        known = ", ".join(known_parser_names())
+        known = f"{', '.join(sorted(REASONING_FORMATS))}; and for tools {', '.join(sorted(TOOL_FORMATS))}"
         raise SetupError(f"the plugin {name} failed to load ({cause}); the known parsers are {known}") from error
 
 
 def _load_entry_point(entry: importlib.metadata.EntryPoint) -> None:
     """An entry point names a module that registers on import, a format, or a function that registers."""
     loaded = entry.load()
-    if isinstance(loaded, ReasoningFormat):
+    if isinstance(loaded, ReasoningFormat | ToolFormat):
         register(loaded)
     elif callable(loaded):
         loaded()

@@ -78,6 +78,7 @@ class Settings(BrokerSettings):
     reasoning_parser: str = _flag("auto", "The reasoning format: auto, none or a name.")
     reasoning_parser_plugin: tuple[str, ...] = _flag((), "A file or module that registers a format. Repeatable.")
     tool_call_parser: str = _flag("auto", "The tool-call format: auto, none or a name.")
+    tool_parser_plugin: tuple[str, ...] = _flag((), "A file or module that registers a tool-call format. Repeatable.")
 
     data_parallel_size: int = _flag(1, "How many ranks the deployment has.")
     data_parallel_rank: int | None = _flag(None, "The rank whose pinned requests this decode worker takes.")

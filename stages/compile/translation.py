@@ -56,7 +56,8 @@ def shapes_of(source: str, *, closed: bool, as_object: bool = False) -> Shapes:
     validator_of(document)
     root = graph_of(document)
     if as_object:
-        root = Node("", {"allOf": [root, Node("", {"type": ["object"]})]})
+        # The empty `properties` close a tool's parameters that list none, or the model would invent arguments.
+        root = Node("", {"allOf": [root, Node("", {"type": ["object"], "properties": {}})]})
     return Shapes(root, closed=closed)
 
 

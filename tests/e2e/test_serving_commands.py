@@ -25,7 +25,13 @@ from headrace.parsers import ReasoningFormat, register
 
 register(ReasoningFormat(name="mine", open="<plan>", close="</plan>"))
 """
+TOOL_PLUGIN = """
+from headrace.parsers import ToolFormat, register
+
+register(ToolFormat(name="run", opener="<run>", before_name="", after_name=(" ",), repeats_opener=True))
+"""
 WITH_PLUGIN = ["--reasoning-parser-plugin", "p.py", "--reasoning-parser", "mine"]
+WITH_PLUGIN += ["--tool-parser-plugin", "t.py", "--tool-call-parser", "run"]
 PLANNED = {"prompt": "<plan>", "thinking_token_budget": 3, "structured_outputs": {"choice": ["yes"]}, "seed": 1}
 # As the hub's client does, it downloads on a pool of threads, for which Python waits at exit.
 ENDLESS_DOWNLOAD = """
@@ -44,6 +50,7 @@ FREE_PORTS = ["--nats-port", 0, "--port", 0]
 @pytest.fixture
 def here(tmp_path):
     (tmp_path / "p.py").write_text(PLUGIN)
+    (tmp_path / "t.py").write_text(TOOL_PLUGIN)
     return tmp_path
 
 

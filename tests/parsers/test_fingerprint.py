@@ -53,6 +53,7 @@ RELEASE_1 = {
     ("none", "gemma4"): "a1fe1e2b7ec30c85",
     ("none", "mistral"): "56b03ec6f3b52d57",
     ("none", "deepseek_v4"): "48517ad4be6a7ebe",
+    ("none", "deepseek_v41"): "07c486733a0c6a2b",
     ("none", "lfm2"): "bcde5c36c504a1ce",
     ("none", "minimax_m2"): "63429e4f732b5b87",
 }

@@ -20,8 +20,8 @@ def registry():
     REASONING_FORMATS.update(before)
 
 
-def test_a_plugin_sees_two_names():
-    assert parsers.__all__ == ["ReasoningFormat", "register"]
+def test_a_plugin_sees_three_names():
+    assert parsers.__all__ == ["ReasoningFormat", "ToolFormat", "register"]
 
 
 def test_the_import_paths_and_keywords_of_release_1_still_work():

@@ -3,7 +3,8 @@ import sys
 import pytest
 
 from headrace.parsers.formats import REASONING_FORMATS
-from headrace.pipeline.config.plugins import ENTRY_POINT_GROUP, load_plugins
+from headrace.parsers.tool_formats import TOOL_FORMATS
+from headrace.pipeline.config.plugins import ENTRY_POINT_GROUP, TOOL_ENTRY_POINT_GROUP, load_plugins
 from headrace.pipeline.config.settings import Settings
 from headrace.pipeline.startup import start_up
 from headrace.schemas.errors import SetupError
@@ -13,16 +14,22 @@ from headrace.parsers import ReasoningFormat, register
 mine = ReasoningFormat(name={!r}, open='<p>', close='</p>')
 """
 PLUGIN = FORMAT + "register(mine)\n"
+TOOL_FORMAT = """
+from headrace.parsers import ToolFormat, register
+mine = ToolFormat(name={!r}, opener='<run>', before_name='', after_name=(' ',), repeats_opener=True)
+"""
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    formats = dict(REASONING_FORMATS)
+    formats, tool_formats = dict(REASONING_FORMATS), dict(TOOL_FORMATS)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     yield tmp_path
     REASONING_FORMATS.clear()
     REASONING_FORMATS.update(formats)
+    TOOL_FORMATS.clear()
+    TOOL_FORMATS.update(tool_formats)
 
 
 def test_files_of_one_name_and_modules_load_once_and_before_the_name_is_resolved(folder):
@@ -48,6 +55,19 @@ def test_an_installed_package_registers_through_its_entry_point(folder):
     assert REASONING_FORMATS["packaged"].close == "</p>"
 
 
+def test_a_tool_format_loads_from_its_flag_or_its_entry_point(folder):
+    (folder / "p.py").write_text(TOOL_FORMAT.format("filed") + "register(mine)")
+    with pytest.raises(SetupError, match="'filed' is unknown"):
+        start_up(Settings(tool_call_parser="filed"))
+    start_up(Settings(tool_parser_plugin=("p.py",), tool_call_parser="filed"))
+    (folder / "a_packaged_tool_plugin.py").write_text(TOOL_FORMAT.format("packaged"))
+    info = folder / "packaged-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: packaged\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[{TOOL_ENTRY_POINT_GROUP}]\npackaged = a_packaged_tool_plugin:mine\n")
+    start_up(Settings(tool_call_parser="packaged"))
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -55,6 +75,7 @@ def test_an_installed_package_registers_through_its_entry_point(folder):
         ("def", "SyntaxError"),
         ("raise SystemExit", "SystemExit"),
         (PLUGIN.format("qwen3"), "ValueError"),
+        (TOOL_FORMAT.format("hermes") + "register(mine)", "ValueError"),
     ],
 )
 def test_a_plugin_that_fails_stops_start_up_with_the_cause_and_the_known_names(folder, source, cause):

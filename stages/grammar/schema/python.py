@@ -47,5 +47,11 @@ class PythonArguments(JsonGrammar):
         return alt(super()._scalar(value), text(repr(value)))
 
     def _strings(self, shape: Strings) -> Term:
-        term = super()._strings(shape)
-        return alt(term, lexeme(single_quoted_string())) if term is lexeme(free_string()) else term
+        return _in_either_quotes(super()._strings(shape))
+
+    def _key(self, names: Term, source: Merged) -> Term:
+        return _in_either_quotes(super()._key(names, source))
+
+
+def _in_either_quotes(string: Term) -> Term:
+    return alt(string, lexeme(single_quoted_string())) if string is lexeme(free_string()) else string

@@ -71,7 +71,7 @@ Shape: TypeAlias = Literals | Strings | Numbers | Arrays | Objects
 
 
 class Shapes:
-    """With `closed`, an object that declares properties gets no others, unless its schema explicitly allows them."""
+    """With `closed`, an object that has `properties`, even empty, gets no others unless its schema allows them."""
 
     def __init__(self, root: Node, *, closed: bool) -> None:
         self._closed = closed
@@ -172,7 +172,9 @@ class Shapes:
         declared = [name for name, slot in members.items() if slot is not self._slot([NEVER])]
         is_silent = not merged.pointers("additionalProperties", "patternProperties", "propertyNames", "minProperties")
         most = None
-        if is_silent and any(name in declared for names in merged.each("properties") for name in names):
+        if is_silent and self._closed and {} in merged.each("properties"):
+            most = 0
+        elif is_silent and any(name in declared for names in merged.each("properties") for name in names):
             # Where every listed property is required, the author has described the whole object.
             most = 0 if self._closed or all(name in merged.required for name in declared) else MAX_UNDECLARED
         others = [] if most == 0 else list(self._others(merged, undeclared))
