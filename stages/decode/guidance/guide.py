@@ -112,7 +112,10 @@ class Guide:
         machine = self._reader.machine
         if machine.rules.phase in ANCHORED:
             markers = marker_masks(machine.table, machine.rules, machine.held)
-            answer.fill_mask_after(machine.pending, mask)
+            if machine.aligned:
+                answer.fill_mask_after(machine.pending, mask)
+            else:  # The held text began inside a token that ended a marker, so the grammar can't take it.
+                mask[:] = 0
             mask &= markers.not_straddling
             mask |= markers.continuing
         else:
@@ -126,7 +129,9 @@ class Guide:
         """Allow the marker that closes a complete answer. `mask` is the grammar's, not counting held-back tokens."""
         machine = self._reader.machine
         closing = marker_masks(machine.table, machine.rules, machine.held).continuing
-        complete = machine.aligned and self._may_end(mask)
+        # Free text may end anywhere, also inside the token that begins the marker, as in `.</` of `.</response>`.
+        is_free = self._reader.free_text and not self._reader.calling
+        complete = (machine.aligned or is_free) and self._may_end(mask)
         if machine.pending:
             answer.fill_mask_after(machine.pending, mask)
         if complete:

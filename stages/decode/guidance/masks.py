@@ -46,6 +46,8 @@ def _marker_masks(table: PhaseTable, rules: Rules, held: str) -> MarkerMasks:
 def _begins_answer(table: PhaseTable, phase: Phase, rest: str) -> bool:
     if not rest:
         return False
+    if phase is Phase.CLOSED and table.rules[phase].read(rest) == ("", None, rest):
+        return False  # This may begin the answer's wrapper, as `><` does in `</think><response>`.
     if phase not in THINKING:
         return phase is Phase.ANSWER or len(rest) > MAX_GAP_BYTES or bool(rest.strip(BLANKS))
     rules = table.rules[phase]
