@@ -25,9 +25,10 @@ coverage: setup
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 
-# Downloads 8 GB. To use a file that you have: make test-models GGUF=FILE.gguf
+# Downloads 13 GB. To use a file that you have: make test-models GGUF=FILE.gguf
 test-models: setup
 	$(BIN)/python bench/model_check.py $(if $(GGUF),--gguf $(GGUF))
+	$(BIN)/python bench/tool_loops.py
 
 lint: setup
 	$(BIN)/ruff check .
