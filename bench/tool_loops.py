@@ -6,6 +6,7 @@ each way to ask. Then 20 varied loops are counted, which may fail: that count me
 
 import argparse
 import json
+import re
 import secrets
 import sys
 from dataclasses import dataclass, field, replace
@@ -183,7 +184,9 @@ async def run_loop(http, loop, budget):
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
     if len(replies) == 1 or reply.finish_reason != "stop":
         raise LoopError(f"turn {len(replies)} ended with {reply.finish_reason}: {reply.content[:200]!a}")
-    if not all(str(result) in reply.content.replace(",", "") for *_, result in loop.calls):
+    if '"result"' in reply.content:
+        raise LoopError(f"the answer only copies a result: {reply.content[:200]!a}")
+    if not {str(result) for *_, result in loop.calls} <= set(re.findall(r"\d+", reply.content.replace(",", ""))):
         raise LoopError(f"the answer lacks a result: {reply.content[:200]!a}")
     return replies
 
@@ -212,7 +215,8 @@ def checks():
     yield "two calls in one turn", replace(TWO_CALLS, stream=True), calls_in_one_turn
     # No other request has this question, and it is longer than the tokens that may stay uncached.
     start = f"This is trip {secrets.randbelow(10**6)}. " + "I am packing my bag for a long walk by the sea. " * 4
-    yield "the second turn hits the cache", replace(ONE_CALL, question=start + ONE_CALL.question), reuses_the_first_turn
+    loop = replace(ONE_CALL, question=start + ONE_CALL.question, choice="required")
+    yield "the second turn hits the cache", loop, reuses_the_first_turn
 
 
 def varied_loops():
