@@ -6,9 +6,13 @@ The gateway comes through here too and has no tokenizer installed, so `stages` i
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import TYPE_CHECKING
 
+from ..parsers.fingerprint import format_fingerprint
+from ..parsers.formats import REASONING_FORMATS
 from ..parsers.output_format import OutputFormat, check_parser_names, resolve_output_format
+from ..parsers.tool_formats import TOOL_FORMATS
 from ..schemas.errors import SetupError
 from ..schemas.status import Deployment, Weights
 from .config.plugins import load_plugins
@@ -45,12 +49,20 @@ class Startup:
 
     @cached_property
     def output_format(self) -> OutputFormat:
+        from ..stages.admission import rendered_probes
+
         return resolve_output_format(
             self.checkpoint.vocabulary,
-            "\n".join(self.checkpoint.chat_templates.values()) or None,
+            rendered=rendered_probes(self.checkpoint),
             reasoning_parser=self.settings.reasoning_parser,
             tool_call_parser=self.settings.tool_call_parser,
         )
+
+    @cached_property
+    def template_findings(self) -> tuple[str, ...]:
+        from ..stages.admission import ChatTemplate
+
+        return ChatTemplate(self.checkpoint, self.output_format).findings()
 
     @cached_property
     def max_model_len(self) -> int:
@@ -90,8 +102,49 @@ class Startup:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of what gives a job's tokens their meaning. Stored work items carry it, so it must stay stable."""
-        parts = f"{self.deployment.model} {self.deployment.tokenizer} {self.deployment.format}"
-        return hashlib.sha256(parts.encode()).hexdigest()[:16]
+        return _fingerprint(self.deployment)
+
+    def as_release_1_recorded(self, recorded: Deployment) -> Deployment:
+        """This deployment, with the record's end tokens and with its formats where `auto` chooses them.
+
+        Release 1 rendered no probes, so on the same flags and files it may have chosen otherwise.
+        """
+        declared, ours = self.checkpoint.declared_vocabulary.fingerprint, self.deployment
+        reasoning = recorded if self.settings.reasoning_parser == "auto" else ours
+        tools = recorded if self.settings.tool_call_parser == "auto" else ours
+        tokenizer = declared if recorded.tokenizer == declared else ours.tokenizer
+        return self._variant(tokenizer, reasoning.reasoning_parser, tools.tool_call_parser)
+
+    @cached_property
+    def readable_fingerprints(self) -> frozenset[str]:
+        """Of the jobs that this stage reads rightly: its own, and those that release 1 admitted knowing less.
+
+        Release 1 may have had fewer end tokens, no tool format, or another name for the same reasoning markers.
+        """
+        ours, format = self.deployment, self.output_format.reasoning
+        same_markers = [name for name, each in REASONING_FORMATS.items() if format and each.markers == format.markers]
+        variants = product(
+            {ours.tokenizer, self.checkpoint.declared_vocabulary.fingerprint},
+            {ours.reasoning_parser, *same_markers},
+            {ours.tool_call_parser, "none"},
+        )
+        return frozenset(_fingerprint(self._variant(*each)) for each in variants)
+
+    def fingerprint_beside(self, recorded: Deployment, *, has_tools: bool) -> str:
+        """A new job's fingerprint. It is the record's where release 1's workers would serve the job rightly."""
+        ours, theirs = self.deployment, _fingerprint(recorded)
+        same_tools = not has_tools or recorded.tool_call_parser == ours.tool_call_parser
+        fits = same_tools and recorded.tokenizer == ours.tokenizer and theirs in self.readable_fingerprints
+        return theirs if fits else self.fingerprint
+
+    def _variant(self, tokenizer: str, reasoning: str, tools: str) -> Deployment:
+        format = format_fingerprint(tokenizer, REASONING_FORMATS.get(reasoning), TOOL_FORMATS.get(tools))
+        changes = {"tokenizer": tokenizer, "reasoning_parser": reasoning, "tool_call_parser": tools, "format": format}
+        return self.deployment.model_copy(update=changes)
+
+
+def _fingerprint(deployment: Deployment) -> str:
+    return hashlib.sha256(f"{deployment.model} {deployment.tokenizer} {deployment.format}".encode()).hexdigest()[:16]
 
 
 def start_up(settings: Settings) -> Startup:

@@ -36,6 +36,7 @@ _LARGEST_EXACT_FLOAT = 2**53
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
@@ -102,6 +103,18 @@ class NamedToolChoice(_Body):
     function: FunctionName
 
 
+class AllowedTools(_Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[NamedToolChoice], Field(max_length=256)]
+
+
+class AllowedToolsChoice(_Body):
+    """Limits which tools may be called. All of them stay in the prompt, so its prefix stays cached."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class Request(_Body):
     model: str | None = None
     messages: Annotated[list[ChatMessage], Field(min_length=1)] | None = None
@@ -132,12 +145,12 @@ class Request(_Body):
 
     json_layout: JsonLayout = "spaced"
     tools: Annotated[list[ToolDefinition], Field(max_length=256)] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
 
     thinking_token_budget: Count | None = None
     min_answer_tokens: Count | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
 
     priority: int = 0
     timeout_s: Annotated[float, Field(gt=0)] | None = None
@@ -183,6 +196,7 @@ def parse_request(body: bytes) -> Request:
     _take_generation_prompt(fields)
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
+    _nest_allowed_tools(fields)
     take_thinking_budget(fields)
     constraint = take_constraint(fields)
     try:
@@ -199,6 +213,17 @@ def _take_generation_prompt(fields: dict[str, Any]) -> None:
     name, implied = "add_generation_prompt", not fields.get("continue_final_message")
     if fields.pop(name, implied) is not implied:
         raise invalid_request(f"`{name}` can only be the opposite of `continue_final_message`.", name)
+
+
+def _nest_allowed_tools(fields: dict[str, Any]) -> None:
+    """The Responses API writes an `allowed_tools` choice without the inner objects, and some clients send that here."""
+    match fields.get("tool_choice"):
+        case {"type": "allowed_tools", "tools": list(tools), **others} if "allowed_tools" not in others:
+            named = [
+                {"function": {"name": each["name"]}} if type(each) is dict and "name" in each else each
+                for each in tools
+            ]
+            fields["tool_choice"] = {"type": "allowed_tools", "allowed_tools": others | {"tools": named}}
 
 
 def load_body(body: bytes) -> dict[str, Any]:
@@ -276,7 +301,7 @@ _WANTED = {
 # Fields of OpenAI's older and newer APIs, whose nearest known one is not the nearest in spelling.
 _COUNTERPARTS = {"functions": "tools", "function_call": "tool_choice", "input": "messages"}
 # Pydantic puts the name of a union's branch in the path.
-_BRANCH = re.compile(r"str|constrained-str|NamedToolChoice|\[key\]|[a-z-]+\[.*\]")
+_BRANCH = re.compile(r"str|constrained-str|NamedToolChoice|AllowedToolsChoice|\[key\]|[a-z-]+\[.*\]")
 _MODEL_OF: dict[str, type[_Body]] = {
     "messages": ChatMessage,
     "messages.content": TextPart,
@@ -286,6 +311,9 @@ _MODEL_OF: dict[str, type[_Body]] = {
     "tools.function": FunctionDefinition,
     "tool_choice": NamedToolChoice,
     "tool_choice.function": FunctionName,
+    "tool_choice.allowed_tools": AllowedTools,
+    "tool_choice.allowed_tools.tools": NamedToolChoice,
+    "tool_choice.allowed_tools.tools.function": FunctionName,
 }
 
 

@@ -3,6 +3,8 @@
 from .base import Record, Value
 from .errors import Failure
 
+PROMPT_HEADER = "Headrace-Prompt"
+
 
 class Weights(Value):
     """What decides a decode worker's logits. A field is absent until someone who knows it has recorded it."""
@@ -77,6 +79,8 @@ class Status(Record):
     storage: dict[str, StreamUse]
     weights: Weights | None = None
     """The weights in the deployment's record."""
+    template: tuple[str, ...] | None = None
+    """What probes found in the chat template, as lines for a person."""
 
 
 class CheckAnswer(Value):
@@ -85,3 +89,5 @@ class CheckAnswer(Value):
     backend: str | None = None
     checked_at_end: tuple[str, ...] | None = None
     error: Failure | None = None
+    prompt: str | None = None
+    """The text that the model would be given, if the question had the header `Headrace-Prompt`."""

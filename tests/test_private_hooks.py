@@ -47,17 +47,6 @@ async def test_nats_py_calls_those_methods_and_drops_a_message_that_is_built_as_
     assert delivered.headers == {"Name": "replaced"}, f"{NATS}: Client._parse_header_lines is not called"
 
 
-def test_transformers_compiles_chat_templates_in_a_sandbox_that_we_can_reach():
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-    from transformers.utils import chat_template_utils
-
-    changed = "transformers changed _compile_jinja_template, which stages/admission/sandbox.py uses"
-    assert len(parameters_of(chat_template_utils, "_compile_jinja_template") or ()) == 1, changed
-    environment = chat_template_utils._compile_jinja_template("").environment
-    assert isinstance(environment, ImmutableSandboxedEnvironment), changed
-    assert {"raise_exception", "strftime_now"} <= environment.globals.keys(), changed
-
-
 def test_uvicorn_installs_its_signal_handlers_in_a_method_that_we_can_override():
     changed = "uvicorn changed Server.capture_signals, which pipeline/gateway/worker.py overrides"
     assert "with self.capture_signals():" in inspect.getsource(uvicorn.Server.serve), changed

@@ -32,11 +32,13 @@ def dashboard(*, live: bool) -> Iterator[Callable[[Status], None]]:
 def _view(status: Status) -> Group:
     topology = status.topology
     rate = sum(worker.load.tokens_per_s for worker in status.workers if worker.load)
+    template = "".join(f"chat template: {line}\n" for line in status.template or ())
     summary = (
         f"{status.model}: {rate:,.0f} tokens/s\n"
         f"{_weights_line(status.weights)}"
         f"context {status.max_model_len:,}, reasoning parser {status.reasoning_parser}, "
         f"tool-call parser {status.tool_call_parser}\n"
+        f"{template}"
         f"world size {topology.world_size} (data {topology.data_parallel_size}, tensor {topology.tensor_parallel_size})"
     )
     stages = [worker.stage for worker in status.workers]

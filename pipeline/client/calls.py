@@ -54,9 +54,16 @@ async def store(
 
 
 async def ask(
-    connection: Connection, subject: str, data: bytes, patience_s: float, *, timeout: float, who: str
+    connection: Connection,
+    subject: str,
+    data: bytes,
+    patience_s: float,
+    *,
+    timeout: float,
+    who: str,
+    headers: dict[str, str] | None = None,
 ) -> bytes:
-    call = partial(connection.request, subject, data, timeout=timeout)
+    call = partial(connection.request, subject, data, headers=headers, timeout=timeout)
     return (await _retry(connection, subject, call, patience_s, who)).data
 
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 from ...schemas.errors import SetupError
 from ...schemas.events import Event, parse_event
 from ...schemas.results import Result
-from ...schemas.status import CheckAnswer, Status
+from ...schemas.status import PROMPT_HEADER, CheckAnswer, Status
 from ..broker.connection import Connection, connect
 from ..broker.replay import Replay
 from ..config.settings import BrokerSettings, resolve
@@ -138,9 +138,10 @@ class Client:
             async for data in log:
                 yield await with_full_message(self._connection, Result.model_validate_json(data))
 
-    async def check(self, body: Body) -> CheckAnswer:
-        """Whether a request would be accepted, without generating."""
-        answer = await self._ask(f"check.{self.tenant}", self._encoded(body), _CHECK_S, "admission stage")
+    async def check(self, body: Body, *, prompt: bool = False) -> CheckAnswer:
+        """Whether a request would be accepted, without generating. `prompt` asks for the rendered prompt too."""
+        headers = {PROMPT_HEADER: "true"} if prompt else None
+        answer = await self._ask(f"check.{self.tenant}", self._encoded(body), _CHECK_S, "admission stage", headers)
         return CheckAnswer.model_validate_json(answer)
 
     async def status(self) -> Status:
@@ -163,9 +164,11 @@ class Client:
             raise not_sent("too_large", f"The body is {len(data)} bytes, and the broker takes at most {limit}.")
         return data
 
-    async def _ask(self, name: str, data: bytes, timeout: float, who: str) -> bytes:
+    async def _ask(
+        self, name: str, data: bytes, timeout: float, who: str, headers: dict[str, str] | None = None
+    ) -> bytes:
         subject = self._connection.subjects.control(name)
-        return await ask(self._connection, subject, data, self._patience_s, timeout=timeout, who=who)
+        return await ask(self._connection, subject, data, self._patience_s, timeout=timeout, who=who, headers=headers)
 
     async def _follow(self, log: Log, replay: bool) -> AsyncGenerator[bytes]:
         connection = self._connection

@@ -131,8 +131,8 @@ class SyncClient:
     def follow_results(self, *, replay: bool = False) -> Generator[Result]:
         return self._loop.iterate(self._client.follow_results(replay=replay))
 
-    def check(self, body: Body) -> CheckAnswer:
-        return self._loop.run(lambda: self._client.check(body))
+    def check(self, body: Body, *, prompt: bool = False) -> CheckAnswer:
+        return self._loop.run(lambda: self._client.check(body, prompt=prompt))
 
     def status(self) -> Status:
         return self._loop.run(self._client.status)

@@ -32,6 +32,8 @@ _RECORD_GONE = "the deployment's record is gone from the broker; run `headrace i
 class DeploymentRecord(Deployment):
     max_model_len: int | None = None
     """For the gateway to report. Stages need not agree on it, and a record from release 1 lacks it."""
+    template: tuple[str, ...] | None = None
+    """What probes found in the chat template, for the gateway to report. Only a record from release 1 lacks it."""
 
 
 class StageView:
@@ -98,7 +100,8 @@ class GatewayView:
 
 def _record_for(startup: Startup, weights: Weights | None = None) -> DeploymentRecord:
     length = startup.settings.max_model_len or startup.checkpoint.context_length
-    return DeploymentRecord(**dict(startup.deployment) | {"weights": weights, "max_model_len": length})
+    more = {"weights": weights, "max_model_len": length, "template": startup.template_findings}
+    return DeploymentRecord(**dict(startup.deployment) | more)
 
 
 async def initialize(streams: Streams, startup: Startup) -> None:
@@ -136,7 +139,11 @@ async def check_record(streams: Streams, startup: Startup, weights: Weights | No
     stored = await streams.deployment.last(_subject(streams))
     if stored is None:
         raise SetupError(_RECORD_GONE)
-    if difference := contradiction(stored.data, startup.deployment.model_copy(update={"weights": weights})):
+    ours = startup.deployment
+    with suppress(ValidationError):  # `contradiction` explains a record that can't be read.
+        if (recorded := DeploymentRecord.model_validate_json(stored.data)).template is None:
+            ours = startup.as_release_1_recorded(recorded)
+    if difference := contradiction(stored.data, ours.model_copy(update={"weights": weights})):
         raise SetupError(difference)
     return stored
 

@@ -4,6 +4,7 @@ Invariant: the run is derived only from what the broker stored, so a redelivery 
 """
 
 import hashlib
+import logging
 import time
 
 import anyio
@@ -13,12 +14,14 @@ from ...schemas.errors import RequestError, invalid_request, timed_out
 from ...schemas.job import Job
 from ...schemas.request import Request, metadata_of, parse_request
 from ...schemas.results import Metadata
-from ...schemas.status import CheckAnswer
+from ...schemas.status import PROMPT_HEADER, CheckAnswer, Deployment
 from ...schemas.subjects import address_of
 from ...schemas.work import RequestHeader, WorkItem, priority_class_of
 from ...stages.admission import Admission
+from ..broker.connection import Msg
 from ..broker.partitions import TenantPartitions
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
+from ..config.deployment import check_record
 from ..observability.logging import about
 from ..observability.tracing import traceparent_in
 from ..requests.backpressure import Backpressure
@@ -26,6 +29,8 @@ from ..requests.quarantine import Quarantine
 from .base import Context, StageWorker
 from .checks import ask_compile, serve_checks
 from .reaper import Reaper
+
+log = logging.getLogger(__name__)
 
 _CAPACITY = 32
 
@@ -37,6 +42,9 @@ class AdmissionWorker(StageWorker):
         super().__init__(context)
         startup = self.startup
         self._admission = Admission(startup.checkpoint, startup.output_format, max_model_len=startup.max_model_len)
+        for line in startup.template_findings:
+            log.info("chat template: %s", line)
+        self._recorded = startup.deployment
         self._backpressure = Backpressure(self.streams)
         # One request at a time: the tokenizer is not thread-safe, and a crash can then have only one cause.
         self._lock = anyio.Lock(fast_acquire=True)
@@ -51,6 +59,7 @@ class AdmissionWorker(StageWorker):
         )
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
+        self._recorded = Deployment.model_validate_json((await check_record(self.streams, self.startup)).data)
         await self._backpressure.refresh()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._backpressure.refresh_forever)
@@ -116,7 +125,7 @@ class AdmissionWorker(StageWorker):
         timer = await self.context.timers.set(header)
         item = WorkItem(
             ticket=header,
-            fingerprint=self.startup.fingerprint,
+            fingerprint=self.startup.fingerprint_beside(self._recorded, has_tools=bool(job.turn.tools)),
             job=parts,
             timer=timer,
             log_after=log_start - 1,
@@ -143,15 +152,24 @@ class AdmissionWorker(StageWorker):
             raise RequestError("overloaded", self.stage, message)
         self._backpressure.reserve(tenant, job_bytes)
 
-    async def _check(self, tenant: str, body: bytes) -> CheckAnswer:
-        request = parse_request(body)
+    async def _check(self, tenant: str, question: Msg) -> CheckAnswer:
+        request = parse_request(question.data)
         self._check_delivery(request)
         async with self._lock:
             job = await anyio.to_thread.run_sync(lambda: self._admission.admit(request, seed=0))
         answer = CheckAnswer(ok=True, checked_at_end=())
         if job.constraint:
             answer = await ask_compile(self.streams, tenant, job.constraint)
-        return answer.model_copy(update={"prompt_tokens": len(job.prompt)}) if answer.ok else answer
+        if not answer.ok:
+            return answer
+        answer = answer.model_copy(update={"prompt_tokens": len(job.prompt)})
+        if PROMPT_HEADER in (question.headers or {}):
+            pieces = self.startup.output_format.vocabulary.pieces
+            prompt = b"".join([pieces[token] for token in job.prompt]).decode(errors="replace")
+            answer = answer.model_copy(update={"prompt": prompt})
+            if len(answer.encode()) > self.connection.max_payload:
+                raise RequestError("too_large", self.stage, "The prompt is too large to show in one broker message.")
+        return answer
 
 
 def _parse(body: bytes) -> tuple[Request | RequestError, Metadata]:

@@ -101,7 +101,7 @@ class StageWorker(Worker):
 
     async def load_job(self, item: WorkItem) -> Job:
         """Raises `RequestError` if the job is gone. That is harmless if the request has ended: its ending stands."""
-        if item.fingerprint != self.startup.fingerprint:
+        if item.fingerprint not in self.startup.readable_fingerprints:
             message = "The deployment's model or format changed while the request waited. Send it again."
             raise RequestError("internal", self.stage, message)
         subject = self.streams.jobs.subject(item.ticket.tenant, item.ticket.id)

@@ -24,7 +24,7 @@ _COMPILE_WAIT_S = 60.0
 async def serve_checks(
     connection: Connection,
     subject: str,
-    check: Callable[[str, bytes], Awaitable[CheckAnswer]],
+    check: Callable[[str, Msg], Awaitable[CheckAnswer]],
     *,
     task_status: TaskStatus[None],
 ) -> None:
@@ -37,7 +37,7 @@ async def serve_checks(
         try:
             if not is_name(tenant):
                 raise invalid_request(f"A tenant is {NAME_RULE}.")
-            outcome = await check(tenant, message.data)
+            outcome = await check(tenant, message)
         except RequestError as error:
             outcome = CheckAnswer(ok=False, error=error.failure)
         except Exception:

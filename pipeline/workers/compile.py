@@ -10,6 +10,7 @@ from ...schemas.grammar import Constraint, Grammar
 from ...schemas.status import CheckAnswer
 from ...schemas.work import WorkItem
 from ...stages.compile.compiler import Compiler
+from ..broker.connection import Msg
 from ..broker.partitions import StagePartitions
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..observability.metrics import COMPILE_TIME, GRAMMAR_CACHE_HITS, GRAMMAR_CACHE_MISSES
@@ -71,8 +72,8 @@ class CompileWorker(ItemWorker):
         self._exported_hits, self._exported_misses = self._compiler.cache_hits, self._compiler.cache_misses
         return outcome
 
-    async def _check(self, tenant: str, question: bytes) -> CheckAnswer:
-        outcome = await self._compile(await constraint_asked_about(self.streams, question), tenant)
+    async def _check(self, tenant: str, question: Msg) -> CheckAnswer:
+        outcome = await self._compile(await constraint_asked_about(self.streams, question.data), tenant)
         if isinstance(outcome, Failure):
             return CheckAnswer(ok=False, error=outcome)
         return CheckAnswer(ok=True, backend=outcome.backend, checked_at_end=outcome.checked_at_end)

@@ -98,6 +98,7 @@ class ControlService:
             workers=tuple(sorted(self._workers.values(), key=lambda each: (each.stage, each.rank or 0, each.worker))),
             queues=queues,
             storage={str(kind): use for kind, use in (await streams.use()).items()},
+            template=deployment.template,
             weights=await recorded_weights(streams),
         )
 

@@ -4,13 +4,12 @@ from ...parsers.output_format import OutputFormat
 from ...parsers.tool_grammar import turn_constraint
 from ...schemas.errors import RequestError, invalid_request
 from ...schemas.job import Job
-from ...schemas.request import Request
+from ...schemas.request import NamedToolChoice, Request
 from ...schemas.turn import Turn
 from ..checkpoint import Checkpoint
 from .prompt import Prompt, PromptBuilder
 from .sampling import resolve_sampling, sampling_defaults
-from .thinking import thinking_switch
-from .tools import callable_tools
+from .tools import callable_tools, requires_call
 
 _MOST_DEFAULT_ANSWER_TOKENS = 1024
 
@@ -31,7 +30,9 @@ class Admission:
         prompt = self._prompts.build(request)
         max_tokens = self._max_tokens(request, len(prompt.tokens))
         sampling = resolve_sampling(request, self._defaults, len(vocabulary), max_tokens=max_tokens, seed=seed)
-        budget = 0 if thinking_switch(request) is False else request.thinking_token_budget
+        if prompt.stop and not request.ignore_eos:
+            sampling = sampling.model_copy(update={"stop": (*sampling.stop, prompt.stop)})
+        budget = 0 if prompt.thinking_off else request.thinking_token_budget
         turn = Turn(
             start=prompt.start,
             trim_start=prompt.trim_start,
@@ -39,8 +40,8 @@ class Admission:
             min_answer_tokens=self._answer_room(request, budget, max_tokens),
             answer=request.constraint,
             tools=tools,
-            tool_required=request.tool_choice not in ("auto", "none"),
-            parallel_tool_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+            tool_required=requires_call(request),
+            parallel_tool_calls=request.parallel_tool_calls and not isinstance(request.tool_choice, NamedToolChoice),
         )
         if self._answers_at_once(turn, prompt, max_tokens):
             turn = turn.model_copy(update={"start": "answer"})

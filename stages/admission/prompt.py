@@ -20,6 +20,8 @@ class Prompt(NamedTuple):
     opens_turn: bool
     """Whether the prompt ends where the model's turn begins, and not in the middle of some text."""
     trim_start: bool = False
+    thinking_off: bool = False
+    stop: str | None = None
 
 
 class PromptBuilder:
@@ -48,10 +50,16 @@ class PromptBuilder:
             self._check_size(len(tokens), "prompt")
             tokens = self._tokenizer.encode(tokens).ids
         self._check_tokens(tokens, "prompt")
-        return self._from_tokens(tokens)
+        prompt = self._from_tokens(tokens)
+        if request.reasoning_effort not in (None, "none") and prompt.start != "reasoning":
+            message = "A raw `prompt` meets no template, so only an opening marker at its end can turn thinking on."
+            raise invalid_request(message, "reasoning_effort")
+        return prompt._replace(thinking_off=request.reasoning_effort == "none")
 
     def _from_messages(self, request: Request, messages: list[ChatMessage]) -> Prompt:
-        text, prefilled = self._template.render(request, messages)
+        if len(messages) >= self._max_model_len:
+            self._refuse("more messages than that", "messages")
+        text, prefilled, thinking_off, stop = self._template.render(request, messages)
         first, *others = text.split(BREAK)
         self._check_size(len(text) - len(others) * len(BREAK), "messages")
         tokens: list[int] = self._tokenizer.encode(first, add_special_tokens=False).ids
@@ -61,7 +69,8 @@ class PromptBuilder:
             tokens += self._vocabulary.encode(piece)
         self._check_tokens(tokens, "messages")
         start = read_start(self._format, text, since=max(len(text) - prefilled, 0)) if self._format else "answer"
-        return Prompt(tuple(tokens), start, True, trim_start=self._vocabulary.adds_prefix_space and not prefilled)
+        trim_start = self._vocabulary.adds_prefix_space and not prefilled
+        return Prompt(tuple(tokens), start, True, trim_start, thinking_off, stop)
 
     def _from_tokens(self, tokens: list[int]) -> Prompt:
         if self._format is None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...schemas.errors import invalid_request
-from ...schemas.request import NamedToolChoice, Request
+from ...schemas.request import AllowedToolsChoice, NamedToolChoice, Request
 from ...schemas.turn import Tool
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -18,13 +18,15 @@ def callable_tools(request: Request) -> tuple[Tool, ...]:
         param = f"{place}.parameters"
         tools[name] = Tool(name=name, parameters=_object_schema(definition.function.parameters, param), param=param)
     choice = request.tool_choice
-    if isinstance(choice, NamedToolChoice):
-        if choice.function.name not in tools:
-            message = f"`tool_choice` names `{choice.function.name}`, which is not among `tools`."
-            raise invalid_request(message, "tool_choice")
-        tools = {choice.function.name: tools[choice.function.name]}
-    elif choice == "required" and not tools:
-        raise invalid_request("`tool_choice: required` needs `tools`.", "tool_choice")
+    if not isinstance(choice, str):
+        named = [choice] if isinstance(choice, NamedToolChoice) else choice.allowed_tools.tools
+        names = [each.function.name for each in named]
+        for name in names:
+            if name not in tools:
+                raise invalid_request(f"`tool_choice` names `{name}`, which is not among `tools`.", "tool_choice")
+        tools = {name: tool for name, tool in tools.items() if name in names}
+    if requires_call(request) and not tools:
+        raise invalid_request("`tool_choice` requires a call, and there is no tool to call.", "tool_choice")
     if choice == "none" or not tools:
         return ()
     if request.messages is None:
@@ -33,6 +35,11 @@ def callable_tools(request: Request) -> tuple[Tool, ...]:
         message = "A structural tag describes the whole turn, so it can't be joined with `tools`. Give one."
         raise invalid_request(message, request.constraint.param)
     return tuple(tools.values())
+
+
+def requires_call(request: Request) -> bool:
+    choice = request.tool_choice
+    return (choice.allowed_tools.mode if isinstance(choice, AllowedToolsChoice) else choice) not in ("auto", "none")
 
 
 def _object_schema(parameters: dict[str, Any] | None, param: str) -> dict[str, Any]:

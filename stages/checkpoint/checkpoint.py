@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from ...schemas.errors import SetupError
 from .download import find_folder
 from .model_folder import ModelFolder, has_tokenizer, read_template, safetensors_files
 from .tokenizer_table import build_vocabulary
+from .turn_end import after_answer, end_token
 
 if TYPE_CHECKING:
     # The GGUF reader imports numpy, so it is imported only for a GGUF model.
@@ -111,6 +112,15 @@ class Checkpoint:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
+        """Its end tokens are those that the model's files declare, and those with which its templates end a turn."""
+        declared = self.declared_vocabulary
+        tails = (after_answer(source, self.special_tokens, declared.added) for source in self.chat_templates.values())
+        found = (end_token(tail, declared.added, declared.end_tokens) for tail in tails)
+        more = {token for token in found if token is not None} - declared.end_tokens
+        return replace(declared, end_tokens=declared.end_tokens | more) if more else declared
+
+    @cached_property
+    def declared_vocabulary(self) -> Vocabulary:
         if self.gguf and not self._given:
             return self.gguf.text.vocabulary
         tokenizer = self.tokenizer

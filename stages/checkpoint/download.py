@@ -14,7 +14,8 @@ Role = Literal["model", "tokenizer"]
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 _WEIGHTS = ["model*.safetensors"]
-_SKIPPED = ["*/*"]  # Subfolders hold other formats of the same weights.
+# Subfolders hold other formats of the same weights. Only their templates are wanted, for `additional_chat_templates`.
+_SKIPPED = ["*/*.json", "*/*.txt", "*/*.safetensors"]
 _FIRST_FILE = {"model": "config.json", "tokenizer": "tokenizer_config.json"}
 
 

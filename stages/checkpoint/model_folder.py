@@ -48,6 +48,10 @@ class ModelFolder:
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:
+        files = sorted(self.path.glob("additional_chat_templates/*.jinja"))
+        return self._main_templates() | {file.stem: _read_text(file, f"{file.name} of {self.label}") for file in files}
+
+    def _main_templates(self) -> dict[str, str]:
         if (file := self.path / "chat_template.jinja").is_file():
             return {"default": _read_text(file, f"{file.name} of {self.label}")}
         found = self.tokenizer_config.get("chat_template") or self._read_json("chat_template.json").get("chat_template")

@@ -134,7 +134,7 @@ def test_gemma_shows_reasoning_beside_a_call():
     ("name", "default", "on", "off"),
     [
         ("deepseek-r1", "reasoning", "reasoning", "reasoning"),
-        ("deepseek-r1-0528", "undecided", "undecided", "undecided"),
+        ("deepseek-r1-0528", "undecided", "reasoning", "undecided"),
         ("deepseek-v3.1", "closed", "reasoning", "closed"),
         ("gemma-4", "undecided", "undecided", "undecided"),
         ("glm-4.5", "undecided", "undecided", "closed"),
@@ -143,7 +143,7 @@ def test_gemma_shows_reasoning_beside_a_call():
         ("granite-3.3", "undecided", "undecided", "undecided"),
         ("kimi-k3", "reasoning", "reasoning", "answer"),
         ("minimax-m3", "undecided", "reasoning", "closed"),
-        ("ministral-3", "undecided", "undecided", "undecided"),
+        ("ministral-3", "undecided", "reasoning", "undecided"),
         ("olmo3-think", "reasoning", "reasoning", "reasoning"),
         ("qwen3", "undecided", "undecided", "answer"),
         ("qwen3.5", "reasoning", "reasoning", "answer"),

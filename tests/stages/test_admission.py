@@ -130,20 +130,22 @@ def test_thinking_goes_off_where_the_template_has_no_switch(body, budget):
 
 
 def test_mistral_gets_one_of_its_two_efforts():
-    model = deploy("mistral", "{{ reasoning_effort }}.")
+    check = "{{ raise_exception('No.') if reasoning_effort | default('none') not in ['none', 'high'] }}"
+    model = deploy("mistral", f"{check}{{{{ messages[0].content }}}} {{{{ reasoning_effort }}}}.")
     efforts = [model.spell(model.admit(reasoning_effort=each).prompt) for each in ("none", "low", "max")]
-    assert efforts == ["none.", "high.", "high."]
+    assert efforts == ["Hi none.", "Hi high.", "Hi high."]
 
 
-def test_past_arguments_of_any_depth_are_taken_or_refused():
+def test_past_arguments_of_any_depth_are_taken():
     model = deploy("qwen3")
 
     def body(depth):
         call = {"function": {"name": "f", "arguments": '{"a": ' * depth + "1" + "}" * depth}}
         return {"messages": [assistant("", tool_calls=[call])]}
 
-    assert model.spell(model.admit(**body(100)).prompt).count('"a"') == 100
-    assert {refusal(model, **body(depth))[0] for depth in (sys.getrecursionlimit(), 10**5)} == {"invalid_request"}
+    for depth in (100, 400, sys.getrecursionlimit()):
+        assert model.spell(model.admit(**body(depth)).prompt).replace("\\", "").count('"a"') == depth
+    assert refusal(model, **body(10**5))[0] == "context_length"
 
 
 def test_defaults_come_from_the_generation_config(tmp_path, model):
@@ -203,7 +205,7 @@ def test_a_refusal_names_the_field(model, body, code, param):
                 {"messages": [assistant("", tool_calls=[{"function": {"name": "f", "arguments": text}}])]},
                 "messages[0].tool_calls[0].function.arguments",
             )
-            for text in ("{", "[]", '{"a": "\\ud800"}')
+            for text in ("[]", "text")
         ),
     ],
 )
@@ -227,11 +229,13 @@ def test_tool_choice_none_hides_the_tools():
 
 
 def test_kimi_k2_sees_past_calls_under_its_own_ids():
-    model = deploy(
-        "kimi_k2", "{% for m in messages %}{{ m.tool_calls[0].id if m.tool_calls else m.tool_call_id }} {% endfor %}"
+    call = "{{ m.tool_calls[0].id }} {{ m.tool_calls[0].function.arguments | tojson }}"
+    source = (
+        "{% for m in messages %}{% if m.tool_calls %}CALL{% endif %}{{ m.tool_call_id }} {{ m.content }}{% endfor %}"
     )
+    model = deploy("kimi_k2", source.replace("CALL", call))
     job = model.admit(messages=[assistant("", tool_calls=[CALL]), {"role": "tool", "tool_call_id": "1", "content": ""}])
-    assert model.spell(job.prompt) == "functions.f:0 functions.f:0 "
+    assert model.spell(job.prompt) == 'functions.f:0 {"a": 1} functions.f:0 '
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from support.turns import generate, insist, legal_next, open_guide, prepare, say
 OBJECT = schema_format(tool("answer", ok={"type": "boolean"})["function"]["parameters"])
 ANSWER = '{"ok": true}'
 END = "<|im_end|>"
+UNDECIDED = {"prompt": "Q<|im_end|>\n<|im_start|>assistant\n"}
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +43,8 @@ def test_a_raw_prompt_is_constrained_from_its_first_token(plain):
         ({"prompt": "Q<think>\n"}, "Hm</think>\n\n"),
         ({"prompt": "Q<think>\nHm</think>"}, "\n"),
         ({"chat_template_kwargs": {"enable_thinking": False}}, ""),
-        ({}, "<think>Hm</think>"),
-        ({}, ""),
+        (UNDECIDED, "<think>Hm</think>"),
+        (UNDECIDED, ""),
     ],
     ids=["opened", "closed", "off", "opened by the model", "skipped by the model"],
 )
@@ -55,7 +56,8 @@ def test_the_answer_is_constrained_from_any_start(plain, body, thought):
 
 
 def test_thinking_that_is_off_can_not_be_opened(plain):
-    assert "<" in legal_texts(plain, prepare(plain, response_format=OBJECT))
+    assert "<" in legal_texts(plain, prepare(plain, response_format=OBJECT, **UNDECIDED))
+    assert "<" not in legal_texts(plain, prepare(plain, response_format=OBJECT))  # The template's default is off.
     assert "<" not in legal_texts(plain, prepare(plain, response_format=OBJECT, reasoning_effort="none"))
 
 

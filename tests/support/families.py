@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from headrace.parsers.output_format import resolve_output_format
 from headrace.schemas.request import parse_request
-from headrace.stages.admission import Admission
+from headrace.stages.admission import Admission, rendered_probes
 from headrace.stages.checkpoint import Checkpoint
 
 VOCABULARY_SIZE = 384
@@ -145,9 +145,8 @@ class Deployment:
 
     def __init__(self, checkpoint, reasoning="auto", tools="auto", *, max_model_len=16384):
         self.checkpoint, self.vocabulary = checkpoint, checkpoint.vocabulary
-        template = checkpoint.chat_templates.get("default")
         self.output_format = resolve_output_format(
-            self.vocabulary, template, reasoning_parser=reasoning, tool_call_parser=tools
+            self.vocabulary, rendered=rendered_probes(checkpoint), reasoning_parser=reasoning, tool_call_parser=tools
         )
         self.admission = Admission(checkpoint, self.output_format, max_model_len=max_model_len)
         self.encode = self.vocabulary.encode
