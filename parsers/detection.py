@@ -49,10 +49,14 @@ _TOOL_TOKENS = {
 
 def detect_reasoning(vocabulary: Vocabulary, text: str) -> str:
     families = (name for name, *hints in _REASONING_HINTS if all(hint in text for hint in hints))
-    # Where no family matches, take any format, also a plugin's, whose markers are in the text or in the tokenizer.
+    return next(families, None) or reasoning_by_markers(vocabulary, text)
+
+
+def reasoning_by_markers(vocabulary: Vocabulary, text: str) -> str:
+    """Any format, also a plugin's, whose markers are in the text or in the tokenizer."""
     pairs = {name: {format.opens[0], format.closes[0]} for name, format in REASONING_FORMATS.items()}
     in_text = (name for name, pair in pairs.items() if any(marker in text for marker in pair))
-    return next(chain(families, in_text, _among_tokens(pairs, vocabulary)), "none")
+    return next(chain(in_text, _among_tokens(pairs, vocabulary)), "none")
 
 
 def tool_candidates(vocabulary: Vocabulary, text: str) -> Iterator[str]:

@@ -1,8 +1,7 @@
 """How one model writes its turn: a reasoning format and a tool format, bound to its vocabulary."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
-from itertools import chain
+from collections.abc import Collection, Iterable
 
 from ..schemas.errors import SetupError
 from .alphabet import Alphabet
@@ -14,37 +13,6 @@ from .tool_formats import TOOL_FORMATS, ToolFormat
 from .vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
-
-# `auto` takes the first format for which the chat template contains all of these strings.
-_REASONING_HINTS = {
-    "openai_gptoss": ["<|channel|>", "analysis"],
-    "kimi_k3": ["<|open|>", "think"],
-    "minimax_m3": ["mm:think"],
-    "seed_oss": ["seed:think"],
-    "gemma4": ["<|channel>", "thought"],
-    "mistral": ["[THINK]"],
-    "granite": ["my thought process"],
-    "granite3_3": ["<think>", "<response>", "<|start_of_role|>"],
-    "hunyuan_a13b": ["<think>", "<|extra_0|>"],
-    "minimax_m2": ["</think>", "minimax:tool_call"],
-    "kimi_k2": ["</think>", "<|im_middle|>"],
-    "glm45": ["</think>", "[gMASK]"],
-    "step3": ["<think>", "<|BOT|>"],
-    "deepseek_v3": ["</think>", "<｜Assistant｜>", "thinking"],
-    "step3p5": ["</think>", "<|im_start|>", "<function=", "bos_token"],
-    "qwen3": ["</think>", "<|im_start|>", "last_query_index"],
-    "olmo3": ["<think>", "<functions>"],
-}
-_TOOL_HINTS = {
-    "openai": ["<|channel|>", "functions."],
-    "kimi_k3": ["<|open|>", "argument"],
-    "kimi_k2": ["<|tool_calls_section_begin|>"],
-    "deepseek_v31": ["<｜tool▁calls▁begin｜>", "['name'] + '<｜tool▁sep｜>'"],
-    "glm45": ["<tool_call>", "<arg_key>"],
-    "qwen3_xml": ["<tool_call>", "<function="],
-    "hermes": ["<tool_call>", '"name"', '"arguments"'],
-    "llama3_json": ["<|start_header_id|>", '"parameters"'],
-}
 
 
 class OutputFormat:
@@ -76,40 +44,34 @@ def check_parser_names(reasoning_parser: str, tool_call_parser: str) -> None:
 
 def resolve_output_format(
     vocabulary: Vocabulary,
-    chat_template: str | None = None,
+    rendered: Iterable[str] | None = None,
     *,
     reasoning_parser: str = "auto",
     tool_call_parser: str = "auto",
-    rendered: Iterable[str] | None = None,
 ) -> OutputFormat:
     """`auto` goes by the vocabulary and by `rendered`: the texts that the chat template writes for a few probes.
 
-    The probes should be a lone user message with thinking on, and with it off (no tools and no system message); a
-    prompt with tools; and a past call that has arguments and reasoning, followed by its result. Leave out any that the
-    template refuses. `chat_template` is searched only if `rendered` is None, as in release 1.
+    The probes are a lone user message with thinking on and off, a prompt with tools, and a past call with reasoning.
     """
-    text = None if rendered is None else "\0".join(rendered)
     check_parser_names(reasoning_parser, tool_call_parser)
+    text = "\0".join(rendered or ())
     if reasoning_parser == "auto":
-        reasoning_parser = (
-            _detect_reasoning(vocabulary, chat_template) if text is None else detect_reasoning(vocabulary, text)
-        )
+        reasoning_parser = detect_reasoning(vocabulary, text)
         log.info("reasoning parser: %s (chosen from the chat template and the tokenizer)", reasoning_parser)
     reasoning = REASONING_FORMATS.get(reasoning_parser)
     if tool_call_parser == "auto":
-        found = (
-            _first_match(_TOOL_HINTS, chat_template or "")
-            if text is None
-            else next(tool_candidates(vocabulary, text), None)
-        )
-        tool_call_parser = found if found and _can_read(TOOL_FORMATS[found], reasoning) else "none"
-        log.info("tool call parser: %s (chosen from the chat template and the reasoning parser)", tool_call_parser)
+        tool_call_parser = readable_or_none(next(tool_candidates(vocabulary, text), None), reasoning)
+        log.info("tool call parser: %s (chosen from the chat template and the tokenizer)", tool_call_parser)
     tools = TOOL_FORMATS.get(tool_call_parser)
     if tools and not _can_read(tools, reasoning):
         raise SetupError(
             f"--tool-call-parser {tools.name} needs --reasoning-parser {tools.reasoning}, not {reasoning_parser}"
         )
     return OutputFormat(vocabulary, reasoning, tools)
+
+
+def readable_or_none(tool_format: str | None, reasoning: ReasoningFormat | None) -> str:
+    return tool_format if tool_format and _can_read(TOOL_FORMATS[tool_format], reasoning) else "none"
 
 
 def _can_read(tools: ToolFormat, reasoning: ReasoningFormat | None) -> bool:
@@ -123,17 +85,3 @@ def _check_name(flag: str, name: str, known: Collection[str]) -> None:
     names = ["auto", "none", *sorted(known)]
     if name not in names:
         raise SetupError(f"{flag} {name!r} is unknown; the known names are {', '.join(names)}")
-
-
-def _detect_reasoning(vocabulary: Vocabulary, template: str | None) -> str:
-    if name := _first_match(_REASONING_HINTS, template or ""):
-        return name
-    # No family matches. Take any format, also a plugin's, whose markers are in the template or in the tokenizer.
-    pairs = {name: {format.opens[0], format.closes[0]} for name, format in REASONING_FORMATS.items()}
-    in_template = (name for name, pair in pairs.items() if any(marker in (template or "") for marker in pair))
-    in_tokenizer = (name for name, pair in pairs.items() if pair <= vocabulary.added.keys())
-    return next(chain(in_template, in_tokenizer), "none")
-
-
-def _first_match(hints: Mapping[str, list[str]], template: str) -> str | None:
-    return next((name for name, wanted in hints.items() if all(hint in template for hint in wanted)), None)

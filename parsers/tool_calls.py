@@ -128,7 +128,7 @@ class CallParser:
             elif any(quote[0] == char for quote in syntax.quotes):
                 yield from self._read_string((yield from self._until(list(syntax.quotes))), escapes=syntax.python)
             elif char in "TFN":
-                word = yield from self._word(_NOT_IN_WORD)
+                word: str = yield from self._word(_NOT_IN_WORD)
                 self._write(PYTHON_WORDS.get(word, word))
             else:
                 self._text = text[1:]

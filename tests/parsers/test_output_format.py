@@ -5,6 +5,7 @@ from headrace.parsers import ReasoningFormat, register
 from headrace.parsers.formats import REASONING_FORMATS
 from headrace.parsers.output_format import check_parser_names, resolve_output_format
 from headrace.schemas.errors import SetupError
+from headrace.stages.admission import rendered_probes
 from support.families import FAMILIES, Deployment, Family, deploy
 from support.grammars import BYTES, compiled, legal_tokens
 from support.turns import insist, prepare, read
@@ -45,7 +46,7 @@ def test_a_plugin_gets_budgets_and_constraints(registry):
     model = deploy(Family("mine", ""))
     reading = insist(model, prepare(model, guided_choice=["yes"], thinking_token_budget=2), "<plan>abcdef")
     assert (reading.reasoning, reading.causes, reading.content) == ("ab", ["budget"], "yes")
-    assert resolve_output_format(model.vocabulary, "{{ messages }}<plan>").reasoning_name == "mine"
+    assert resolve_output_format(model.vocabulary, ["Hi<plan>"]).reasoning_name == "mine"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "auto", "none"])
@@ -90,14 +91,14 @@ def test_the_fingerprint_follows_a_formats_data(registry):
 
 def test_auto_logs_its_choice(smol, caplog):
     caplog.set_level("INFO")
-    output_format = resolve_output_format(smol.vocabulary, smol.chat_templates["default"])
+    output_format = resolve_output_format(smol.vocabulary, rendered_probes(smol))
     assert (output_format.reasoning_name, output_format.tool_name) == ("none", "none")
     assert "reasoning parser: none" in caplog.text
 
 
-@pytest.mark.parametrize("template", [None, "{{ messages }}"])
-def test_where_the_template_shows_no_marker_auto_reads_the_tokenizer(template):
-    assert resolve_output_format(deploy("seed_oss").vocabulary, template).reasoning_name == "seed_oss"
+@pytest.mark.parametrize("rendered", [None, ["Hi"]])
+def test_where_the_template_shows_no_marker_auto_reads_the_tokenizer(rendered):
+    assert resolve_output_format(deploy("seed_oss").vocabulary, rendered).reasoning_name == "seed_oss"
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,6 @@ def test_a_tool_format_is_refused_without_the_reasoning_format_it_is_built_from(
     vocabulary, family = deploy(name).vocabulary, FAMILIES[name]
     with pytest.raises(SetupError, match=f"needs --reasoning-parser {name}"):
         resolve_output_format(vocabulary, None, reasoning_parser="qwen3", tool_call_parser=family.tools)
-    chosen = [
-        resolve_output_format(vocabulary, family.template, reasoning_parser=each).tool_name for each in (name, "none")
-    ]
+    rendered = rendered_probes(deploy(name).checkpoint)
+    chosen = [resolve_output_format(vocabulary, rendered, reasoning_parser=each).tool_name for each in (name, "none")]
     assert chosen == [family.tools, "none"]

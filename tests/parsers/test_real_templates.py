@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from headrace.parsers.output_format import resolve_output_format
+from headrace.parsers.dialect import resolve_dialect
 from headrace.schemas.errors import RequestError
 from support import shared_data
-from support.families import FAMILIES, deploy
+from support.families import FAMILIES, Deployment, deploy
 from support.turns import prepare, read, say, tool
 
-# For each template: the family whose tokenizer it takes, its end token, and what `auto` should choose.
+# For each template: the family whose tokenizer it takes, its end token, and what release 1's `auto` chose.
 TEMPLATES = {
     "deepseek-r1": ("deepseek_r1", "<｜end▁of▁sentence｜>", "deepseek_r1", "none"),
     "deepseek-r1-0528": ("deepseek_r1", "<｜end▁of▁sentence｜>", "deepseek_r1", "none"),
@@ -35,6 +35,8 @@ TEMPLATES = {
     "seed-oss": ("seed_oss", "<seed:eos>", "seed_oss", "none"),
     "step-3.5": ("step3p5", "<|im_end|>", "step3p5", "qwen3_xml"),
 }
+# The tool formats that `auto` has found since. `test_template_calls.py` tests their calls.
+NEW_FORMATS = {"gemma-4": "gemma4", "granite-3.3": "granite", "minimax-m2": "minimax_m2", "ministral-3": "mistral"}
 WITH_TOOLS = [name for name, row in TEMPLATES.items() if row[3] != "none"]
 USER = {"role": "user", "content": "Is </think> or <think> or <|close|>think<|sep|> a word?"}
 THOUGHT, ANSWER = "Let me see.\nIt is not.", "No, it is markup."
@@ -69,8 +71,11 @@ def written_turn(model, name, assistant, **body):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_auto_chooses_the_family(name):
-    output_format = resolve_output_format(serve(name).vocabulary, source_of(name))
-    assert (output_format.reasoning_name, output_format.tool_name) == TEMPLATES[name][2:]
+    reasoning, tools = TEMPLATES[name][2:]
+    found = Deployment(serve(name).checkpoint).output_format
+    assert (found.reasoning_name, found.tool_name) == (reasoning, NEW_FORMATS.get(name, tools))
+    by_source = resolve_dialect(serve(name).vocabulary, source_of(name))
+    assert (by_source.reasoning_name, by_source.tool_name) == (reasoning, tools)
 
 
 # The rest never show a finished turn's reasoning, or show it only beside a call.
