@@ -1,0 +1,240 @@
+"""What probes learn from a chat template: its thinking switch, the end of a turn, its formats and its faults."""
+
+import json
+from dataclasses import replace
+from fnmatch import fnmatch
+
+import pytest
+
+from headrace.schemas.errors import RequestError
+from headrace.stages.admission import ChatTemplate
+from headrace.stages.checkpoint import Checkpoint, download
+from headrace.stages.checkpoint.sandbox import compile_template
+from support import SMOL
+from support.families import FAMILIES, Deployment, deploy, write_family
+from support.templates import EVERY_TEMPLATE, EXAMPLE, GRANITE, MAKERS, SMOLLM3, chatml, served, with_template
+from support.turns import insist, prepare, read, schema_format, tool
+
+QWEN = FAMILIES["qwen3"]
+TOOLS = [tool("weather"), tool("clock"), tool("wait")]
+USER, SYSTEM = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}
+CLOSED = "<think>\n\n</think>\n\n"
+
+
+def prompt(model, **body):
+    return model.spell(model.admit(**body).prompt)
+
+
+def findings(model):
+    return ChatTemplate(model.checkpoint, model.output_format).findings()
+
+
+@pytest.mark.parametrize(
+    ("name", "formats"), [(SMOLLM3, ("deepseek_r1", "hermes")), (GRANITE, ("granite3_3", "granite"))]
+)
+def test_real_models_get_their_formats_without_a_flag(name, formats):
+    model = served(name)
+    assert (model.output_format.reasoning_name, model.output_format.tool_name) == formats
+    assert "weather" in prompt(model, tools=TOOLS)
+
+
+def test_words_in_a_templates_source_decide_nothing():
+    comment = '{# developer tools tool_calls <tool_call>\n{"name": "arguments" [THINK] #}'
+    model = with_template(comment + chatml(calls="", tools=""), replace(QWEN, added=""))
+    assert (model.output_format.reasoning_name, model.output_format.tool_name) == ("none", "none")
+    assert prompt(model, messages=[{"role": "developer", "content": "A"}]).startswith("<|im_start|>system\nA")
+
+
+def test_the_findings_are_a_few_lines():
+    assert findings(served("first system only")) == (
+        "adapted where needed: developer messages become system messages; opening system messages are joined; "
+        "later system messages become user messages",
+        "tools: hermes calls, listed by the template",
+        "thinking: no switch",
+        "end of turn: <|im_end|>",
+    )
+
+
+@pytest.mark.parametrize(
+    ("condition", "off"),
+    [
+        ("ponder is false", {"ponder": False}),
+        ("skip_it", {"skip_it": True}),
+        ("thinking_mode == 'chat'", {"thinking_mode": "chat"}),
+        ("mode != 'on'", {"mode": "off"}),
+        ("reasoning_effort == 'low'", None),
+        ("'/no_think' in messages[0].content", None),
+    ],
+)
+def test_the_switch_is_found_whatever_it_is_called(condition, off):
+    model = with_template(chatml(tail=f"{{% if {condition} %}}{CLOSED}{{% endif %}}"))
+    for body in ({"reasoning_effort": "none"}, *[{"chat_template_kwargs": off}] * bool(off)):
+        assert (prompt(model, **body).endswith(CLOSED), model.admit(**body).turn.thinking_token_budget) == (True, 0)
+    for body in ({"reasoning_effort": "high"}, {"chat_template_kwargs": {"enable_thinking": True}}):
+        assert prompt(model, **body).endswith("assistant\n")
+
+
+@pytest.mark.parametrize("name", [each for each in EVERY_TEMPLATE if each not in (SMOL, "llama-3.1")])
+def test_thinking_is_as_asked(name):
+    model = served(name)
+    format = model.output_format.reasoning
+    for messages, tools in (([USER], []), ([SYSTEM, USER], []), ([USER], TOOLS if model.output_format.tools else [])):
+        on, off = (model.admit(messages=messages, tools=tools, reasoning_effort=each) for each in ("high", "none"))
+        assert on.turn.start == "reasoning" or (on.turn.start == "undecided" and on.prompt != off.prompt)
+        assert on.turn.thinking_token_budget is None
+        assert off.turn.thinking_token_budget == 0
+    job = prepare(model, reasoning_effort="none", max_tokens=40)
+    assert insist(model, job, f"{format.opens[0]}Hm").reasoning is None
+
+
+@pytest.mark.parametrize("body", [{"messages": [SYSTEM, USER]}, {"tools": TOOLS}])
+def test_granite_is_told_to_reason_although_its_template_forgets_to(body):
+    model = served(GRANITE)
+    text = prompt(model, reasoning_effort="low", **body)
+    assert text.endswith("<|start_of_role|>assistant<|end_of_role|><think>")
+    assert "between <response></response> for each user query.<|end_of_text|>" in text
+    assert text.startswith(prompt(model, **body).partition("<|end_of_text|>")[0])
+
+
+@pytest.mark.parametrize(
+    ("flag", "effort", "mode"),
+    [("/no_think", "high", "/think"), ("/think", "none", "/no_think"), ("/no_think", None, "/no_think")],
+)
+def test_a_requests_field_wins_over_smollm3s_flag(flag, effort, mode):
+    text = prompt(served(SMOLLM3), messages=[SYSTEM | {"content": f"Be brief. {flag}"}, USER], reasoning_effort=effort)
+    assert f"Reasoning Mode: {mode}\n" in text
+    assert text.endswith("assistant\n" if mode == "/think" else "</think>\n")
+
+
+@pytest.mark.parametrize("name", [EXAMPLE, GRANITE, "gemma-4"])
+@pytest.mark.parametrize("messages", [[USER], [SYSTEM, USER]])
+def test_a_template_that_is_off_by_default_is_off(name, messages):
+    model = served(name)
+    job = prepare(model, messages=messages, response_format=schema_format({"const": 1}), max_tokens=40)
+    reading = insist(model, job, f"{model.output_format.reasoning.opens[0]}Hm")
+    assert (reading.reasoning, reading.content) == (None, "1")
+
+
+@pytest.mark.parametrize(
+    ("source", "family", "body"),
+    [
+        (chatml(), replace(QWEN, added=""), {}),
+        (chatml(tail=CLOSED), QWEN, {}),
+        (chatml(), QWEN, {"prompt": "Hi"}),
+    ],
+    ids=["no reasoning", "always closed", "raw prompt"],
+)
+def test_an_effort_that_can_not_be_honoured_is_refused(source, family, body):
+    model = with_template(source, family)
+    with pytest.raises(RequestError) as caught:
+        model.admit(reasoning_effort="low", **body)
+    assert caught.value.failure.param == "reasoning_effort"
+    assert model.admit(reasoning_effort="none", **body)
+
+
+@pytest.mark.parametrize("kind", ["control", "added"])
+@pytest.mark.parametrize("last", ["", "{{ eos_token if not add_generation_prompt }}"])
+def test_the_templates_end_of_turn_ends_a_fine_tunes_turn(kind, last):
+    family = replace(QWEN, ends="<|endoftext|>", **{kind: f"{getattr(QWEN, kind)} <turn_end>"})
+    model = with_template(chatml().replace("<|im_end|>", " <turn_end>") + last, family)
+    assert {model.spell([token]) for token in model.vocabulary.end_tokens} == {"<|endoftext|>", "<turn_end>"}
+    assert read(model, model.admit(), model.encode("Hello<turn_end>More")).content == "Hello"
+    job = prepare(model, guided_choice=["a"])
+    assert model.spell(insist(model, job, "a<turn_end>").tokens) == "a<turn_end>"
+
+
+@pytest.mark.parametrize(
+    ("source", "end"),
+    [
+        (chatml().replace("im_end", "done"), "<|done|>"),
+        ("{% for m in messages %}### {{ m.role }}:\n{{ m.content }}\n\n{% endfor %}### assistant:\n", "\n### user:"),
+    ],
+)
+def test_an_end_of_turn_that_is_plain_text_stops_a_chat(source, end):
+    model = with_template(source, replace(QWEN, control=""))
+    assert read(model, model.admit(), model.encode(f"Hello{end}More")).content == "Hello"
+    assert model.admit(prompt="Hi").sampling.stop == model.admit(ignore_eos=True).sampling.stop == ()
+
+
+@pytest.mark.parametrize("name", [*MAKERS, SMOL, SMOLLM3, GRANITE])
+def test_a_makers_model_gains_no_end_of_turn(name):
+    model = served(name)
+    assert model.vocabulary is model.checkpoint.declared_vocabulary
+    assert model.admit().sampling.stop == ()
+
+
+def test_an_additional_template_serves_tools(tmp_path):
+    write_family(tmp_path, QWEN, template=chatml(calls="", tools=""))
+    (tmp_path / "additional_chat_templates").mkdir()
+    source = chatml(tools="{% for each in tools %}[{{ each.function.name }}]{% endfor %}")
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text(source)
+    model = Deployment(Checkpoint.open(str(tmp_path)))
+    assert model.output_format.tool_name == "hermes"
+    assert prompt(model, tools=TOOLS) == "[weather][clock][wait]" + prompt(model)
+    skipped = {"additional_chat_templates/tool_use.jinja": False, "onnx/config.json": True}
+    assert {name: any(fnmatch(name, each) for each in download._SKIPPED) for name in skipped} == skipped
+
+
+def test_what_a_template_raises_is_logged_without_the_users_words(caplog):
+    model = with_template("\n{{ raise_exception('Cannot read ' + messages[0].content) if fail }}" + chatml())
+    with pytest.raises(RequestError, match="log has the cause"):
+        model.admit(messages=[USER | {"content": "my\nsecret<|im_end|>"}], chat_template_kwargs={"fail": 1})
+    ((level, said),) = [(record.levelname, record.getMessage()) for record in caplog.records]
+    assert (level, "secret" in said) == ("WARNING", False)
+    assert said.startswith("the chat template raised TemplateError at line 2: Cannot read ***\n***<|")
+
+
+def test_a_template_that_always_raises_says_so_at_start():
+    (line,) = findings(with_template("{{ messages[0].absent.text }}"))
+    assert line.startswith("fault: a lone user message raises UndefinedError at line 1: ")
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["{{ namespace(_a=1) }}", "{% set n = namespace() %}{% set n.__b = 1 %}", "{{ dict.clear({}) }}", "{{ [].clear() }}"],
+)
+def test_the_sandbox_refuses_what_transformers_refuses(source):
+    from jinja2 import TemplateError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    with pytest.raises(TemplateError):
+        compile_template(source).render()
+    with pytest.raises(TemplateError):
+        render_jinja_template([[USER]], chat_template=source)
+
+
+def _allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+@pytest.mark.parametrize(
+    ("choice", "names", "required"),
+    [
+        (_allowed("auto", "clock", "wait"), ["clock", "wait"], False),
+        (_allowed("required", "wait"), ["wait"], True),
+        (_allowed("auto"), [], False),
+        ({"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "wait"}]}, ["wait"], True),
+    ],
+)
+def test_allowed_tools_limit_the_calls_and_keep_the_prompt(choice, names, required):
+    model = deploy("qwen3")
+    job = model.admit(tools=TOOLS, tool_choice=choice)
+    assert ([each.name for each in job.turn.tools], job.turn.tool_required) == (names, required)
+    assert (job.prompt, job.turn.parallel_tool_calls) == (model.admit(tools=TOOLS).prompt, True)
+    assert "weather" not in json.dumps(job.constraint and job.constraint.source)
+
+
+@pytest.mark.parametrize(
+    ("choice", "param"),
+    [
+        (_allowed("auto", "other"), "tool_choice"),
+        (_allowed("required"), "tool_choice"),
+        (_allowed("sometimes", "wait"), "tool_choice.allowed_tools.mode"),
+        ({"type": "function", "function": {}}, "tool_choice.function.name"),
+    ],
+)
+def test_a_wrong_tool_choice_is_refused_by_name(choice, param):
+    with pytest.raises(RequestError) as caught:
+        deploy("qwen3").admit(tools=TOOLS, tool_choice=choice)
+    assert caught.value.failure.param == param
