@@ -72,17 +72,20 @@ def _result_text(result: Shaped, format: ToolFormat | None, role: str) -> str:
 
 
 def _one_call_each(history: History, _: object) -> History:
-    """Give each call its own message, followed by its result."""
+    """Give each call its own message, followed by its result. A result without an id answers the next call."""
     split: History = []
     waiting: History = []  # In reverse, so that the next one is popped.
     for message in history:
-        if message["role"] == "tool":
-            split += [message, waiting.pop()] if waiting else [message]
-            continue
-        split += reversed(waiting)
-        first, *others = message.get("tool_calls") or [None]
-        waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in reversed(others)]
-        split.append(message | {"tool_calls": [first]} if first else message)
+        while waiting:
+            split.append(waiting.pop())
+            if message["role"] == "tool" and message.get("tool_call_id") in (None, split[-1]["tool_calls"][0].get("id")):
+                break
+        if "tool_calls" in message:
+            first, *others = message["tool_calls"]
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in reversed(others)]
+            waiting.append(message | {"tool_calls": [first]})
+        else:
+            split.append(message)
     return split + waiting[::-1]
 
 

@@ -262,7 +262,7 @@ def _cause(error: Exception, request_text: str, source: str) -> str:
     said = re.sub(
         r"\w+",
         lambda word: word[0] if word[0] in own or word[0].lower() not in private else "***",
-        without_tags(str(error))[:_MAX_LOGGED_CHARACTERS],
+        without_tags(str(error)).replace(BREAK, "")[:_MAX_LOGGED_CHARACTERS],
     )
     return f"{type(error).__name__}{f' at line {lines[-1]}' if lines else ''}: {said}"
 

@@ -87,9 +87,9 @@ class Thinking:
 
     def instruction(self) -> tuple[str, str]:
         """The text that the switch adds to tell the model how to mark its reasoning, and the text that follows it."""
-        end = len(self.on) - shared_end(self.on, self.off)
-        start = end - (len(self.on) - len(self.off))
-        is_inserted = 0 <= start < end and self.on[:start] == self.off[:start] and _openness(self.on[start:end])[1]
+        start = shared_end(self.on[::-1], self.off[::-1])
+        end = start + len(self.on) - len(self.off)
+        is_inserted = start < end and self.on[end:] == self.off[start:] and _openness(self.on[start:end])[1]
         return (self.on[start:end], self.on[end:]) if is_inserted else ("", "")
 
 

@@ -7,6 +7,7 @@ from itertools import count
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from headrace.parsers.tool_writer import write_calls
 from headrace.schemas.errors import RequestError
 from support.families import deploy
 from support.templates import EVERY_TEMPLATE, GRANITE, MAKERS, SMALL, SMOLLM3, chatml, served, with_template
@@ -53,6 +54,8 @@ def random_conversation(rng, *, calls):
             messages.append(say("assistant", content, reasoning=reasoning, tool_calls=made))
             answered = made if rng.random() < 0.7 else made[: rng.randrange(len(made))]
             messages += [say("tool", text() if rng.random() < 0.9 else None, tool_call_id=c["id"]) for c in answered]
+        elif role == "tool":
+            messages.append(say(role, text(), tool_call_id="of_no_call"))
         else:
             messages.append(say(role, text(), reasoning=reasoning if role == "assistant" else None))
     return messages, steps
@@ -146,6 +149,13 @@ def test_a_past_call_is_written_in_the_models_own_format_and_extends_the_first_p
     assert model.vocabulary.added[model.output_format.tools.opener] in second[len(first) :]
 
 
+@pytest.mark.parametrize(("id", "order"), [("1", "ARB"), (None, "ARB"), ("2", "ABR"), ("other", "ABR")])
+def test_where_a_message_holds_one_call_a_result_follows_its_own(id, order):
+    calls = say("assistant", None, tool_calls=[call("1", {"city": "A"}), call("2", {"city": "B"})])
+    text = prompt(served("first call only"), LOOP[0], calls, say("tool", "R", tool_call_id=id))
+    assert "".join(letter for letter in text if letter in order) == order
+
+
 def test_gemmas_text_before_a_call_stays_in_the_same_turn():
     text = prompt(served("gemma-4"), LOOP[0], LOOP[1] | {"content": "On it."}, LOOP[2])
     assert "<|turn>model\nOn it.<|tool_call>call:weather{" in text
@@ -166,8 +176,6 @@ def test_a_template_that_loses_text_however_it_is_arranged_is_refused(source):
 
 @pytest.mark.parametrize("name", ["no calls", "no empty answers", "alternating", *MAKERS, SMOLLM3, GRANITE])
 def test_a_turn_that_is_cut_anywhere_is_accepted_back(name):
-    from headrace.parsers.tool_writer import write_calls
-
     model = served(name)
     format, reasoning = model.output_format.tools, model.output_format.reasoning
     tools = TOOLS if format else []
