@@ -10,7 +10,7 @@ from .vocabulary import Vocabulary
 
 # A family is recognised if the rendered text contains all of its strings. The first such family counts.
 _REASONING_HINTS = [
-    ("openai_gptoss", "<|start|>assistant", "<|message|>"),
+    ("openai_gptoss", "<|start|>assistant", "<|channel|>"),
     ("kimi_k3", "<|open|>think"),
     ("minimax_m3", "mm:think>"),
     ("seed_oss", "seed:think>"),

@@ -138,7 +138,7 @@ def _answer_before_user(history: History, _: object) -> History:
 
 
 ADAPTATIONS = (
-    Adaptation("developer messages become system messages", "du sdu uadu", developer_as_system),
+    Adaptation("developer messages become system messages", "du sdu dsu uadu", developer_as_system),
     Adaptation("opening system messages are joined", "ssu", _join_opening),
     Adaptation("later system messages become user messages", "uasu suasu", _later_system_as_user),
     Adaptation("the system message becomes a user message", "su", _system_as_user),

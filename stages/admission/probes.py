@@ -68,7 +68,7 @@ class ProbedTemplate:
         reasoned = conversation("ua")
         reasoned[1]["reasoning"] = "Some thought."
         self._learn(
-            lambda: "Some thought." in (text := self.probe(reasoned) + self.probe("umt")) and "'thinking'" not in text,
+            lambda: _shows_thought(self.probe(reasoned) + self.probe("umt")),
             _thinking_parts=(False, True),
         )
         # A template that prints any role that it is given says nothing about the roles that its model knows.
@@ -127,23 +127,15 @@ class ProbedTemplate:
 
         tags.append([])
         tools = [each | {"function": each["function"] | {"name": each["function"]["name"] + tag()}} for each in tools]
-        tagged, opening = [], opening_length(history)
-        for index, message in enumerate(history):
-            if index >= opening:
-                tags.append([])
+        tagged = []
+        for message in history:
+            tags.append([])
             content = message["content"] + tag() if message["content"].strip() else message["content"]
             tagged.append(with_arguments(message | {"content": content}, lambda _: {"city": tag()}))
         text = self.render(tagged, tools, variables, begin_turn=begin_turn)
-        # Some makers put the tools and the opening system message beside the last question, so those may be anywhere.
-        if not all(each in text for each in tags[0]):
-            return False
-        start = 0
-        for group in tags[1:]:
-            places = [text.find(each, start) for each in group]
-            if -1 in places:
-                return False
-            start = max(places, default=start)
-        return True
+        # Some makers put the tools or the opening system messages beside the last question, so those may be anywhere.
+        end = 1 + opening_length(history)
+        return all(_in_order(groups, text) for groups in (tags[:1], tags[1:end], tags[end:]))
 
     def takes(self, history: History | str, tools: list[Shaped] | None = None) -> bool:
         """Whether the template shows all of a probe. Letters may give alternatives, as in `uc|uct`."""
@@ -186,6 +178,21 @@ def without_tags(text: str) -> str:
 
 def with_results_from_user(format: ToolFormat) -> ToolFormat:
     return replace(format, result=replace(format.result, role="user"))
+
+
+def _shows_thought(text: str) -> bool:
+    """A template that does not know content parts prints them as data, which does not count."""
+    return "Some thought." in text and not re.search("""['"]thinking['"]""", text)
+
+
+def _in_order(groups: list[list[str]], text: str) -> bool:
+    start = 0
+    for group in groups:
+        places = [text.find(each, start) for each in group]
+        if -1 in places:
+            return False
+        start = max(places, default=start)
+    return True
 
 
 def _as_json(arguments: Shaped) -> str:

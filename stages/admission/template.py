@@ -200,8 +200,8 @@ class _Template:
             for marker in (*opens, *closes):
                 quoted = quoted.replace(marker, marker[0] + _HIDE + marker[1:])
             text = text[:cut] + quoted
-        elif message["role"] in ("system", "developer"):
-            text = re.sub("/(?=(no_)?think)", lambda at: "/" if FLAG.match(text, at.start()) else f"/{_HIDE}", text)
+        # Some templates strip their flag from any message, and would take it out of a word such as `/thinking`.
+        text = re.sub("/(?=(no_)?think)", lambda at: "/" if _is_markup(at) else f"/{_HIDE}", text)
         return message | {"content": text}
 
     def _fit(
@@ -249,6 +249,11 @@ def _adapted(history: History, adaptations: list[Adaptation], format: ToolFormat
     for adaptation in adaptations:
         history = adaptation.apply(history, format)
     return history
+
+
+def _is_markup(slash: re.Match[str]) -> bool:
+    """Whether the slash begins a thinking flag, or belongs to a closing marker."""
+    return bool(FLAG.match(slash.string, slash.start())) or slash.string.endswith("<", 0, slash.start())
 
 
 def _marked(message: Shaped) -> Shaped:

@@ -14,19 +14,20 @@ from support.tool_formats import MODELS, turn_with
 from support.turns import prepare, say, tool
 
 TEMPLATES = {
-    "templates/gemma-4": ("gemma4", "gemma4"),
-    "templates/granite-3.3": ("granite3_3", "granite"),
-    "templates/kimi-k3": ("kimi_k3", "kimi_k3"),
-    "templates/minimax-m2": ("minimax_m2", "minimax_m2"),
-    "templates/ministral-3": ("mistral", "mistral"),
-    "templates/qwen3": ("qwen3", "hermes"),
-    "templates/qwen3.5": ("qwen3", "qwen3_xml"),
-    "tool-templates/deepseek-v4.1": ("deepseek_v3", "deepseek_v41"),
-    "tool-templates/lfm2": ("deepseek_r1", "lfm2"),
-    "tool-templates/lfm2.5": ("deepseek_r1", "lfm2"),
-    "tool-templates/mistral-medium-3.5": ("mistral", "mistral"),
+    "gemma-4": ("gemma4", "gemma4"),
+    "granite-3.3": ("granite3_3", "granite"),
+    "kimi-k3": ("kimi_k3", "kimi_k3"),
+    "minimax-m2": ("minimax_m2", "minimax_m2"),
+    "ministral-3": ("mistral", "mistral"),
+    "qwen3": ("qwen3", "hermes"),
+    "qwen3.5": ("qwen3", "qwen3_xml"),
+    "deepseek-v4": ("deepseek_v3", "deepseek_v4"),
+    "deepseek-v4.1": ("deepseek_v3", "deepseek_v41"),
+    "lfm2": ("deepseek_r1", "lfm2"),
+    "lfm2.5": ("deepseek_r1", "lfm2"),
+    "mistral-medium-3.5": ("mistral", "mistral"),
 }
-SHOW_NO_CALLS = {"templates/granite-3.3", "tool-templates/lfm2"}
+SHOW_NO_CALLS = {"granite-3.3", "lfm2"}
 TOOLS = [tool("note", n={"type": "integer"}, tags={"type": "array"}, text={"type": "string"}), tool("stop")]
 CALLS = [("note", {"n": 12, "tags": ["a", {"b": None}], "text": '12\n"é" it\'s {'}), ("stop", {})]
 USER = {"role": "user", "content": "Hi"}
@@ -42,7 +43,7 @@ LOOP = [
 
 
 def render(path, messages, **variables):
-    source = shared_data(f"{path}.jinja").read_text()
+    source = shared_data(f"templates/{path}.jinja").read_text()
     variables |= {"bos_token": "", "eos_token": "", "add_generation_prompt": True}
     return render_jinja_template([messages], chat_template=source, **variables)[0][0]
 
@@ -61,7 +62,7 @@ def test_the_templates_calls_pass_the_grammar_and_equal_the_writers(path):
     model, format, text = deploy(MODELS[name]), TOOL_FORMATS[name], render(path, LOOP)
     ending = format.closer or format.after_call or "{}"
     written = text[text.index(format.opener) : text.rindex(ending) + len(ending)]
-    if path == "templates/gemma-4":  # Its template writes a null as Python does. Under the grammar a model can't.
+    if path == "gemma-4":  # Its template writes a null as Python does. Under the grammar a model can't.
         written = written.replace("None", "null")
     assert say(model, prepare(model, tools=TOOLS), turn_with(name, written)).calls == CALLS
     if name != "lfm2":  # Its templates differ in their quotes.

@@ -76,7 +76,7 @@ def test_every_text_of_a_random_conversation_reaches_the_prompt_in_order(name):
             assert -1 not in places, (words, messages, text)
             start = max((place for place, word in zip(places, words, strict=True) if word[0] == "w"), default=start)
         assert ("clock" in text) == bool(tools)
-        assert text.count("Some text.") == 0
+        assert '"type": "text"' not in text
 
 
 LOOP = [

@@ -45,6 +45,11 @@ def test_words_in_a_templates_source_decide_nothing():
     assert prompt(model, messages=[{"role": "developer", "content": "A"}]).startswith("<|im_start|>system\nA")
 
 
+def test_a_template_with_some_of_harmonys_markers_is_not_taken_for_it():
+    source = "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}{% endfor %}<|start|>assistant"
+    assert with_template(source, replace(QWEN, added="")).output_format.reasoning_name == "none"
+
+
 def test_the_findings_are_a_few_lines():
     assert findings(served("first system only")) == (
         "adapted where needed: developer messages become system messages; opening system messages are joined; "

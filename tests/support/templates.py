@@ -11,6 +11,7 @@ from huggingface_hub import try_to_load_from_cache
 from headrace.stages.checkpoint import Checkpoint
 from support import ROOT, SMOL, shared_data
 from support.families import FAMILIES, Deployment, write_family
+from support.tool_formats import MODELS
 
 _TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}CALLS<|im_end|>\n"
 _CALLS = (
@@ -55,6 +56,12 @@ SMALL = {
     "cuts at the close": chatml().replace(
         "{{ m.content }}", "{{ m.content.split('</think>')[-1] if m.role == 'assistant' else m.content }}"
     ),
+    "strips its flag": chatml().replace("{{ m.content }}", "{{ m.content.replace('/think', '') }}"),
+    "prints parts": chatml().replace("m.content }}", "m.content if m.content is string else m.content | tojson }}"),
+    "system before developer": chatml(
+        before="{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}",
+        where="if m.role != 'system'",
+    ).replace("{{ m.role }}", "{{ m.role | replace('developer', 'user') }}"),
     "tools by another name": chatml(tools=_TOOLS.replace("tools", "custom_tools")),
 }
 # For each: the family whose tokenizer it takes, and its end tokens.
@@ -62,6 +69,8 @@ MAKERS = {
     "deepseek-r1": ("deepseek_r1", "<｜end▁of▁sentence｜>"),
     "deepseek-r1-0528": ("deepseek_r1", "<｜end▁of▁sentence｜>"),
     "deepseek-v3.1": ("deepseek_v3", "<｜end▁of▁sentence｜>"),
+    "deepseek-v4": ("deepseek_v3", "<｜end▁of▁sentence｜>"),
+    "deepseek-v4.1": ("deepseek_v3", "<｜end▁of▁sentence｜>"),
     "gemma-4": ("gemma4", "<turn|>"),
     "glm-4.5": ("glm45", "<|user|> <|observation|>"),
     "glm-4.7": ("glm45", "<|user|> <|observation|>"),
@@ -69,10 +78,13 @@ MAKERS = {
     "granite-3.3": ("granite3_3", "<|end_of_text|>"),
     "kimi-k2-thinking": ("kimi_k2", "<|im_end|>"),
     "kimi-k3": ("kimi_k3", "<|end_of_msg|>"),
+    "lfm2": ("lfm2", "<|im_end|>"),
+    "lfm2.5": ("lfm2", "<|im_end|>"),
     "llama-3.1": ("granite", "<|eot_id|>"),
     "minimax-m2": ("minimax_m2", "[e~["),
     "minimax-m3": ("minimax_m3", "[e~["),
     "ministral-3": ("mistral", "</s>"),
+    "mistral-medium-3.5": ("mistral", "</s>"),
     "olmo3-think": ("olmo3", "<|im_end|>"),
     "qwen3": ("qwen3", "<|im_end|>"),
     "qwen3-thinking": ("qwen3", "<|im_end|>"),
@@ -97,7 +109,8 @@ def served(name):
         return with_template(SMALL[name], reasoning="qwen3", tools="hermes")
     if name in MAKERS:
         family, ends = MAKERS[name]
-        return with_template(shared_data(f"templates/{name}.jinja").read_text(), replace(FAMILIES[family], ends=ends))
+        source = shared_data(f"templates/{name}.jinja").read_text()
+        return with_template(source, replace((MODELS | FAMILIES)[family], ends=ends))
     if name in (SMOL, EXAMPLE):
         return Deployment(Checkpoint.open(SMOL, chat_template=ROOT / "examples" / name if name == EXAMPLE else None))
     if not isinstance(file := try_to_load_from_cache(name, "tokenizer.json"), str):
