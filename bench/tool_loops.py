@@ -18,7 +18,6 @@ import servers
 
 MODELS = ("HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct")
 _MAX_TURNS = 3
-_ANSWER_TOKENS = 128
 _UNCACHED_TOKENS = 32  # A cache keeps whole pages, and a template may rewrite the start of the model's turn.
 
 
@@ -140,12 +139,12 @@ async def ask(http, body):
     return reply
 
 
-def request(loop, messages, budget):
+def request(loop, messages, args):
     body = {"messages": messages, "tools": TOOLS, "temperature": 0, "stream": loop.stream}
     body["chat_template_kwargs"] = {"enable_thinking": loop.thinking, "thinking": loop.thinking}
-    body["max_tokens"] = _ANSWER_TOKENS + budget * loop.thinking
+    body["max_tokens"] = args.answer_tokens + args.budget * loop.thinking
     if loop.thinking:
-        body["reasoning_budget_tokens"] = budget  # llama.cpp's name for it, which Headrace also takes.
+        body["reasoning_budget_tokens"] = args.budget  # llama.cpp's name for it, which Headrace also takes.
     if len(messages) == 1:
         named = {"type": "function", "function": {"name": loop.calls[0][0]}}
         body["tool_choice"] = named if loop.choice == "named" else loop.choice
@@ -169,11 +168,11 @@ def _fits(given, wanted):
     return wanted.lower() in given.lower() if type(given) is type(wanted) is str else given == wanted
 
 
-async def run_loop(http, loop, budget):
+async def run_loop(http, loop, args):
     """Return each turn's reply, or raise `LoopError`."""
     messages, replies = [{"role": "user", "content": f"{loop.question} Answer in one sentence."}], []
     while len(replies) < _MAX_TURNS:
-        replies.append(reply := await ask(http, request(loop, messages, budget)))
+        replies.append(reply := await ask(http, request(loop, messages, args)))
         if reply.finish_reason != "tool_calls":
             break
         calls = list(reply.calls.values())
@@ -230,7 +229,7 @@ async def count_passes(url, cases, args):
     async def run(claim, loop, further):
         try:
             async with slots:
-                replies = await run_loop(http, loop, args.budget)
+                replies = await run_loop(http, loop, args)
             if further:
                 further(loop, replies)
         except (LoopError, httpx2.TransportError) as error:
@@ -244,7 +243,7 @@ async def count_passes(url, cases, args):
     async with httpx2.AsyncClient(base_url=url, timeout=900, trust_env=False, limits=limits) as http:
         # One request reads the shared beginning first, or each of the concurrent ones would.
         for thinking in sorted({loop.thinking for _, loop, _ in cases}):
-            body = request(replace(ONE_CALL, thinking=thinking), [{"role": "user", "content": "Hi"}], args.budget)
+            body = request(replace(ONE_CALL, thinking=thinking), [{"role": "user", "content": "Hi"}], args)
             await http.post("/v1/chat/completions", json=body | {"max_tokens": 1})
         async with anyio.create_task_group() as tasks:
             for case in cases:
@@ -270,8 +269,9 @@ def main():
     parser.add_argument("--url", help="use this running server, Headrace or another, and start none")
     parser.add_argument("--llama-cpp", nargs=2, metavar=("PROGRAM", "GGUF"), help="start llama-server, not Headrace")
     parser.add_argument("--only", choices=("checks", "loops"))
-    parser.add_argument("--concurrency", type=int, default=8)
+    parser.add_argument("--concurrency", type=int, default=16)
     parser.add_argument("--budget", type=int, default=48, help="the most tokens of reasoning in a turn")
+    parser.add_argument("--answer-tokens", type=int, default=128, help="the most tokens of calls or answer in a turn")
     args, flags = parser.parse_known_args()
     if args.url:
         starts = {args.url: servers.elsewhere(args.url)}

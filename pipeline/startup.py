@@ -59,12 +59,6 @@ class Startup:
         )
 
     @cached_property
-    def template_findings(self) -> tuple[str, ...]:
-        from ..stages.admission import ChatTemplate
-
-        return ChatTemplate(self.checkpoint, self.output_format).findings()
-
-    @cached_property
     def max_model_len(self) -> int:
         asked, limit = self.settings.max_model_len, self.checkpoint.context_length
         if asked and limit and asked > limit:

@@ -54,6 +54,8 @@ class WorkerStatus(Record):
     engine_count: int = 1
     load: DecodeLoad | None = None
     leaving: bool | None = None
+    template: tuple[str, ...] | None = None
+    """What an admission worker's probes found in its chat template, as lines for a person."""
 
 
 class TopologyStatus(Value):
@@ -79,8 +81,6 @@ class Status(Record):
     storage: dict[str, StreamUse]
     weights: Weights | None = None
     """The weights in the deployment's record."""
-    template: tuple[str, ...] | None = None
-    """What probes found in the chat template, as lines for a person."""
 
 
 class CheckAnswer(Value):

@@ -32,7 +32,8 @@ def dashboard(*, live: bool) -> Iterator[Callable[[Status], None]]:
 def _view(status: Status) -> Group:
     topology = status.topology
     rate = sum(worker.load.tokens_per_s for worker in status.workers if worker.load)
-    template = "".join(f"chat template: {line}\n" for line in status.template or ())
+    findings = dict.fromkeys(line for worker in status.workers for line in worker.template or ())
+    template = "".join(f"chat template: {line}\n" for line in findings)
     summary = (
         f"{status.model}: {rate:,.0f} tokens/s\n"
         f"{_weights_line(status.weights)}"

@@ -32,8 +32,6 @@ _RECORD_GONE = "the deployment's record is gone from the broker; run `headrace i
 class DeploymentRecord(Deployment):
     max_model_len: int | None = None
     """For the gateway to report. Stages need not agree on it, and a record from release 1 lacks it."""
-    template: tuple[str, ...] | None = None
-    """What probes found in the chat template, for the gateway to report. Only a record from release 1 lacks it."""
 
 
 class StageView:
@@ -100,8 +98,7 @@ class GatewayView:
 
 def _record_for(startup: Startup, weights: Weights | None = None) -> DeploymentRecord:
     length = startup.settings.max_model_len or startup.checkpoint.context_length
-    more = {"weights": weights, "max_model_len": length, "template": startup.template_findings}
-    return DeploymentRecord(**dict(startup.deployment) | more)
+    return DeploymentRecord(**dict(startup.deployment) | {"weights": weights, "max_model_len": length})
 
 
 async def initialize(streams: Streams, startup: Startup) -> None:
@@ -141,7 +138,8 @@ async def check_record(streams: Streams, startup: Startup, weights: Weights | No
         raise SetupError(_RECORD_GONE)
     ours = startup.deployment
     with suppress(ValidationError):  # `contradiction` explains a record that can't be read.
-        if (recorded := DeploymentRecord.model_validate_json(stored.data)).template is None:
+        recorded = DeploymentRecord.model_validate_json(stored.data)
+        if recorded.max_model_len is None:  # Release 1 wrote this record.
             ours = startup.as_release_1_recorded(recorded)
     if difference := contradiction(stored.data, ours.model_copy(update={"weights": weights})):
         raise SetupError(difference)

@@ -42,7 +42,8 @@ class AdmissionWorker(StageWorker):
         super().__init__(context)
         startup = self.startup
         self._admission = Admission(startup.checkpoint, startup.output_format, max_model_len=startup.max_model_len)
-        for line in startup.template_findings:
+        self.template_findings = self._admission.template_findings()
+        for line in self.template_findings:
             log.info("chat template: %s", line)
         self._recorded = startup.deployment
         self._backpressure = Backpressure(self.streams)

@@ -50,6 +50,7 @@ class Worker(ABC):
 
     weights: Weights | None = None
     """The weights that this worker has loaded. The deployment's record must agree with them."""
+    template_findings: tuple[str, ...] | None = None
 
     def __init__(self, context: Context) -> None:
         self.context = context

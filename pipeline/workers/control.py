@@ -98,7 +98,6 @@ class ControlService:
             workers=tuple(sorted(self._workers.values(), key=lambda each: (each.stage, each.rank or 0, each.worker))),
             queues=queues,
             storage={str(kind): use for kind, use in (await streams.use()).items()},
-            template=deployment.template,
             weights=await recorded_weights(streams),
         )
 
@@ -116,6 +115,7 @@ class ControlService:
             engine_count=len(topology.ranks),
             load=self._worker.load(),
             leaving=leaving,
+            template=self._worker.template_findings,
         )
 
     async def _on_discovery(self, _: Msg) -> None:

@@ -78,7 +78,10 @@ def _one_call_each(history: History, _: object) -> History:
     for message in history:
         while waiting:
             split.append(waiting.pop())
-            if message["role"] == "tool" and message.get("tool_call_id") in (None, split[-1]["tool_calls"][0].get("id")):
+            if message["role"] == "tool" and message.get("tool_call_id") in (
+                None,
+                split[-1]["tool_calls"][0].get("id"),
+            ):
                 break
         if "tool_calls" in message:
             first, *others = message["tool_calls"]

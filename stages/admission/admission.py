@@ -23,6 +23,9 @@ class Admission:
         format, vocabulary = output_format.reasoning, output_format.vocabulary
         self._marker_tokens = len(vocabulary.encode(format.opens[0] + format.forced_closing)) if format else 0
 
+    def template_findings(self) -> tuple[str, ...]:
+        return self._prompts.template.findings()
+
     def admit(self, request: Request, *, seed: int) -> Job:
         """`seed` is used if the request has none. Raises `RequestError`."""
         output_format, vocabulary = self._output_format, self._output_format.vocabulary

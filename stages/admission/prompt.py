@@ -27,7 +27,7 @@ class Prompt(NamedTuple):
 class PromptBuilder:
     def __init__(self, checkpoint: Checkpoint, output_format: OutputFormat, *, max_model_len: int) -> None:
         self._tokenizer = checkpoint.tokenizer
-        self._template = ChatTemplate(checkpoint, output_format)
+        self.template = ChatTemplate(checkpoint, output_format)
         self._format = output_format.reasoning
         self._vocabulary = vocabulary = output_format.vocabulary
         self._max_model_len = max_model_len
@@ -59,7 +59,7 @@ class PromptBuilder:
     def _from_messages(self, request: Request, messages: list[ChatMessage]) -> Prompt:
         if len(messages) >= self._max_model_len:
             self._refuse("more messages than that", "messages")
-        text, prefilled, thinking_off, stop = self._template.render(request, messages)
+        text, prefilled, thinking_off, stop = self.template.render(request, messages)
         first, *others = text.split(BREAK)
         self._check_size(len(text) - len(others) * len(BREAK), "messages")
         tokens: list[int] = self._tokenizer.encode(first, add_special_tokens=False).ids
@@ -76,7 +76,7 @@ class PromptBuilder:
         if self._format is None:
             return Prompt(tuple(tokens), "answer", False)
         text = self._spell(tokens)
-        header = self._template.header
+        header = self.template.header
         last_turn = next((index for index in range(len(tokens), 0, -1) if tokens[index - 1] in self._boundaries), 0)
         since = len(text) - len(self._spell(tokens[last_turn:]))
         if header.strip(BLANKS) and (found := text.rfind(header)) >= 0:

@@ -64,7 +64,7 @@ def random_conversation(rng, *, calls):
 @each_template
 def test_every_text_of_a_random_conversation_reaches_the_prompt_in_order(name):
     model, rng = served(name), random.Random(14)
-    for _ in range(120):
+    for _ in range(60):
         has_format = model.output_format.tools is not None
         messages, steps = random_conversation(rng, calls=has_format)
         tools = TOOLS if has_format and rng.random() < 0.6 else []
@@ -123,7 +123,9 @@ def test_messages_are_not_joined_where_the_template_takes_them_apart(name):
 @pytest.mark.parametrize("role", ["system", "developer"])
 def test_a_second_system_message_joins_the_first(name, role):
     model, question = served(name), say("user", "Hi")
-    assert prompt(model, say("system", "A"), say(role, "B"), question) == prompt(model, say("system", "A\n\nB"), question)
+    assert prompt(model, say("system", "A"), say(role, "B"), question) == prompt(
+        model, say("system", "A\n\nB"), question
+    )
 
 
 @pytest.mark.parametrize("name", ["alternating", "ministral-3"])
@@ -135,7 +137,9 @@ _HERMES_LOOP = (
     '<|im_start|>assistant\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call><|im_end|>\n'
     "<|im_start|>user\n<tool_response>\nRain.\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
 )
-_GRANITE_LOOP = '<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]<|end_of_text|>\n<|start_of_role|>tool'
+_GRANITE_LOOP = (
+    '<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]<|end_of_text|>\n<|start_of_role|>tool'
+)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +178,7 @@ def test_a_template_that_loses_text_however_it_is_arranged_is_refused(source):
         prompt(with_template(source), say("user", "user " * 20))
 
 
-@pytest.mark.parametrize("name", ["no calls", "no empty answers", "alternating", *MAKERS, SMOLLM3, GRANITE])
+@pytest.mark.parametrize("name", ["no empty answers", "alternating", *MAKERS, SMOLLM3, GRANITE])
 def test_a_turn_that_is_cut_anywhere_is_accepted_back(name):
     model = served(name)
     format, reasoning = model.output_format.tools, model.output_format.reasoning

@@ -5,15 +5,17 @@ from dataclasses import replace
 from fnmatch import fnmatch
 
 import pytest
+from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import render_jinja_template
 
+from headrace.parsers.tool_writer import write_calls
 from headrace.schemas.errors import RequestError
-from headrace.stages.admission import ChatTemplate
 from headrace.stages.checkpoint import Checkpoint, download
 from headrace.stages.checkpoint.sandbox import compile_template
 from support import SMOL
 from support.families import FAMILIES, Deployment, deploy, write_family
 from support.templates import EVERY_TEMPLATE, EXAMPLE, GRANITE, MAKERS, SMOLLM3, chatml, served, with_template
-from support.turns import insist, prepare, read, schema_format, tool
+from support.turns import insist, prepare, read, say, schema_format, tool
 
 QWEN = FAMILIES["qwen3"]
 TOOLS = [tool("weather"), tool("clock"), tool("wait")]
@@ -26,7 +28,7 @@ def prompt(model, **body):
 
 
 def findings(model):
-    return ChatTemplate(model.checkpoint, model.output_format).findings()
+    return model.admission.template_findings()
 
 
 @pytest.mark.parametrize(
@@ -36,6 +38,25 @@ def test_real_models_get_their_formats_without_a_flag(name, formats):
     model = served(name)
     assert (model.output_format.reasoning_name, model.output_format.tool_name) == formats
     assert "weather" in prompt(model, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "before"),
+    [
+        (SMOLLM3, "none", ""),
+        (SMOLLM3, "low", "<think>\nHm.\n</think>\n"),
+        (GRANITE, "none", ""),
+        (GRANITE, "low", "Hm.</think>"),
+        (GRANITE, "low", "Hm.</think><response>"),
+    ],
+)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_real_tokenizers_spell_two_calls_that_pass_the_grammar(name, effort, before, choice):
+    model, calls = served(name), [("weather", {"city": city}) for city in ("Lima", "Cairo")]
+    job = prepare(model, tools=[tool("weather", city={"type": "string"})], tool_choice=choice, reasoning_effort=effort)
+    tokens = model.encode(before + write_calls(model.output_format.tools, calls))
+    reading = say(model, job, [*tokens, min(model.vocabulary.end_tokens)])
+    assert (reading.reasoning, reading.content, reading.calls) == ("Hm." if before else None, None, calls)
 
 
 def test_words_in_a_templates_source_decide_nothing():
@@ -196,12 +217,14 @@ def test_a_template_that_always_raises_says_so_at_start():
 
 @pytest.mark.parametrize(
     "source",
-    ["{{ namespace(_a=1) }}", "{% set n = namespace() %}{% set n.__b = 1 %}", "{{ dict.clear({}) }}", "{{ [].clear() }}"],
+    [
+        "{{ namespace(_a=1) }}",
+        "{% set n = namespace() %}{% set n.__b = 1 %}",
+        "{{ dict.clear({}) }}",
+        "{{ [].clear() }}",
+    ],
 )
 def test_the_sandbox_refuses_what_transformers_refuses(source):
-    from jinja2 import TemplateError
-    from transformers.utils.chat_template_utils import render_jinja_template
-
     with pytest.raises(TemplateError):
         compile_template(source).render()
     with pytest.raises(TemplateError):
@@ -219,7 +242,11 @@ def _allowed(mode, *names):
         (_allowed("auto", "clock", "wait"), ["clock", "wait"], False),
         (_allowed("required", "wait"), ["wait"], True),
         (_allowed("auto"), [], False),
-        ({"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "wait"}]}, ["wait"], True),
+        (
+            {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "wait"}]},
+            ["wait"],
+            True,
+        ),
     ],
 )
 def test_allowed_tools_limit_the_calls_and_keep_the_prompt(choice, names, required):

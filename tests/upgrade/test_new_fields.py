@@ -23,8 +23,9 @@ from upgrade import surface
 SAFE_TO_IGNORE = {
     "Deployment.weights": "It describes the workers, and no request. The upgrade's steps keep unlike weights apart.",
     "Claim.weights": "The same, for the worker that made the claim.",
-    "Status.template": "It is only shown to an operator.",
     "Status.weights": "It is only shown to an operator.",
+    "Status.workers.template": "The same.",
+    "WorkerStatus.template": "The same.",
 }
 # Fields that change an answer, each with the fields of a request body that set it.
 IN_THE_FINGERPRINT = {}

@@ -180,6 +180,19 @@ def test_check_names_what_only_the_final_check_holds(cluster):
     assert json.loads(run(cluster, "check", "-", "--json", stdin=schema).out)["checked_at_end"] == ["/uniqueItems"]
 
 
+def test_check_prints_the_prompt_only_when_asked(cluster, client):
+    body = chat("Oslo?", *CALLED, tools=WEATHER)
+    assert run(cluster, "check", "-", "--prompt", stdin=json.dumps(body).encode()).out == (
+        "[weather]<|im_start|>user\nOslo?<|im_end|>\n<|im_start|>assistant\n"
+        '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call><|im_end|>\n'
+        "<|im_start|>tool\nOslo: rain, 7 C<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert (
+        "\x1b" not in run(cluster, "check", "-", "--prompt", stdin=json.dumps(chat(ESCAPE)).encode(), terminal=True).out
+    )
+    assert client.check(body).prompt is None
+
+
 def test_ctrl_c_cancels_what_ask_sent(cluster, client, tmp_path):
     (body := tmp_path / "body.json").write_text(json.dumps(PINNED))
     with started(cluster, *HEADRACE, "ask", "--body", body, "--json") as process:
@@ -216,6 +229,7 @@ def test_status_as_tables_as_json_and_live(cluster, model):
     status = json.loads(run(cluster, "status", "--json").out)
     assert status["model"] == str(model)
     assert all(word in tables for word in (str(model), "KV use", "tokens/s", *status["queues"]))
+    assert "chat template: thinking: set by enable_thinking" in tables
     assert all(worker["worker"] in tables for worker in status["workers"])
     with started(cluster, *HEADRACE, "status", "--watch", "--json") as process:
         assert [json.loads(process.stdout.readline())["model"] for _ in range(2)] == [str(model)] * 2
