@@ -119,13 +119,13 @@ class ProbedTemplate:
 
         Each is given a unique tag, because a short text could also occur in the template's own words.
         """
-        numbers, tags = count(), []
+        numbers = count()
+        tags: list[list[str]] = [[]]  # Those of the tools, and then those of each message.
 
         def tag() -> str:
             tags[-1].append(f"{_TAG}{next(numbers)}x")
-            return str(tags[-1][-1])
+            return tags[-1][-1]
 
-        tags.append([])
         tools = [each | {"function": each["function"] | {"name": each["function"]["name"] + tag()}} for each in tools]
         tagged = []
         for message in history:

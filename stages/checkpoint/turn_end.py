@@ -13,7 +13,7 @@ def after_answer(source: str, special_tokens: Mapping[str, str], added: Collecti
     template = compile_template(source)
     turns = (("user", "Hello"), ("assistant", _ANSWER), ("user", _QUESTION))
     messages = [{"role": role, "content": text} for role, text in turns]
-    for tools in (None, []):  # A `tool_use` template may loop over its tools unchecked.
+    for tools in (None, list[object]()):  # A `tool_use` template may loop over its tools unchecked.
         try:
             text = template.render(special_tokens, messages=messages, tools=tools, add_generation_prompt=True)
             break
