@@ -34,6 +34,7 @@ _REASONING_HINTS = [
 _TOOL_HINTS = [
     ("hermes", '<tool_call>\n{"name": '),
     ("hermes", "<tool_call></tool_call>", '"name"', '"arguments"'),
+    ("hermes", "named SmolLM", "Reasoning Mode: "),  # Unsloth's copy of SmolLM3's template leaves tools out.
     ("granite", "<|tool_call|>", "<|start_of_role|>"),
     ("openai", "<|channel|>", "functions"),
     ("kimi_k3", "<|open|>message"),

@@ -55,8 +55,9 @@ class ProbedTemplate:
         self.tools_variable, self.id_pattern = "tools", None
         self._text_parts = self._thinking_parts = self._arguments_as_text = self._full_tools = False
         self._tools: list[Shaped] = []
-        # A `tool_use` template may fail without tools.
-        self._learn(lambda: self.takes("u"), _text_parts=(False, True), _tools=([], [TOOL]))
+        self._no_tools: list[Shaped] | None = None
+        # A `tool_use` template may fail without tools, or loop over them unchecked.
+        self._learn(lambda: self.takes("u"), _text_parts=(False, True), _tools=([], [TOOL]), _no_tools=(None, []))
         others = sorted((name for name in self.variables if "tool" in name), key=lambda name: "python" in name)
         self.lists_tools = self._learn(lambda: self.takes("u", [TOOL]), tools_variable=("tools", *others))
         self._learn(lambda: self.takes("u", [_BARE_TOOL]), _full_tools=(False, True))
@@ -90,7 +91,7 @@ class ProbedTemplate:
         if self._full_tools:
             blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
             tools = [tool | {"function": tool["function"] | blank | tool["function"]} for tool in tools]
-        given = {"documents": None, "tools": None, **self._special_tokens, **deepcopy(variables)}
+        given = {"documents": None, "tools": deepcopy(self._no_tools), **self._special_tokens, **deepcopy(variables)}
         given |= {self.tools_variable: deepcopy(tools)} if tools else {}
         return self._template.render(
             given, messages=list(map(self._message, history)), add_generation_prompt=begin_turn

@@ -8,8 +8,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from headrace.parsers.output_format import resolve_output_format
 from headrace.parsers.tool_formats import TOOL_FORMATS
 from headrace.parsers.tool_writer import write_calls
-from support import shared_data
 from support.families import deploy
+from support.templates import makers_source
 from support.tool_formats import MODELS, turn_with
 from support.turns import prepare, say, tool
 
@@ -43,9 +43,8 @@ LOOP = [
 
 
 def render(path, messages, **variables):
-    source = shared_data(f"templates/{path}.jinja").read_text()
     variables |= {"bos_token": "", "eos_token": "", "add_generation_prompt": True}
-    return render_jinja_template([messages], chat_template=source, **variables)[0][0]
+    return render_jinja_template([messages], chat_template=makers_source(path), **variables)[0][0]
 
 
 @pytest.mark.parametrize("path", TEMPLATES)

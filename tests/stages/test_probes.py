@@ -201,6 +201,22 @@ def test_an_additional_template_serves_tools(tmp_path):
     assert {name: any(fnmatch(name, each) for each in download._SKIPPED) for name in skipped} == skipped
 
 
+def test_a_template_that_loops_over_its_tools_unchecked_serves_a_request_without_any():
+    model = with_template(chatml(tools="{% for each in tools %}[{{ each.function.name }}]{% endfor %}"))
+    assert prompt(model) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert prompt(model, tools=TOOLS, tool_choice="none") == prompt(model)
+
+
+@pytest.mark.parametrize(
+    ("condition", "listed"), [("xml_tools or python_tools", "<tools>\n{'type'"), ("false", "### weather")]
+)
+def test_copies_of_smollm3s_template_that_ignore_tools_still_serve_them(condition, listed):
+    source = served(SMOLLM3).checkpoint.chat_templates["default"]
+    model = with_template(source.replace("xml_tools or python_tools or tools", condition))
+    assert model.output_format.tool_name == "hermes"
+    assert listed in prompt(model, tools=TOOLS)
+
+
 def test_what_a_template_raises_is_logged_without_the_users_words(caplog):
     model = with_template("\n{{ raise_exception('Cannot read ' + messages[0].content) if fail }}" + chatml())
     with pytest.raises(RequestError, match="log has the cause"):

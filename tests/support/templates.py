@@ -1,5 +1,6 @@
 """Every chat template at hand: small ones that each have a known habit, and the makers' own where they are present."""
 
+import os
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -97,6 +98,14 @@ EXAMPLE = "smollm2-tools.jinja"
 EVERY_TEMPLATE = [*SMALL, *MAKERS, SMOL, SMOLLM3, GRANITE, EXAMPLE]
 
 
+def makers_source(name):
+    """From the folder that `MORE_TEMPLATES` names, or else from beside the checkout."""
+    folder = os.environ.get("MORE_TEMPLATES")
+    if folder and (path := Path(folder, f"{name}.jinja")).exists():
+        return path.read_text()
+    return shared_data(f"templates/{name}.jinja").read_text()
+
+
 def with_template(source, family=FAMILIES["qwen3"], reasoning="auto", tools="auto"):
     with TemporaryDirectory() as folder:
         return Deployment(write_family(folder, family, template=source), reasoning, tools, max_model_len=2**16)
@@ -109,7 +118,7 @@ def served(name):
         return with_template(SMALL[name], reasoning="qwen3", tools="hermes")
     if name in MAKERS:
         family, ends = MAKERS[name]
-        source = shared_data(f"templates/{name}.jinja").read_text()
+        source = makers_source(name)
         return with_template(source, replace((MODELS | FAMILIES)[family], ends=ends))
     if name in (SMOL, EXAMPLE):
         return Deployment(Checkpoint.open(SMOL, chat_template=ROOT / "examples" / name if name == EXAMPLE else None))
