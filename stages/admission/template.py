@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...parsers.formats import REASONING_FORMATS
 from ...parsers.output_format import OutputFormat
 from ...parsers.start import read_start
 from ...parsers.tool_formats import ToolFormat
@@ -97,6 +98,9 @@ class _Template:
             with_tools: probed.adaptations(self._tools, [TOOL] * (with_tools and probed.lists_tools))
             for with_tools in (False, True)
         }
+        # Without a parser the template still cuts at `</think>`, rightly so only if its prompt opens reasoning.
+        usual = REASONING_FORMATS["deepseek_r1"]
+        self._cut_at = self._reasoning or (None if self._thinking.on.rstrip().endswith(usual.opens) else usual)
         self._escape = Escaper(vocabulary).escape
         markers = self._reasoning.markers if self._reasoning else ()
         # Reasoning markers stay tokens in a continued message, so that it can open or close reasoning.
@@ -104,7 +108,7 @@ class _Template:
         between = after_answer(source, checkpoint.special_tokens, vocabulary.added)
         token = end_token(between, vocabulary.added, vocabulary.end_tokens)
         self._end = "" if token is None else vocabulary.pieces[token].decode()
-        first_line = re.search(r"\n?[^\s].{2,}[^\s]", between)
+        first_line = re.search(r"\n\S.*\S|\S.{2,}\S", between)
         self._stop = first_line[0] if first_line and token is None else None
         # Gemma continues its turn in a second assistant message, although it has written the first one's end.
         seam = probed.probe([*conversation("u"), *[{"role": "assistant", "content": _JOIN}] * 2]).split(_JOIN)[1:2]
@@ -152,9 +156,9 @@ class _Template:
             # A template may drop the start of the message, such as its finished reasoning.
             return Rendered(text, shared_end(text, prefill), switch is False, self._stop)
 
-        def heeds_switch() -> bool:
-            opposite = variables | self._thinking.variables(not switch, "none" if switch else "high")
-            other = self.probed.probe(self._thinking.with_flags(history, not switch), tools, opposite)
+        def differs_with_thinking(on: bool) -> bool:
+            switched = variables | self._thinking.variables(on, "high" if on else "none")
+            other = self.probed.probe(self._thinking.with_flags(history, on), tools, switched)
             return self._finish(other) != text
 
         format, off = self._reasoning, switch is False
@@ -167,14 +171,16 @@ class _Template:
                 )
                 raise invalid_request(message, switch_param)
             if start == "undecided" and switch:
-                heeded = heeds_switch()
+                heeded = differs_with_thinking(False)
                 # Calls that are written as text have no reasoning before them, which invites the model to skip it.
                 if not heeded or (messages[-1].role == "tool" and not self.probed.shows_calls):
                     text = text if heeded else text.replace(*self._instruction, 1)
                     text += format.opens[0] + "\n" * format.forced_closing.startswith("\n")
             elif start == "undecided" and self._thinking.off_by_default:
                 # Where the switch is not heeded, the conversation's own system message may ask for reasoning.
-                off = format.opens[0] not in text or heeds_switch()
+                off = format.opens[0] not in text or differs_with_thinking(True)
+                # The request may also have set the template's own effort or budget.
+                off = off and not (request.chat_template_kwargs and differs_with_thinking(False))
         return Rendered(text, 0, off, self._stop)
 
     def _check_format(self, messages: list[ChatMessage], tools: list[Shaped]) -> None:
@@ -192,8 +198,8 @@ class _Template:
     def _protected(self, message: Shaped) -> Shaped:
         """Hide the words at which templates cut a message, where the text only quotes them."""
         text = message["content"]
-        if message["role"] == "assistant" and self._reasoning:
-            opens, closes = self._reasoning.opens, self._reasoning.closes
+        if message["role"] == "assistant" and self._cut_at:
+            opens, closes = self._cut_at.opens, self._cut_at.closes
             # An answer that begins with its reasoning is left for the template to shorten, as its maker meant.
             cut = text.find(closes[0]) + len(closes[0]) if text.lstrip().startswith(opens) and closes[0] in text else 0
             quoted = text[cut:]
@@ -209,7 +215,10 @@ class _Template:
     ) -> tuple[str, History, list[Shaped]]:
         """Render the first version of the conversation that the template shows whole, and return that version too."""
         raised: Exception | None = None
-        for adapted, given in self._versions(history, tools):
+        protected = {each["content"] for each in history}
+        for version, given in self._versions(history, tools):
+            # An adaptation makes new texts, in which a marker may follow another message's words.
+            adapted = [each if each["content"] in protected else self._protected(each) for each in version]
             try:
                 if self.probed.shows(adapted, given, variables, begin_turn=begin_turn):
                     marked = [_marked(each) for each in adapted]

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from ...parsers.vocabulary import Vocabulary
 from ...schemas.errors import SetupError
 from .download import find_folder
-from .model_folder import ModelFolder, has_tokenizer, read_template, safetensors_files
+from .model_folder import SERVED_TEMPLATES, ModelFolder, has_tokenizer, read_template, safetensors_files
 from .tokenizer_table import build_vocabulary
 from .turn_end import after_answer, end_token
 
@@ -114,7 +114,8 @@ class Checkpoint:
     def vocabulary(self) -> Vocabulary:
         """Its end tokens are those that the model's files declare, and those with which its templates end a turn."""
         declared = self.declared_vocabulary
-        tails = (after_answer(source, self.special_tokens, declared.added) for source in self.chat_templates.values())
+        sources = (source for name, source in self.chat_templates.items() if name in SERVED_TEMPLATES)
+        tails = (after_answer(source, self.special_tokens, declared.added) for source in sources)
         found = (end_token(tail, declared.added, declared.end_tokens) for tail in tails)
         more = {token for token in found if token is not None} - declared.end_tokens
         return replace(declared, end_tokens=declared.end_tokens | more) if more else declared

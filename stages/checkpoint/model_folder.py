@@ -14,6 +14,8 @@ from ...schemas.errors import SetupError
 
 log = logging.getLogger(__name__)
 
+SERVED_TEMPLATES = ("default", "tool_use")
+
 
 class _KnownFields(BaseModel, extra="allow"):
     """The fields that Headrace itself reads from a model's JSON files, so that a wrong type is refused by name."""
@@ -48,8 +50,9 @@ class ModelFolder:
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:
-        files = sorted(self.path.glob("additional_chat_templates/*.jinja"))
-        return self._main_templates() | {file.stem: _read_text(file, f"{file.name} of {self.label}") for file in files}
+        files = [self.path / "additional_chat_templates" / f"{name}.jinja" for name in SERVED_TEMPLATES]
+        more = {file.stem: _read_text(file, f"{file.name} of {self.label}") for file in files if file.is_file()}
+        return self._main_templates() | more
 
     def _main_templates(self) -> dict[str, str]:
         if (file := self.path / "chat_template.jinja").is_file():

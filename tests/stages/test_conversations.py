@@ -206,3 +206,26 @@ def test_arguments_that_can_not_be_read_are_kept_as_text(arguments):
 
 def test_a_refusal_that_is_sent_back_is_the_messages_text():
     assert "assistant\nNo.<|im_end|>" in prompt(deploy("qwen3"), say("assistant", None, refusal="No."))
+
+
+_CUT = "{{ m.content.split('</think>')[-1] if m.role == 'assistant' else m.content }}"
+
+
+def test_joining_answers_puts_none_of_them_before_a_cut():
+    each = "{{ raise_exception('Alternate.') if m.role != loop.cycle('user', 'assistant') }}"
+    model = with_template(chatml(each=each).replace("{{ m.content }}", _CUT))
+    assert "First." in prompt(model, CHAT[0], say("assistant", "First."), *CHAT[1:])
+
+
+def test_a_call_that_is_written_as_text_may_quote_a_closing_marker():
+    model = with_template(chatml(calls="").replace("{{ m.content }}", _CUT), tools="hermes")
+    called = say("assistant", "On it.", tool_calls=[call("1", {"city": "A</think>B"})])
+    text = prompt(model, LOOP[0], called, LOOP[2])
+    assert 'On it.\n<tool_call>\n{"name": "weather", "arguments": {"city": "A</think>B"}}' in text
+
+
+@pytest.mark.parametrize(("tail", "shown"), [("", "A </think> B"), ("<think>\n", " B")])
+def test_without_a_reasoning_parser_only_reasoning_is_cut_from_an_answer(tail, shown):
+    model = with_template(chatml(tail=tail).replace("{{ m.content }}", _CUT), reasoning="none")
+    assert f"assistant\n{shown}<|im_end|>" in prompt(model, CHAT[0], say("assistant", "A </think> B"), CHAT[2])
+    assert "Hm." not in prompt(model, *CHAT)

@@ -142,6 +142,17 @@ def test_a_template_that_is_off_by_default_is_off(name, messages):
 
 
 @pytest.mark.parametrize(
+    ("kwargs", "budget"), [({"reasoning_effort": "high"}, None), ({"reasoning_effort": "none"}, 0), ({"other": 1}, 0)]
+)
+def test_a_templates_own_effort_turns_on_thinking_that_is_off_by_default(kwargs, budget):
+    check = (
+        "{% set effort = reasoning_effort or 'none' %}{{ raise_exception('No.') if effort not in ['none', 'high'] }}"
+    )
+    model = with_template(chatml(before=check + "Effort: {{ effort }}"))
+    assert model.admit(chat_template_kwargs=kwargs).turn.thinking_token_budget == budget
+
+
+@pytest.mark.parametrize(
     ("source", "family", "body"),
     [
         (chatml(), replace(QWEN, added=""), {}),
@@ -174,6 +185,7 @@ def test_the_templates_end_of_turn_ends_a_fine_tunes_turn(kind, last):
     [
         (chatml().replace("im_end", "done"), "<|done|>"),
         ("{% for m in messages %}### {{ m.role }}:\n{{ m.content }}\n\n{% endfor %}### assistant:\n", "\n### user:"),
+        ("{% for m in messages %}{{ 'Q' if m.role == 'user' else 'A' }}: {{ m.content }}\n{% endfor %}A:", "\nQ:"),
     ],
 )
 def test_an_end_of_turn_that_is_plain_text_stops_a_chat(source, end):
@@ -199,6 +211,16 @@ def test_an_additional_template_serves_tools(tmp_path):
     assert prompt(model, tools=TOOLS) == "[weather][clock][wait]" + prompt(model)
     skipped = {"additional_chat_templates/tool_use.jinja": False, "onnx/config.json": True}
     assert {name: any(fnmatch(name, each) for each in download._SKIPPED) for name in skipped} == skipped
+
+
+@pytest.mark.parametrize(
+    "content", [b"{% if", chatml().encode("utf-16"), chatml().replace("im_end", "im_start").encode()]
+)
+def test_an_additional_template_that_is_never_used_changes_nothing(tmp_path, content):
+    ends = write_family(tmp_path, QWEN).vocabulary.end_tokens
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "rag.jinja").write_bytes(content)
+    assert Deployment(Checkpoint.open(str(tmp_path))).vocabulary.end_tokens == ends
 
 
 def test_a_template_that_loops_over_its_tools_unchecked_serves_a_request_without_any():
