@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
 from .host import usable_cores
 from .instructions import InstructionSet
 
@@ -34,6 +36,8 @@ def cache_folder() -> Path:
 
 def load_library(instructions: InstructionSet) -> ctypes.CDLL:
     flags = [*_FLAGS, *instructions.flags, *(f"-D{macro}" for macro in instructions.macros)]
+    if torch.cpu.get_capabilities().get("sse4a"):  # Only AMD's CPUs have SSE4a. The macro changes how they prefetch.
+        flags.append("-DON_AMD")
     digest = hashlib.sha256(repr([platform.system(), platform.machine(), platform.libc_ver(), flags]).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())

@@ -54,7 +54,14 @@ INLINE Span tile_of_row(int64_t rows, int64_t tile_rows, int64_t row) {
 
 // Weights are read in order, but prefetched a window ahead and from its pages in turn, a burst from each. Memory
 // serves several pages at once about a fifth faster than it serves one.
-enum { CACHE_LINE = 64, BURST = 256, MEMORY_PAGE = 4096, WINDOW_PAGES = 8, WINDOW = WINDOW_PAGES * MEMORY_PAGE };
+#if defined(ON_AMD) && defined(WITH_AVX512)
+// Zen 5 reads another fifth faster with non-temporal prefetches. On Intel those skip the second cache, and a window
+// does not fit the first.
+enum { BURST = 512, WINDOW_PAGES = 4, WINDOW_LOCALITY = 0 };
+#else
+enum { BURST = 256, WINDOW_PAGES = 8, WINDOW_LOCALITY = 2 };
+#endif
+enum { CACHE_LINE = 64, MEMORY_PAGE = 4096, WINDOW = WINDOW_PAGES * MEMORY_PAGE };
 
 // Call it for each stretch of weights in turn. Prefetching beyond their end is harmless.
 INLINE void prefetch_next_window(const char *stretch, int64_t bytes) {
@@ -62,7 +69,8 @@ INLINE void prefetch_next_window(const char *stretch, int64_t bytes) {
     for (uintptr_t burst = (uintptr_t)stretch / BURST; burst < end; burst++) {
         uintptr_t page = burst % WINDOW_PAGES, turn = burst / WINDOW_PAGES % (MEMORY_PAGE / BURST);
         const char *first = (char *)((burst * BURST / WINDOW + 1) * WINDOW + page * MEMORY_PAGE + turn * BURST);
-        UNROLLED for (int line = 0; line < BURST; line += CACHE_LINE) __builtin_prefetch(first + line, 0, 2);
+        UNROLLED for (int line = 0; line < BURST; line += CACHE_LINE)
+            __builtin_prefetch(first + line, 0, WINDOW_LOCALITY);
     }
 }
 
