@@ -26,7 +26,8 @@ _SHARE_OF_STORAGE: dict[StreamKind, float] = {
 }
 _MIN_STREAM_BYTES = 64 * 1024
 _NO_STREAM = 10059
-_NAME_IN_USE = 10058
+# Of two stages that create a stream at once, one is told that its name is in use, or that its subjects overlap.
+_ALREADY_THERE = frozenset({10058, 10065})
 _NO_ROOM = frozenset({10023, 10028, 10047})
 
 
@@ -90,8 +91,12 @@ class Streams:
             try:
                 await stream.api("CREATE", config, timeout=10)
             except ApiError as error:
-                if error.code != _NAME_IN_USE:  # Another stage has just created it.
+                if error.code not in _ALREADY_THERE:
                     raise
+                try:
+                    await stream.info()  # Another stage has just created it.
+                except ApiError:
+                    raise error from None  # The subjects belong to someone else's stream.
             return
         if replace:
             if existing["state"]["bytes"] > config["max_bytes"]:

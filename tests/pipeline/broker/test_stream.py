@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from nats.aio.client import Client
 
 from headrace.pipeline.broker.auth import Auth
-from headrace.pipeline.broker.connection import _Client, connect
+from headrace.pipeline.broker.connection import ApiError, _Client, connect
 from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.broker.partitions import TenantPartitions
 from headrace.pipeline.broker.reader import WorkerReader
 from headrace.pipeline.broker.stream import Conflict, Stream
 from headrace.pipeline.broker.wakeup import Wakeup
+from headrace.schemas.errors import SetupError
 from headrace.schemas.subjects import Subjects
 
 
@@ -136,3 +137,26 @@ async def test_a_deep_stream_is_listed_only_after_a_missed_notification(broker_u
         await store("e", notified=True)
         assert await tenants() == ("acde", 3)
         assert log.connection not in listings
+
+
+async def test_a_stage_that_loses_the_race_to_create_a_stream_goes_on(broker_url, monkeypatch):
+    api = Stream.api
+
+    async def created_by_another(stream, action, *args, **options):
+        answer = await api(stream, action, *args, **options)
+        if action == "CREATE":  # The broker says this only if the two requests meet within microseconds.
+            raise ApiError(10065, "subjects overlap")
+        return answer
+
+    monkeypatch.setattr(Stream, "api", created_by_another)
+    async with a_log(broker_url) as (log, subject):
+        assert await log.append(subject, b"one", after=0) == 1
+
+
+async def test_subjects_that_a_foreign_stream_holds_are_reported(broker_url):
+    subjects = Subjects(f"t{secrets.token_hex(4)}")
+    async with connect(Auth(broker_url), subjects, name="test") as connection:
+        name = f"OTHER_{secrets.token_hex(4)}"
+        await connection.api(f"STREAM.CREATE.{name}", {"name": name, "subjects": [subjects.stored("tokens", ">")]})
+        with pytest.raises(SetupError, match="subjects overlap"):
+            await Streams(connection).create(Storage(2**26, 3600, 3600, 1), replace=False)
