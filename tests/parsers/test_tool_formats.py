@@ -163,6 +163,7 @@ def test_a_call_ends_reasoning_and_its_string_streams(name):
             """<|tool_call_start|>[get(a='"\\'\\n', e='it\\'s', g={'k': [None, true]})]<|tool_call_end|>""",
             {"a": "\"'\n", "e": "it's", "g": {"k": [None, True]}},
         ),
+        ("lfm2", "<|tool_call_start|>[get(a='if x:\n\tgo')]<|tool_call_end|>", {"a": "if x:\n\tgo"}),
         (
             "deepseek_v4",
             '\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="get">\n<｜DSML｜parameter name="a" string="true">7'

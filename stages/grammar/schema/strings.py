@@ -43,9 +43,9 @@ def free_string(low: int = 0, high: int | None = None) -> Term:
 
 
 def single_quoted_string() -> Term:
-    """`free_string` as Python may also write it."""
+    """`free_string` as Python may also write it. LFM2.5's template leaves newlines and tabs unescaped."""
     plain = chars(complement((code, code) for code in (*range(32), ord("'"), ord("\\"))))
-    return seq(text("'"), repeat(alt(plain, _ESCAPE, text("\\'"))), text("'"))
+    return seq(text("'"), repeat(alt(plain, _ESCAPE, *map(text, ("\\'", "\n", "\t")))), text("'"))
 
 
 def counted_string(low: int, high: int | None) -> Term:
