@@ -22,7 +22,8 @@ from upgrade import surface
 # Fields and kinds of record that an older worker may ignore, each with the reason.
 SAFE_TO_IGNORE = {
     "Deployment.weights": "It describes the workers, and no request. The upgrade's steps keep unlike weights apart.",
-    "Claim.weights": "The same, for the worker that made the claim.",
+    "DeploymentRecord": "It is a `Deployment` with `max_model_len`, which the gateway only reports.",
+    "Claim.weights": "It describes the worker that made the claim, and no request.",
     "Status.weights": "It is only shown to an operator.",
     "Status.workers.template": "The same.",
     "WorkerStatus.template": "The same.",
@@ -39,6 +40,7 @@ RENAMED = {"QueuePosition": "Place", "QuarantineMarker": "Trial"}
 
 
 def todays_fields():
+    importlib.import_module("headrace.pipeline.config.deployment")
     for module in pkgutil.iter_modules(headrace.schemas.__path__):
         importlib.import_module(f"headrace.schemas.{module.name}")
     parts = ((path.partition("."), type) for path, type in surface.record_fields().items())

@@ -29,10 +29,16 @@ QUESTIONS = [
 STORY = "The keeper climbed the stairs each night, lit the lamp and wrote the weather in a book. "
 
 
+def load(smol, **options):
+    threads = torch.get_num_threads()
+    return load_model(
+        smol, ModelOptions(device="cpu", max_model_len=256, kv_cache_bytes=2**27, threads=threads, **options)
+    )
+
+
 @pytest.fixture(scope="module")
 def model(smol):
-    options = ModelOptions(device="cpu", max_model_len=256, kv_cache_bytes=2**27, threads=torch.get_num_threads())
-    return load_model(smol, options)
+    return load(smol)
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +72,9 @@ def roomy(smol, model, jobs):
     return run(smol, model, jobs, drafts=False)
 
 
-def test_sixteen_greedy_requests_equal_transformers_with_prefix_reuse(smol, jobs, roomy):
-    outcomes, totals = roomy
+def test_sixteen_greedy_requests_equal_transformers_with_prefix_reuse(smol, jobs):
+    # The default arithmetic rounds more, and may choose the other of two nearly equal tokens.
+    outcomes, totals = run(smol, load(smol, compute_dtype="float32"), jobs, drafts=False)
     assert sum(each.cached_tokens > 0 for each in outcomes.values()) >= 8
     assert not totals.preemptions
     plain = AutoModelForCausalLM.from_pretrained(smol.folder, dtype=torch.float32)
