@@ -170,7 +170,7 @@ def _fits(given, wanted):
 
 async def run_loop(http, loop, args):
     """Return each turn's reply, or raise `LoopError`."""
-    messages, replies = [{"role": "user", "content": f"{loop.question} Answer in one sentence."}], []
+    messages, replies = [{"role": "user", "content": loop.question}], []
     while len(replies) < _MAX_TURNS:
         replies.append(reply := await ask(http, request(loop, messages, args)))
         if reply.finish_reason != "tool_calls":
@@ -270,8 +270,8 @@ def main():
     parser.add_argument("--llama-cpp", nargs=2, metavar=("PROGRAM", "GGUF"), help="start llama-server, not Headrace")
     parser.add_argument("--only", choices=("checks", "loops"))
     parser.add_argument("--concurrency", type=int, default=16)
-    parser.add_argument("--budget", type=int, default=48, help="the most tokens of reasoning in a turn")
-    parser.add_argument("--answer-tokens", type=int, default=128, help="the most tokens of calls or answer in a turn")
+    parser.add_argument("--budget", type=int, default=384, help="the most tokens of reasoning in a turn")
+    parser.add_argument("--answer-tokens", type=int, default=256, help="the most tokens of calls or answer in a turn")
     args, flags = parser.parse_known_args()
     if args.url:
         starts = {args.url: servers.elsewhere(args.url)}

@@ -6,13 +6,14 @@ import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...parsers.formats import REASONING_FORMATS
+from ...parsers.formats import REASONING_FORMATS, ReasoningFormat
 from ...parsers.output_format import OutputFormat
 from ...parsers.start import read_start
 from ...parsers.tool_formats import ToolFormat
 from ...schemas.errors import RequestError, invalid_request
 from ...schemas.request import ChatMessage, Request
 from ..checkpoint import Checkpoint
+from ..checkpoint.model_folder import SERVED_TEMPLATES
 from ..checkpoint.turn_end import after_answer, end_token
 from .adaptations import ADAPTATIONS, Adaptation, developer_as_system, list_tools
 from .escaping import BREAK, Escaper
@@ -29,13 +30,15 @@ _RESERVED = {
     *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
 }
 _MAX_LOGGED_CHARACTERS = 300
+# Reasoning about a result that was written as text begins with these words. Without them SmolLM3 calls again.
+_AFTER_RESULT = "Okay, the tool has answered."
 
 
 class Rendered(NamedTuple):
     text: str
     """The prompt, with `BREAK` in it."""
     prefilled: int
-    """How many of its last characters are the continued message."""
+    """How many of its last characters are a part of the model's turn, such as a continued message."""
     thinking_off: bool
     stop: str | None
     """The text that ends the model's turn, if the template has no token for that."""
@@ -44,7 +47,7 @@ class Rendered(NamedTuple):
 def rendered_probes(checkpoint: Checkpoint) -> list[str]:
     """What the templates write for thinking, for tools and for a past call, by which `auto` knows the formats."""
     texts = []
-    for name in {"default", "tool_use"} & checkpoint.chat_templates.keys():
+    for name in checkpoint.chat_templates.keys() & SERVED_TEMPLATES:
         template = ProbedTemplate(checkpoint.chat_templates[name], checkpoint.special_tokens)
         thinking = Thinking(template)
         reasoned = conversation("ua")
@@ -61,7 +64,7 @@ class ChatTemplate:
         self._templates = {
             name: _Template(checkpoint, source, output_format)
             for name, source in checkpoint.chat_templates.items()
-            if name in ("default", "tool_use")
+            if name in SERVED_TEMPLATES
         }
         default = self._templates.get("default")
         self.header = default.probed.probe([{"role": "user", "content": _HIDE}]).partition(_HIDE)[2] if default else ""
@@ -113,9 +116,8 @@ class _Template:
         # Gemma continues its turn in a second assistant message, although it has written the first one's end.
         seam = probed.probe([*conversation("u"), *[{"role": "assistant", "content": _JOIN}] * 2]).split(_JOIN)[1:2]
         self._seam = seam[0] if seam and seam[0].strip() == self._end else ""
-        instruction, following = self._thinking.instruction()
-        anchor = next((text for text in vocabulary.added if text.strip() and following.startswith(text)), None)
-        self._instruction = (anchor, instruction + anchor) if anchor else ("", "")
+        self._instruction, following = self._thinking.instruction()
+        self._anchor = next((text for text in vocabulary.added if text.strip() and following.startswith(text)), None)
 
     def findings(self) -> Iterator[str]:
         probed = self.probed
@@ -171,17 +173,33 @@ class _Template:
                 )
                 raise invalid_request(message, switch_param)
             if start == "undecided" and switch:
-                heeded = differs_with_thinking(False)
-                # Calls that are written as text have no reasoning before them, which invites the model to skip it.
-                if not heeded or (messages[-1].role == "tool" and not self.probed.shows_calls):
-                    text = text if heeded else text.replace(*self._instruction, 1)
-                    text += format.opens[0] + "\n" * format.forced_closing.startswith("\n")
+                opener = format.opens[0] + "\n" * format.forced_closing.startswith("\n")
+                follows_written_result = messages[-1].role == "tool" and not self.probed.shows_calls
+                if not differs_with_thinking(False):
+                    text = self._with_instruction(text, format, has_tools=bool(tools))
+                    # Made to reason about a result, Granite 3.3 repeats its call or gives no answer.
+                    text += "" if follows_written_result else opener
+                elif follows_written_result:
+                    return Rendered(text + opener + _AFTER_RESULT, len(_AFTER_RESULT), off, self._stop)
             elif start == "undecided" and self._thinking.off_by_default:
                 # Where the switch is not heeded, the conversation's own system message may ask for reasoning.
                 off = format.opens[0] not in text or differs_with_thinking(True)
                 # The request may also have set the template's own effort or budget.
                 off = off and not (request.chat_template_kwargs and differs_with_thinking(False))
         return Rendered(text, 0, off, self._stop)
+
+    def _with_instruction(self, text: str, format: ReasoningFormat, *, has_tools: bool) -> str:
+        """Add what the template's switch would have told the model, had it been heeded."""
+        if self._anchor is None:
+            return text
+        instruction = self._instruction
+        if has_tools and self._tools:
+            # Granite 3.3's own instruction demands a <response>, and the model then invents results in place of calls.
+            instruction = (
+                f"\nFirst think briefly between {format.opens[0]}{format.closes[0]}. "
+                f"Then call a tool with {self._tools.opener}, or respond."
+            )
+        return text.replace(self._anchor, instruction + self._anchor, 1)
 
     def _check_format(self, messages: list[ChatMessage], tools: list[Shaped]) -> None:
         if self._tools:

@@ -113,12 +113,19 @@ def test_thinking_is_as_asked(name):
     assert insist(model, job, f"{format.opens[0]}Hm").reasoning is None
 
 
-@pytest.mark.parametrize("body", [{"messages": [SYSTEM, USER]}, {"tools": TOOLS}])
-def test_granite_is_told_to_reason_although_its_template_forgets_to(body):
+@pytest.mark.parametrize(
+    ("body", "instruction"),
+    [
+        ({"messages": [SYSTEM, USER]}, "between <response></response> for each user query."),
+        ({"tools": TOOLS}, "Then call a tool with <|tool_call|>, or respond."),
+    ],
+)
+def test_granite_is_told_to_reason_although_its_template_forgets_to(body, instruction):
     model = served(GRANITE)
     text = prompt(model, reasoning_effort="low", **body)
     assert text.endswith("<|start_of_role|>assistant<|end_of_role|><think>")
-    assert "between <response></response> for each user query.<|end_of_text|>" in text
+    assert f"{instruction}<|end_of_text|>" in text
+    assert ("<response>" in text) == ("tools" not in body)
     assert text.startswith(prompt(model, **body).partition("<|end_of_text|>")[0])
 
 
@@ -308,3 +315,16 @@ def test_a_wrong_tool_choice_is_refused_by_name(choice, param):
     with pytest.raises(RequestError) as caught:
         deploy("qwen3").admit(tools=TOOLS, tool_choice=choice)
     assert caught.value.failure.param == param
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "start"),
+    [(SMOLLM3, "<think>\nOkay, the tool has answered.", "reasoning"), (GRANITE, "<|end_of_role|>", "undecided")],
+)
+def test_the_turn_after_a_written_result_leads_to_an_answer(name, ending, start):
+    call = {"id": "c", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
+    past = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c", "content": "9:41"}]
+    model, body = served(name), {"tools": TOOLS, "reasoning_effort": "high"}
+    job = model.admit(messages=[USER, *past], **body)
+    assert (model.spell(job.prompt).endswith(ending), job.turn.start) == (True, start)
+    assert model.spell(job.prompt).startswith(prompt(model, messages=[USER], **body).removesuffix("<think>"))
