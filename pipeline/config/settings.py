@@ -1,6 +1,7 @@
 """Every setting of `up`, `stage` and `init`. Each field is a flag and an environment variable."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -16,6 +17,8 @@ from .units import Bytes, Seconds
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Port = Annotated[int, Field(ge=0, le=65535)]
 Positive = Annotated[int, Field(ge=1)]
+# Kubernetes sets HEADRACE_PORT to this for a Service named headrace, and HEADRACE_NATS_PORT for headrace-nats.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.+:[0-9]+")
 
 
 def _flag(default: Any, help: str) -> Any:
@@ -158,7 +161,7 @@ def resolve(kind: type[S], flags: Mapping[str, Any], environment: Mapping[str, s
     for name, field in kind.model_fields.items():
         if flags.get(name) not in (None, ()):
             given[name], written_as[name] = flags[name], flag(name)
-        elif text := environment.get(variable(name)):
+        elif (text := environment.get(variable(name))) and not _is_service_link(name, text):
             items = text.splitlines() if "\n" in text else text.split(",")
             given[name] = tuple(filter(None, map(str.strip, items))) if field.default == () else text
             written_as[name] = variable(name)
@@ -171,6 +174,10 @@ def resolve(kind: type[S], flags: Mapping[str, Any], environment: Mapping[str, s
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise SetupError(f"{written_as[str(problem['loc'][0])]} has a wrong value: {reason}") from None
+
+
+def _is_service_link(field: str, text: str) -> bool:
+    return field.endswith("port") and _SERVICE_LINK.fullmatch(text) is not None
 
 
 def _is_blank(value: Any) -> bool:

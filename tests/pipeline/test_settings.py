@@ -27,9 +27,15 @@ def test_a_wrong_value_names_its_flag(name, text):
 
 
 def test_a_wrong_value_from_the_environment_names_its_variable():
-    # Kubernetes sets this one for a service called headrace.
     with pytest.raises(SetupError, match=r"^HEADRACE_PORT has a wrong value"):
-        resolve(Settings, {}, {"HEADRACE_PORT": "tcp://10.0.0.1:8000"})
+        resolve(Settings, {}, {"HEADRACE_PORT": "10.0.0.1:8000"})
+
+
+@pytest.mark.parametrize("link", ["tcp://10.0.0.1:8000", "udp://[fd00::1]:53"])
+def test_the_variables_that_kubernetes_sets_for_a_service_are_ignored(link):
+    ports = dict.fromkeys(("HEADRACE_PORT", "HEADRACE_NATS_PORT", "HEADRACE_METRICS_PORT"), link)
+    settings = resolve(Settings, {}, ports | {"HEADRACE_SERVICE_PORT": "8000", "HEADRACE_NATS_URL": link})
+    assert settings.model_fields_set == {"nats_url"}
 
 
 @pytest.mark.parametrize(
