@@ -1,5 +1,7 @@
 """Chooses the partition to pull from: the lowest priority class first, and tenants round-robin within a class."""
 
+from collections.abc import Mapping
+from itertools import islice
 from typing import NamedTuple
 
 
@@ -23,12 +25,17 @@ class FairScheduler:
         """A partition that is already scheduled keeps its position."""
         self._classes.setdefault(partition.priority_class, {}).setdefault(partition)
 
-    def take(self, room: int) -> tuple[Partition, int]:
-        """Remove the next partition, and return it with its share of `room`. Add it again if it may hold more."""
-        priority_class = min(self._classes)
-        queue = self._classes[priority_class]
-        partition, share = next(iter(queue)), max(1, room // len(queue))
+    def next(self, held: Mapping[Partition, int]) -> Partition:
+        """In the most urgent class, the first of the partitions from which the worker holds the fewest messages."""
+        queue = self._classes[min(self._classes)]
+        return min(islice(queue, len(held) + 1), key=lambda partition: held.get(partition, 0))
+
+    def take(self, room: int, partition: Partition | None = None) -> tuple[Partition, int]:
+        """Remove a partition, by default the next, and return it with its share of `room`. Add it if it holds more."""
+        partition = partition or self.next({})
+        queue = self._classes[partition.priority_class]
+        share = max(1, room // len(queue))
         del queue[partition]
         if not queue:
-            del self._classes[priority_class]
+            del self._classes[partition.priority_class]
         return partition, share

@@ -13,6 +13,7 @@ import hashlib
 import itertools
 import json
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -58,6 +59,7 @@ class Delivery:
 class _Pull:
     reply: str
     wanted: int
+    partition: Partition = Partition(0, "")  # noqa: RUF009 - It is immutable.
     got: int = 0
     over: anyio.Event = field(default_factory=anyio.Event)
 
@@ -72,8 +74,15 @@ class WorkQueue:
         lease_s: float,
         accepts_work: Callable[[], bool] = lambda: True,
         spread: bool = False,
+        room_for: Callable[[Partition, Counter[Partition]], int] | None = None,
     ) -> None:
-        """With `spread`, a busy worker waits briefly before each pull, so that an idle worker gets the work."""
+        """With `spread`, a busy worker waits briefly before each pull, so that an idle worker gets the work.
+
+        `room_for` replaces the limit of `capacity`. It is told how many deliveries are held from each partition, and
+        is asked about the waiting partition that has the fewest.
+        """
+        self._room_for = room_for
+        self._held_from: Counter[Partition] = Counter()
         self._partitions, self._handle, self._accepts_work = partitions, handle, accepts_work
         self._capacity, self._lease_s, self._spread = capacity, lease_s, spread
         self._connection, self._stream = partitions.stream.connection, partitions.stream.name
@@ -116,14 +125,14 @@ class WorkQueue:
     async def _pull_forever(self) -> None:
         while True:
             self._change = anyio.Event()
-            if not (self._scheduler and self.held < self._capacity and self._accepts_work()):
+            if not (self._scheduler and self._accepts_work() and (found := self._next_with_room())):
                 await self._change.wait()
                 continue
-            room = self._capacity - self.held
+            partition, room = found
             if self._spread:
                 room = min(room, 1 + self._capacity // 16)
-                await anyio.sleep(0.004 * self.held / self._capacity)
-            partition, share = self._scheduler.take(room)
+                await anyio.sleep(0.004 * self.held / self._capacity if self.held < self._capacity else 0.03)
+            partition, share = self._scheduler.take(room, partition)
             was_notified = partition in self._notified
             self._notified.discard(partition)
             got = await self._pull_from(partition, share)
@@ -132,6 +141,11 @@ class WorkQueue:
             elif was_notified:
                 asyncio.get_running_loop().call_later(_PULL_AGAIN_S, self._schedule, partition)
 
+    def _next_with_room(self) -> tuple[Partition, int] | None:
+        partition = self._scheduler.next(self._held_from if self._room_for else {})
+        room = self._room_for(partition, self._held_from) if self._room_for else self._capacity - self.held
+        return (partition, room) if room > 0 else None
+
     async def _pull_from(self, partition: Partition, wanted: int) -> int:
         try:
             if partition not in self._consumers:
@@ -139,7 +153,7 @@ class WorkQueue:
         except (Unavailable, ApiError) as error:
             log.log(logging.WARNING if isinstance(error, ApiError) else logging.DEBUG, "no consumer yet: %s", error)
             return 0
-        pull = self._pull = _Pull(f"{self._inbox}.{next(self._pull_numbers)}", wanted)
+        pull = self._pull = _Pull(f"{self._inbox}.{next(self._pull_numbers)}", wanted, partition)
         body = json.dumps({"batch": wanted, "no_wait": True}).encode()
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{_consumer_name(partition)}"
         await self._connection.publish(subject, body, reply=pull.reply)
@@ -192,15 +206,19 @@ class WorkQueue:
             return
         headers, stored_at, attempt = message.headers or {}, meta.timestamp.timestamp(), meta.num_delivered
         self._held[seq] = Delivery(message.subject, message.data, headers, seq, stored_at, attempt, message.reply)
-        self._tasks.start_soon(self._work_on, self._held[seq])
+        self._held_from[pull.partition] += 1
+        self._tasks.start_soon(self._work_on, self._held[seq], pull.partition)
 
-    async def _work_on(self, delivery: Delivery) -> None:
+    async def _work_on(self, delivery: Delivery, partition: Partition) -> None:
         try:
             disposition = await self._handle(delivery)
         except Exception:
             log.exception("work on %r failed; it is redelivered when its lease expires", delivery.subject)
             disposition = Disposition.NO_REPLY
         del self._held[delivery.seq]
+        self._held_from[partition] -= 1
+        if not self._held_from[partition]:
+            del self._held_from[partition]
         self._change.set()
         if disposition.value:
             await self._connection.publish(delivery.reply, disposition.value)

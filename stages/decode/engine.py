@@ -25,6 +25,7 @@ from .request import EngineRequest, Slots, Update
 from .sampling.sampler import Draw, Sampler
 from .sampling.selection import NO_TOKEN
 from .scheduling.overlap import OverlapScheduler
+from .scheduling.priority import DEFAULT_GROUP, Group
 from .scheduling.scheduler import Scheduler
 from .scheduling.status import FINISHED, RUNNING
 from .speculation.ngram import NgramProposer
@@ -93,7 +94,7 @@ class Engine:
         scheduler, pool = self._scheduler, self._scheduler.pool
         return Load(len(scheduler.running), len(scheduler.waiting), pool.total - pool.free, pool.total)
 
-    def add(self, key: str, job: Job, tokens: Sequence[int] = ()) -> None:
+    def add(self, key: str, job: Job, tokens: Sequence[int] = (), group: Group = DEFAULT_GROUP) -> None:
         """Start a request, or resume it from `tokens`, the output that an earlier worker logged.
 
         Those tokens are not reported again. Their transitions are, since that worker may have died before logging them.
@@ -101,7 +102,7 @@ class Engine:
         if key in self._requests or key in self._updates:
             raise ValueError(f"the engine already has the key {key!r}")
         try:
-            request = self._create_request(key, job, tokens)
+            request = self._create_request(key, job, tokens, group)
         except Exception as error:  # noqa: BLE001 - A request's content ends that request only.
             self._updates[key] = Update(key, failure=_failure_of(key, error))
             return
@@ -141,12 +142,12 @@ class Engine:
         updates, self._updates = self._updates, {}
         return list(updates.values())
 
-    def _create_request(self, key: str, job: Job, tokens: Sequence[int]) -> EngineRequest:
+    def _create_request(self, key: str, job: Job, tokens: Sequence[int], group: Group) -> EngineRequest:
         pieces = self._output_format.vocabulary.pieces
         _check_tokens(job, tokens, len(pieces))
         guide = Guide(job, self._output_format, self._open_matcher)
         budget_s = self._options.mask_budget_s + self._options.mask_token_s * len(tokens)
-        request = EngineRequest(key, job, guide, Acceptance(self._acceptance), budget_s)
+        request = EngineRequest(key, job, group, guide, Acceptance(self._acceptance), budget_s)
         for token in tokens:
             guide.advance(token)
         request.tokens += tokens

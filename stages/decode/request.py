@@ -12,6 +12,7 @@ from ..grammar.matcher import Bitmask
 from .guidance.guide import Guide
 from .sampling.penalties import PenaltyState, has_penalties
 from .sampling.sampler import Draw
+from .scheduling.priority import Group
 from .scheduling.scheduler import Sequence
 from .speculation.ngram import NgramProposer
 from .speculation.policy import Acceptance, DraftKind
@@ -49,8 +50,10 @@ Slots = list[LookaheadSlot]
 
 
 class EngineRequest(Sequence):
-    def __init__(self, key: str, job: Job, guide: Guide, acceptance: Acceptance, grammar_budget_s: float) -> None:
-        super().__init__(list(job.prompt), job.cache_scope)
+    def __init__(
+        self, key: str, job: Job, group: Group, guide: Guide, acceptance: Acceptance, grammar_budget_s: float
+    ) -> None:
+        super().__init__(list(job.prompt), job.cache_scope, group)
         self.key = key
         self.sampling = sampling = job.sampling
         self.wants_logprobs = sampling.top_logprobs is not None

@@ -14,6 +14,7 @@ from anyio.abc import TaskStatus
 
 from ....schemas.job import Job
 from ....stages.decode.engine import Engine, Load, Update
+from ....stages.decode.scheduling.priority import Group
 
 _Command = Callable[[Engine], None] | None
 
@@ -27,8 +28,8 @@ class EngineThread:
         self._error: BaseException | None = None
         self.load = Load(0, 0, 0, 0)
 
-    def add(self, key: str, job: Job, tokens: Sequence[int]) -> None:
-        self._commands.put(lambda engine: engine.add(key, job, tokens))
+    def add(self, key: str, job: Job, tokens: Sequence[int], group: Group) -> None:
+        self._commands.put(lambda engine: engine.add(key, job, tokens, group))
 
     def remove(self, key: str) -> None:
         self._commands.put(lambda engine: engine.remove(key))

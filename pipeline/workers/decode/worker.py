@@ -18,11 +18,14 @@ from anyio.abc import TaskStatus
 from ....schemas.errors import POISON_MESSAGE, RequestError, failure, timed_out
 from ....schemas.job import Job
 from ....schemas.status import DecodeLoad, Weights
+from ....schemas.subjects import last_token_of
 from ....schemas.tokens import Claim, Cleared, Release
 from ....schemas.work import RequestHeader, WorkItem
 from ....stages.decode.batch import Model
 from ....stages.decode.engine import Engine, EngineOptions, MaskThreadsWedged, Update
+from ....stages.decode.scheduling.priority import Group, ahead_of
 from ....stages.grammar.matchers import Matchers
+from ...broker.fair_scheduler import Partition
 from ...broker.partitions import StagePartitions
 from ...broker.work_queue import Delivery, Disposition, WorkQueue
 from ...config.deployment import check_record, hold_to_record
@@ -82,6 +85,7 @@ class DecodeWorker(ItemWorker):
             lease_s=self.settings.lease,
             accepts_work=self._accepts_work,
             spread=True,
+            room_for=self._room_for,
         )
         KV_USE.set_function(lambda: self._engine.load.pages_used / max(self._engine.load.pages_total, 1))
 
@@ -165,7 +169,7 @@ class DecodeWorker(ItemWorker):
             if claimed_from is not LogStatus.OPEN:
                 TAKEOVERS.labels("death" if claimed_from is LogStatus.CLAIMED else "handover").inc()
                 log.info("resumed after %d tokens", len(tokens))
-            self._engine.add(owner, job, tokens)
+            self._engine.add(owner, job, tokens, Group(header.band, header.tenant))
             while True:
                 if not await writer.wait(min(1.0, self.settings.lease / 4)):
                     await writer.check_ownership()
@@ -229,11 +233,25 @@ class DecodeWorker(ItemWorker):
             del self._tokens_by_second[min(self._tokens_by_second)]
 
     def _accepts_work(self) -> bool:
-        load = self._engine.load
-        short_of_pages = load.waiting > 0 and load.pages_used > load.pages_total / 2
-        paused = self._draining or self._quarantine.locked() or short_of_pages
+        paused = self._draining or self._quarantine.locked()
         return not paused and self._backpressure.has_room_for_endings()
+
+    def _room_for(self, partition: Partition, held: Counter[Partition]) -> int:
+        """A full worker still takes a request that the engine would run in place of one that it holds."""
+        load, places = self._engine.load, self.settings.max_num_seqs
+        if load.waiting > 0 and load.pages_used > load.pages_total / 2:
+            places = min(places, self.held)
+        if self.held < places:
+            return places - self.held
+        groups: Counter[Group] = Counter()
+        for each, count in held.items():
+            groups[_group_of(each)] += count
+        return places - ahead_of(_group_of(partition), groups)
 
     def _flush_interval_s(self) -> float:
         """The interval grows with the number of requests, to keep the writes a second within what Python can do."""
         return 0.05 if len(self._writers) < 8 else 0.1 if len(self._writers) < 128 else 0.2
+
+
+def _group_of(partition: Partition) -> Group:
+    return Group(partition.priority_class, last_token_of(partition.subject))

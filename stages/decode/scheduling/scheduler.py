@@ -4,11 +4,12 @@ Prefill, resume, forced text and draft tokens are one mechanism. A row feeds the
 yet, and then, if the step has room, lookahead tokens, which may turn out to be wrong.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import Generic, TypeVar
 
 from ..batch import Row
 from .pages import PagePool, PrefixId
+from .priority import DEFAULT_GROUP, Group, displaceable, in_turns, next_to_run
 from .status import ADMIT, BLOCK, FINISH, PREEMPT, RUNNING, UNBLOCK, WAITING_BLOCKED
 
 _RECOVERY_STEPS = 100  # Limits that were lowered for lack of memory grow by a quarter every so many steps.
@@ -17,8 +18,9 @@ _RECOVERY_STEPS = 100  # Limits that were lowered for lack of memory grow by a q
 class Sequence:
     """The scheduler's part of a request. The engine appends to `tokens`; only the scheduler writes the rest."""
 
-    def __init__(self, prompt: list[int], scope: str) -> None:
+    def __init__(self, prompt: list[int], scope: str, group: Group = DEFAULT_GROUP) -> None:
         self.status = WAITING_BLOCKED
+        self.group = group
         self.tokens = prompt
         self.prompt_length = len(prompt)
         self.scope = scope
@@ -35,14 +37,14 @@ S = TypeVar("S", bound=Sequence)
 
 
 class Scheduler(Generic[S]):
-    """No sequence may be longer than `capacity`, so the oldest can always go on by preempting newer ones."""
+    """No sequence may be longer than `capacity`, so the first can always go on by preempting later ones."""
 
     def __init__(
         self, *, page_size: int, page_count: int, step_tokens: int, max_num_seqs: int, prefix_caching: bool
     ) -> None:
         self.pool = PagePool(page_count)
         self.capacity = page_size * page_count
-        self.running: dict[S, None] = {}  # Oldest first.
+        self.running: dict[S, None] = {}  # Sorted `in_turns`, and within a group oldest first.
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.preemptions = 0
         self._page_size = page_size
@@ -55,9 +57,13 @@ class Scheduler(Generic[S]):
         self._unfilled: list[tuple[S, int, PrefixId, int]] = []
         # A prefix lookup is linear in the prompt, so a sequence that did not fit is retried only after a change.
         self._did_not_fit: S | None = None
+        self._groups: Counter[Group] = Counter()  # Of the running and the waiting. Most steps have only one.
 
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
+        self._groups[sequence.group] += 1
+        if self._did_not_fit and self._did_not_fit.group != sequence.group:
+            self._did_not_fit = None
 
     def block(self, sequence: S) -> None:
         """Stop sampling the sequence until its next lookahead or mask is ready."""
@@ -69,6 +75,9 @@ class Scheduler(Generic[S]):
     def finish(self, sequence: S) -> None:
         sequence.status = FINISH[sequence.status]
         self._remove(sequence)
+        self._groups[sequence.group] -= 1
+        if not self._groups[sequence.group]:
+            del self._groups[sequence.group]
 
     def drop_lookahead_tokens(self) -> None:
         for sequence in self.running:
@@ -96,8 +105,8 @@ class Scheduler(Generic[S]):
 
         Returns no rows if the next step has more to do than that: to admit, to prefill or to preempt.
         """
-        could_admit = self._can_try_admission() and len(self.running) < self._max_num_seqs
-        if could_admit or len(sampling) < len(self.running):
+        is_limited = self.waiting and self._running_limit <= len(self.running) < self._max_num_seqs
+        if self._can_try_admission() or is_limited or len(sampling) < len(self.running):
             return {}
         full = [each for each in sampling if len(each.tokens) == len(each.pages) * self._page_size]
         if len(full) > self.pool.free:
@@ -131,41 +140,68 @@ class Scheduler(Generic[S]):
         self._steps += 1
         if self._steps % _RECOVERY_STEPS == 0:
             self._token_limit = min(self._max_step_tokens, self._token_limit * 5 // 4 + 1)
-            self._running_limit = min(self._max_num_seqs, self._running_limit * 5 // 4 + 1)
+            if self._running_limit < self._max_num_seqs:
+                self._running_limit = min(self._max_num_seqs, self._running_limit * 5 // 4 + 1)
+                self._did_not_fit = None
 
     def _can_try_admission(self) -> bool:
-        return bool(self.waiting) and next(iter(self.waiting)) is not self._did_not_fit
+        may_find_place = len(self.running) < self._running_limit or len(self._groups) > 1
+        return bool(self.waiting) and may_find_place and self._did_not_fit is None
 
     def _admit(self) -> None:
-        if not self._can_try_admission() or len(self.running) >= self._running_limit:
+        if not self._can_try_admission():
             return
-        # Pages are allocated only as they are filled. Reserve those that running prompts still need, and one more each.
-        reserved = sum(self._missing_pages(sequence, len(sequence.tokens)) + 1 for sequence in self.running)
-        while self._can_try_admission() and len(self.running) < self._running_limit:
+        is_mixed, reserved = len(self._groups) > 1, sum(map(self._reserved_pages, self.running))
+        while self._can_try_admission():
             sequence = next(iter(self.waiting))
+            if is_mixed:
+                sequence = next_to_run(self.waiting, Counter(each.group for each in self.running))
             self._reuse_prefix(sequence)
-            reserved += self._missing_pages(sequence, len(sequence.tokens))
-            if reserved > self.pool.free:
+            needed = self._missing_pages(sequence, len(sequence.tokens))
+            if is_mixed:
+                reserved -= self._make_room(sequence, reserved + needed)
+            if reserved + needed > self.pool.free or len(self.running) >= self._running_limit:
                 self._release(sequence)
                 if not sequence.was_preempted:
                     sequence.cached_tokens = 0
                 self._did_not_fit = sequence
                 return
-            reserved += 1
+            reserved += needed + 1
             sequence.status = ADMIT[sequence.status]
             self.running[sequence] = self.waiting.pop(sequence)
+            if is_mixed:
+                self.running = dict.fromkeys(in_turns(self.running))
+
+    def _make_room(self, newcomer: S, pages: int) -> int:
+        """Displace sequences until there is a place and `pages` are free. Returns the pages reserved for them."""
+        victims, unreserved = displaceable(self.running, newcomer.group), 0
+        if pages > self.pool.free + sum(len(each.pages) + self._reserved_pages(each) for each in victims):
+            return 0  # The newcomer would not fit even then.
+        for victim in victims:
+            if len(self.running) < self._running_limit and pages - unreserved <= self.pool.free:
+                break
+            unreserved += self._reserved_pages(victim)
+            self._preempt(victim)
+        return unreserved
+
+    def _reserved_pages(self, sequence: S) -> int:
+        """Pages are allocated only as they are filled. These are the ones that its prompt still needs, and one more."""
+        return self._missing_pages(sequence, len(sequence.tokens)) + 1
 
     def _add_prefill_rows(self, prefills: list[S], budget: int) -> int:
         """Share the token budget among the sequences that have several tokens to feed. Returns what is left of it.
 
-        The oldest gets at least half, so that it cannot starve. The rest goes to the shortest first, so that one
-        long prompt does not delay every other request's first token.
+        The oldest of the most urgent class gets at least half, so that it cannot starve. The rest goes to tenants in
+        turn and to the shortest first, so that one long prompt does not delay every other request's first token.
         """
         if not prefills:
             return budget
         oldest, *others = prefills
         others.sort(key=_backlog)
-        limit = max((budget + 1) // 2, budget - sum(map(_backlog, others)))
+        if len(self._groups) > 1:
+            others = in_turns([oldest, *others])[1:]
+        peers = (each for each in others if each.group.priority_class == oldest.group.priority_class)
+        limit = max((budget + 1) // 2, budget - sum(map(_backlog, peers)))
         for sequence in (oldest, *others):
             if budget <= 0:
                 break
@@ -205,13 +241,13 @@ class Scheduler(Generic[S]):
                 budget -= len(extra)
 
     def _allocate(self, sequence: S, length: int) -> bool:
-        """Get pages for `length` positions, preempting newer sequences if need be. Returns whether it did."""
+        """Get pages for `length` positions, preempting later sequences if need be. Returns whether it did."""
         needed = self._missing_pages(sequence, length)
         while needed > self.pool.free:
-            newest = next(other for other in reversed(self.running) if other is sequence or other not in self._rows)
-            if newest is sequence:
+            last = next(other for other in reversed(self.running) if other is sequence or other not in self._rows)
+            if last is sequence:
                 return False
-            self._preempt(newest)
+            self._preempt(last)
         sequence.pages.extend(self.pool.allocate() for _ in range(needed))
         return True
 

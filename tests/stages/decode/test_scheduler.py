@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from headrace.stages.decode.scheduling.priority import DEFAULT_GROUP, Group, ahead_of
 from headrace.stages.decode.scheduling.scheduler import Scheduler, Sequence
 from headrace.stages.decode.scheduling.status import RequestStatus
 
@@ -24,9 +25,9 @@ class Bench:
         self.cache = {}
         self.fed = 0
 
-    def add(self, prompt, scope="", lookahead=()):
+    def add(self, prompt, scope="", lookahead=(), group=DEFAULT_GROUP):
         """With `lookahead=None` the sequence stays blocked."""
-        sequence = Sequence(list(prompt), scope)
+        sequence = Sequence(list(prompt), scope, group)
         self.scheduler.add(sequence)
         if lookahead is not None:
             self.scheduler.unblock(sequence, list(lookahead))
@@ -67,7 +68,7 @@ class Bench:
             assert all(held[page] == 1 for page in sequence.pages[sequence.registered_pages :])
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(250))
 def test_random_traffic_reads_the_right_pages_conserves_them_and_finishes(seed):
     rng = random.Random(seed)
     page_size, page_count, max_num_seqs = rng.choice([1, 2, 4]), rng.randint(6, 24), rng.randint(1, 6)
@@ -90,7 +91,8 @@ def test_random_traffic_reads_the_right_pages_conserves_them_and_finishes(seed):
             arrivals -= 1
             length = rng.randint(1, scheduler.capacity)
             prompt = [*rng.choice(stems)[: length - 1], rng.randrange(2)]
-            goals[bench.add(prompt, rng.choice("ab"), lookahead=None)] = rng.randint(length, scheduler.capacity)
+            group = Group(rng.randrange(3), rng.choice("xy")) if seed >= 150 else DEFAULT_GROUP
+            goals[bench.add(prompt, rng.choice("ab"), None, group)] = rng.randint(length, scheduler.capacity)
         for sequence in goals:
             if sequence.status is RequestStatus.RUNNING:
                 scheduler.block(sequence)
@@ -179,6 +181,57 @@ def test_the_newest_is_preempted_and_drafts_preempt_nobody():
         bench.step()
     assert list(bench.scheduler.running) == [older]
     assert list(bench.scheduler.waiting) == [newer]
+
+
+URGENT, BULK = Group(0, "a"), Group(2, "a")
+
+
+@pytest.mark.parametrize(
+    ("limits", "prompt"),
+    [({"max_num_seqs": 4}, 40), ({"page_count": 24}, 40), ({"page_count": 400}, 300)],
+    ids=["every place taken", "every page taken", "long prefills"],
+)
+def test_an_urgent_sequence_waits_only_for_its_own_prefill(limits, prompt):
+    bench = Bench(**limits)
+    bulk = [bench.add(range(n * 1000, n * 1000 + (prompt if prompt > 40 else 16)), group=BULK) for n in range(1, 5)]
+    for _ in range(6):
+        bench.step()
+    assert list(bench.scheduler.running) == bulk
+    urgent = bench.add(range(36), group=URGENT)
+    assert bench.first_token(urgent) <= 3
+    assert bulk[0] in bench.scheduler.running
+    bench.scheduler.finish(urgent)
+    bench.step()
+    assert not bench.scheduler.waiting or "page_count" in limits
+
+
+def test_tenants_of_one_class_get_equal_shares_and_then_displace_nobody():
+    bench = Bench(max_num_seqs=5, page_count=200)
+    for tenant, shares in (("a", [5]), ("b", [2, 3]), ("c", [1, 2, 2])):
+        for _ in range(6):
+            bench.add([1], group=Group(1, tenant))
+        bench.step()
+        assert sorted(Counter(each.group for each in bench.scheduler.running).values()) == shares
+    bench.add([1], group=Group(2, "d"))
+    for _ in range(20):
+        bench.step()
+    assert bench.scheduler.preemptions == 3
+
+
+def test_nobody_is_displaced_for_a_sequence_that_would_still_not_fit():
+    bench = Bench(page_count=16)
+    bench.add(range(30), group=URGENT)
+    bench.add([1], group=BULK)
+    bench.step()
+    bench.add(range(100, 140), group=URGENT)
+    bench.step()
+    assert (len(bench.scheduler.waiting), bench.scheduler.preemptions) == (1, 0)
+
+
+def test_a_newcomer_is_behind_more_urgent_classes_and_each_tenants_equal_share():
+    held = {Group(0, "a"): 2, Group(1, "a"): 9, Group(1, "b"): 3, Group(2, "c"): 50}
+    newcomers = [Group(0, "b"), Group(1, "c"), Group(1, "b"), Group(1, "a"), Group(2, "c")]
+    assert [ahead_of(each, held) for each in newcomers] == [1, 4, 9, 14, 64]
 
 
 def test_a_sequence_that_lacked_room_is_not_tried_again_until_room_is_made():
