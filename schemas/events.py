@@ -1,12 +1,15 @@
 """The events of a request. Stages make the bodies; the log that stores them adds `id` and `seq`."""
 
 import json
+from collections.abc import Iterable
 from typing import Literal
 
 from .base import Record, Value
 from .errors import Failure
 
 ReasoningEndCause = Literal["marker", "budget", "implicit"]
+MAX_LOGPROBS_BYTES = 700_000
+"""Of one event. With its text, it then fits in a broker message."""
 
 
 class Usage(Value):
@@ -24,6 +27,11 @@ class TopLogprob(Value):
 
 class Logprob(TopLogprob):
     top_logprobs: tuple[TopLogprob, ...] = ()
+
+
+def logprobs_bytes(logprobs: Iterable[Logprob]) -> int:
+    """An upper bound on their JSON. A token's byte takes up to six characters in `token`, and four in `bytes`."""
+    return sum(100 + 10 * len(each.bytes) for logprob in logprobs for each in (logprob, *logprob.top_logprobs))
 
 
 class Event(Record):

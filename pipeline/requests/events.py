@@ -9,7 +9,17 @@ import json
 from collections import deque
 from collections.abc import Iterable
 
-from ...schemas.events import Accepted, Content, Done, Error, Event, Reasoning, ToolCallDelta
+from ...schemas.events import (
+    MAX_LOGPROBS_BYTES,
+    Accepted,
+    Content,
+    Done,
+    Error,
+    Event,
+    Reasoning,
+    ToolCallDelta,
+    logprobs_bytes,
+)
 from ...schemas.results import Result
 from ...schemas.work import RequestHeader
 from ..broker.layout import Streams
@@ -148,7 +158,8 @@ def _join(first: Event, second: Event) -> Event | None:
             return Reasoning(text=text)
         case Content(), Content() if len(text := first.text + second.text) <= _MAX_EVENT_CHARS:
             logprobs = (first.logprobs or ()) + (second.logprobs or ())
-            return Content(text=text, logprobs=logprobs or None) if len(logprobs) <= _MAX_MERGED_LOGPROBS else None
+            fits = len(logprobs) <= _MAX_MERGED_LOGPROBS and logprobs_bytes(logprobs) <= MAX_LOGPROBS_BYTES
+            return Content(text=text, logprobs=logprobs or None) if fits else None
         case ToolCallDelta(), ToolCallDelta() if first.index == second.index:
             text = first.arguments + second.arguments
             return first.model_copy(update={"arguments": text}) if len(text) <= _MAX_EVENT_CHARS else None

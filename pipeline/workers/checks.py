@@ -45,7 +45,7 @@ async def serve_checks(
             outcome = CheckAnswer(ok=False, error=internal_error("admission"))
         finally:
             in_flight -= 1
-        await connection.publish(message.reply, outcome.encode())
+        await _reply(connection, message, outcome)
 
     async def receive(message: Msg) -> None:
         nonlocal in_flight
@@ -53,7 +53,7 @@ async def serve_checks(
             return
         if in_flight >= _MAX_IN_FLIGHT:
             busy = failure("overloaded", "admission", "Too many checks are running. Try again.")
-            await connection.publish(message.reply, CheckAnswer(ok=False, error=busy).encode())
+            await _reply(connection, message, CheckAnswer(ok=False, error=busy))
         else:
             in_flight += 1
             tasks.start_soon(answer, message)
@@ -61,6 +61,16 @@ async def serve_checks(
     async with anyio.create_task_group() as tasks, connection.subscribe(subject, receive, queue="check"):
         task_status.started()
         await anyio.sleep_forever()
+
+
+async def _reply(connection: Connection, question: Msg, answer: CheckAnswer) -> None:
+    try:
+        if len(data := answer.encode()) > connection.max_payload:
+            why = failure("too_large", "admission", "The answer to this check is too large for one broker message.")
+            data = CheckAnswer(ok=False, error=why).encode()
+        await connection.publish(question.reply, data)
+    except Exception:
+        log.exception("the answer to a check was not sent")
 
 
 async def ask_compile(streams: Streams, tenant: str, constraint: Constraint) -> CheckAnswer:

@@ -6,12 +6,13 @@ cancelled, and is removed only if it is still the entry there, because a later c
 
 import hashlib
 import logging
+import math
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import anyio
-from cachetools import LRUCache
+from cachetools import TLRUCache
 
 from ...parsers.vocabulary import Vocabulary
 from ...schemas.errors import ErrorCode, Failure, failure
@@ -30,6 +31,8 @@ class CompileLimits:
     memory_bytes: int = 2**30
     source_chars: int = 2**20
     cache_bytes: int = 64 * 2**20
+    refusal_s: float = 60.0
+    """How long `grammar_too_complex` stays cached. A busy host inflates even processor time, so it may not recur."""
 
 
 class _Refused(NamedTuple):
@@ -71,7 +74,7 @@ class Compiler:
             "end_tokens": sorted(vocabulary.end_tokens),
         }
         self._pool = Pool(f"{__package__}.compile_child", table, cpu_s=limits.cpu_s, memory_bytes=limits.memory_bytes)
-        self._cache: LRUCache[bytes, Grammar | _Refused] = LRUCache(limits.cache_bytes, getsizeof=_size)
+        self._cache: TLRUCache[bytes, Grammar | _Refused] = TLRUCache(limits.cache_bytes, self._expiry, getsizeof=_size)
         self._pending: dict[bytes, _Pending] = {}
         self._exits = AsyncExitStack()
         self.cache_hits = 0
@@ -95,13 +98,13 @@ class Compiler:
             return _Refused("grammar_too_complex", reason).blame(constraint.param)
         whole = f"{constraint.kind} {constraint.layout} {constraint.composed} {constraint.source}"
         key = hashlib.sha256(whole.encode(errors="surrogatepass")).digest()
-        if key in self._cache or key in self._pending:
+        if (cached := self._cache.get(key)) or key in self._pending:
             self.cache_hits += 1
         else:
             self.cache_misses += 1
             self._pending[key] = _Pending()
             self._tasks.start_soon(self._compile_once, key, self._pending[key], constraint, tenant)
-        outcome = self._cache.get(key) or await self._wait(key)
+        outcome = cached or await self._wait(key)
         return outcome if isinstance(outcome, Grammar) else outcome.blame(constraint.param)
 
     async def _wait(self, key: bytes) -> Grammar | _Refused:
@@ -124,10 +127,16 @@ class Compiler:
                 is_cacheable = isinstance(outcome, Grammar) or outcome.code.startswith("grammar_")
                 if is_cacheable and _size(outcome) <= self._cache.maxsize:
                     self._cache[key] = outcome
+        except Exception:
+            log.exception("a compile failed")  # Its waiters get `_CRASHED`.
         finally:
             if self._pending.get(key) is pending:
                 del self._pending[key]
             pending.done.set()
+
+    def _expiry(self, _key: bytes, outcome: Grammar | _Refused, now: float) -> float:
+        expires = isinstance(outcome, _Refused) and outcome.code == "grammar_too_complex"
+        return now + self._limits.refusal_s if expires else math.inf
 
     def _outcome(self, answer: Any) -> Grammar | _Refused:
         match answer:

@@ -1,5 +1,6 @@
 """Picks a constraint's grammar by trying each candidate as decode would use it: build it, then walk random tokens."""
 
+import json
 import random
 import re
 import time
@@ -28,6 +29,8 @@ from .translation import (
 )
 
 MAX_GRAMMAR_CHARS = 4 * 2**20
+# The `accepted` event lists the pointers of the unenforced keywords, and must fit in one broker message.
+_MAX_POINTER_BYTES = 1_000_000
 # Limits in processor seconds, for a vocabulary of 50,000 tokens. A state's first mask may cost more than later ones.
 _MAX_FIRST_MASK_S = 0.25
 _MAX_STEP_S = 0.04
@@ -95,6 +98,8 @@ class GrammarProbe:
     def _walk(self, grammar: Grammar, scale: float, steps: int, budget_s: float) -> None:
         if len(grammar.source) > MAX_GRAMMAR_CHARS:
             raise too_complex(f"its grammar is over {MAX_GRAMMAR_CHARS} characters long")
+        if len(json.dumps(grammar.checked_at_end, ensure_ascii=False).encode()) > _MAX_POINTER_BYTES:
+            raise too_complex(f"its `checked_at_end` would take over {_MAX_POINTER_BYTES} bytes. Shorten its names")
         matcher = self._matchers.open(grammar)
         mask = np.empty_like(self._ends)
         chooser = random.Random(0)

@@ -12,14 +12,24 @@ from ...parsers.output_format import OutputFormat
 from ...parsers.reader import TurnReader
 from ...parsers.scanner import BLANKS
 from ...parsers.tool_calls import CallParser
-from ...schemas.events import Content, Event, Logprob, Reasoning, ReasoningEnd, ToolCallDelta, TopLogprob
+from ...schemas.events import (
+    MAX_LOGPROBS_BYTES,
+    Content,
+    Event,
+    Logprob,
+    Reasoning,
+    ReasoningEnd,
+    ToolCallDelta,
+    TopLogprob,
+    logprobs_bytes,
+)
 from ...schemas.job import Job
 from ...schemas.results import FunctionCall, Message, ToolCall
 from ...schemas.tokens import TokenLogprobs
 from .channel import Channel
 
 _MAX_CHARACTER_BYTES = 4
-_LOGPROBS_PER_EVENT = 100  # With 20 alternatives each, an event still fits in a broker message.
+_LOGPROBS_PER_EVENT = 100
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
@@ -150,12 +160,15 @@ class Detokenizer:
     def _content_events(self, text: str) -> list[Content]:
         if not self._reports_logprobs:
             return [Content(text=text)]
-        unsent, self._unsent = self._unsent, []
-        # The logprobs need several events only if a long stop string held their text back.
-        return [
-            Content(text="" if start else text, logprobs=tuple(unsent[start : start + _LOGPROBS_PER_EVENT]))
-            for start in range(0, len(unsent) or 1, _LOGPROBS_PER_EVENT)
-        ]
+        # The logprobs need several events only if a long stop string held their text back, or their tokens are long.
+        events: list[Content] = []
+        while self._unsent or not events:
+            count = _LOGPROBS_PER_EVENT
+            while count > 1 and logprobs_bytes(self._unsent[:count]) > MAX_LOGPROBS_BYTES:
+                count //= 2
+            events.append(Content(text="" if events else text, logprobs=tuple(self._unsent[:count])))
+            del self._unsent[:count]
+        return events
 
     def _call_event(self, index: int, arguments: str) -> ToolCallDelta:
         call = self._calls[index]

@@ -77,6 +77,14 @@ async def test_bad_constraints_in_either_order_cost_only_themselves(wire):
     assert (await wire.answer(stream)).ending["usage"]["completion_tokens"] == 400
 
 
+async def test_pointers_that_would_outgrow_a_message_are_refused_in_a_check_and_in_a_request(wire):
+    lists = {f"p{number}": {"type": "array", "uniqueItems": True} for number in range(150)}
+    body = wanting("", guided_json={"properties": {"n" * 8000: {"properties": lists}}})
+    for error in ((await wire.control("check.default", body))["error"], (await wire.ask(body)).ending):
+        assert (error["code"], error["stage"]) == ("grammar_too_complex", "compile")
+        assert "checked_at_end" in error["message"]
+
+
 async def test_slow_schemas_end_at_the_deadline_and_hold_up_no_other_request(cluster, wire):
     slow = [await wire.submit(wanting("1", guided_json=branching(20, salt))) for salt in range(5)]
     small, plain = await wire.ask(wanting("1", guided_json=True)), await wire.ask(wanting("plain"))

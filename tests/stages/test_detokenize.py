@@ -6,6 +6,7 @@ import random
 import pytest
 
 from headrace.parsers.reader import TurnReader
+from headrace.pipeline.requests.events import merge
 from headrace.schemas.tokens import TokenLogprobs
 from headrace.stages.detokenize import Detokenizer
 from support.families import FAMILIES, Deployment, deploy
@@ -114,6 +115,20 @@ def test_an_event_carries_a_bounded_number_of_logprobs(stop):
     events = detokenizer.feed(model.encode("a" * 450), [TokenLogprobs(logprob=0)] * 450) + detokenizer.flush()
     counts = [len(event.logprobs) for event in events]
     assert (max(counts), sum(counts), "".join(event.text for event in events)) == (100, 450, "a" * 450)
+
+
+def test_logprobs_of_long_tokens_are_spread_over_events_that_fit_a_message():
+    model = deploy("qwen3")
+    detokenizer = start(model, prompt="Q", logprobs=True, top_logprobs=20)
+    detokenizer._pieces = [b"\x01" * 256 for _ in model.vocabulary.pieces]
+    scores = [TokenLogprobs(logprob=0, top=((5, -1.2345678901234567),) * 20)] * 100
+    pieces, sizes, count = detokenizer.feed(model.encode("a" * 100), scores) + detokenizer.flush(), [], 0
+    while pieces:
+        event, merged = merge(pieces)
+        sizes.append(len(event.encode()))
+        count += len(event.logprobs)
+        del pieces[:merged]
+    assert (count, sum(sizes) > 2**22, max(sizes) < 800_000) == (100, True, True)
 
 
 def test_arguments_stream_and_call_ids_follow_the_seed():

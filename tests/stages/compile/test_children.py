@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from contextlib import closing, suppress
 
 import anyio
@@ -78,6 +79,22 @@ async def test_slow_schemas_end_at_the_deadline_and_a_small_one_overtakes_them()
         assert any(isinstance(each, Grammar) for each in outcomes[:4])
         assert [each.code for each in outcomes if not isinstance(each, Grammar)] == ["grammar_too_complex"] * 6
         await until(lambda: not forkserver().children())
+
+
+async def test_a_refusal_for_time_expires_and_no_error_in_a_compile_ends_the_compiler(monkeypatch):
+    answers = [WorkerFailure.CPU, {"grammar": "unreadable"}]
+
+    async def run_badly_at_first(self, *arguments, **options):
+        return answers.pop(0) if answers else await run(self, *arguments, **options)
+
+    run = Pool.run
+    monkeypatch.setattr(Pool, "run", run_badly_at_first)
+    async with Compiler(BYTES, CompileLimits(refusal_s=3600)) as compiler:
+        assert [(await compiler.compile(SMALL)).code for _ in range(2)] == ["grammar_too_complex"] * 2
+        compiler._cache.expire(time.monotonic() + 3601)
+        assert (await compiler.compile(SMALL)).code == "internal"
+        assert isinstance(await compiler.compile(SMALL), Grammar)
+        assert not compiler._cache.expire(time.monotonic() + 10**9)
 
 
 async def test_the_limit_on_memory_holds():
