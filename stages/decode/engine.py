@@ -90,6 +90,10 @@ class Engine:
     def idle(self) -> bool:
         return not self._requests and not self._updates
 
+    @property
+    def waits_for_masks(self) -> bool:
+        return self._executor.is_waiting
+
     def load(self) -> Load:
         scheduler, pool = self._scheduler, self._scheduler.pool
         return Load(len(scheduler.running), len(scheduler.waiting), pool.total - pool.free, pool.total)
@@ -127,6 +131,7 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Return at most one update for each request. Raises `MaskThreadsWedged`."""
+        self._executor.raise_if_wedged()
         self._collect_lookaheads()
         # Updates that are ready, such as a forced opening, are returned without waiting for a forward pass. That never
         # happens twice in a row, or a steady flow of new requests could keep the model from running.

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class MaskThreadsWedged(Exception):
-    """Every mask thread is stuck in a grammar. Only a new process gets them back."""
+    """Many threads are stuck in the grammars of requests that have ended. Only a new process is rid of them."""
 
 
 @dataclass(eq=False, slots=True)
@@ -31,9 +31,22 @@ class Task(Generic[T]):
     finished: float | None = None
     abandoned: bool = False
     thread_id: int = 0
+    niceness: int = 0
+    watched_s: float = 0.0
+    """For how long the step thread has seen the task running. A pause of the whole process adds little to it."""
+    cpu_clock: int = time.CLOCK_PROCESS_CPUTIME_ID
+    cpu_started: float = 0.0
+    cpu_used: float | None = None
 
     def seconds(self, now: float) -> float:
         return 0.0 if self.started is None else (self.finished or now) - self.started
+
+    def cpu_seconds(self) -> float:
+        """The processor time of a task that has started."""
+        with contextlib.suppress(OSError):  # The clock goes with its thread, which has set `cpu_used` by then.
+            so_far = time.clock_gettime(self.cpu_clock) - self.cpu_started
+            return so_far if self.cpu_used is None else self.cpu_used
+        return self.cpu_used or 0.0
 
 
 @dataclass(eq=False)
@@ -47,8 +60,10 @@ class _Pool(Generic[T]):
 class MaskThreads(Generic[T]):
     """A quick and a slow pool of up to `limit` threads each, so that slow requests take no thread from the others."""
 
-    def __init__(self, *, limit: int, patience_s: float, stuck_s: float) -> None:
+    def __init__(self, *, limit: int, patience_s: float, stuck_s: float, max_stuck: int | None = None) -> None:
+        """A thread is stuck if its task is abandoned and has run for `stuck_s`."""
         self._limit = limit
+        self._max_stuck = max_stuck or limit
         self._patience_s = patience_s
         self._stuck_s = stuck_s
         # More threads than this only contend for the interpreter lock and for the model's cores.
@@ -69,11 +84,16 @@ class MaskThreads(Generic[T]):
     def abandon(self, task: Task[T]) -> None:
         with self._lock:
             task.abandoned = True
+        self.lower_priority(task, 19)  # Nobody wants the result, so it should not take a core from the model.
+
+    def lower_priority(self, task: Task[T], niceness: int) -> None:
+        """Only an overdue task is lowered, because its thread is not used again."""
+        with self._lock:
             overdue = task.finished is None and task.seconds(time.monotonic()) > self._patience_s
-            if overdue and sys.platform == "linux":
-                # Nobody wants the result, so it should not take a core from the model. The thread is not reused.
+            if overdue and niceness > task.niceness and sys.platform == "linux":
+                task.niceness = niceness
                 with contextlib.suppress(OSError):
-                    os.setpriority(os.PRIO_PROCESS, task.thread_id, 19)
+                    os.setpriority(os.PRIO_PROCESS, task.thread_id, os.nice(0) + niceness)
 
     def wait_for_quick(self) -> None:
         """Return once each task of the quick pool is done, overdue, or has no thread to run on."""
@@ -89,8 +109,15 @@ class MaskThreads(Generic[T]):
                 now = time.monotonic()
                 left = (self._patience_s - task.seconds(now) for task in pool.busy)
                 self._progress.wait(min((each for each in left if each > 0), default=self._patience_s))
-            if any(self._running_longer(each, self._stuck_s) >= self._limit for each in (pool, self._slow)):
-                raise MaskThreadsWedged(f"{self._limit} mask threads have been stuck for over {self._stuck_s:g} s")
+
+    def raise_if_wedged(self) -> None:
+        if len(self._quick.busy) + len(self._slow.busy) < self._max_stuck:
+            return
+        with self._lock:
+            now, tasks = time.monotonic(), self._quick.busy + self._slow.busy
+            stuck = sum(task.abandoned and task.seconds(now) > self._stuck_s for task in tasks)
+        if stuck >= self._max_stuck:
+            raise MaskThreadsWedged(f"{stuck} mask threads have been stuck for over {self._stuck_s:g} s")
 
     def wait_for_any(self, tasks: list[Task[T]], timeout_s: float) -> None:
         with self._lock:
@@ -125,11 +152,15 @@ class MaskThreads(Generic[T]):
             threading.stack_size(usual)
 
     def _serve(self, pool: _Pool[T]) -> None:
-        while task := self._take(pool):
+        # macOS has no clock for another thread. The process's own clock counts more, but stops in a pause too.
+        has_clock = hasattr(time, "pthread_getcpuclockid")
+        clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clock else time.CLOCK_PROCESS_CPUTIME_ID
+        while task := self._take(pool, clock):
             try:
                 task.outcome = task.work()
             except Exception as error:  # noqa: BLE001 - It ends the request that the task belongs to.
                 task.outcome = error
+            task.cpu_used = task.cpu_seconds()
             with self._lock:
                 task.finished = time.monotonic()
                 pool.busy.remove(task)
@@ -141,7 +172,7 @@ class MaskThreads(Generic[T]):
                     self._ensure_thread(pool)
                     return
 
-    def _take(self, pool: _Pool[T]) -> Task[T] | None:
+    def _take(self, pool: _Pool[T], clock: int) -> Task[T] | None:
         with self._lock:
             while not self._closed:
                 if not pool.queue:
@@ -149,6 +180,7 @@ class MaskThreads(Generic[T]):
                 elif (task := pool.queue.popleft()).abandoned:
                     self._progress.notify()
                 else:
+                    task.cpu_clock, task.cpu_started = clock, time.clock_gettime(clock)
                     task.started, task.thread_id = time.monotonic(), threading.get_native_id()
                     pool.busy.append(task)
                     return task

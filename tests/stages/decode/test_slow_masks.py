@@ -1,8 +1,10 @@
 """Matchers that block, drag or raise. A blocked one waits on an event, so nothing here depends on speed."""
 
+import hashlib
 import threading
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +13,7 @@ from headrace.parsers.vocabulary import Vocabulary
 from headrace.schemas.grammar import Grammar
 from headrace.schemas.job import Job, Sampling
 from headrace.stages.decode.engine import Engine, EngineOptions, MaskThreadsWedged
+from headrace.stages.decode.guidance import executor, mask_threads
 from support.scripted import ScriptedModel, drain
 
 LENGTH = 12
@@ -47,6 +50,11 @@ class FakeMatcher:
         return b""
 
 
+def job_with(hook, prompt=(1,)):
+    grammar = Grammar(backend="xgrammar", syntax="ebnf", source=hook) if hook else None
+    return Job(prompt=prompt, sampling=Sampling(max_tokens=LENGTH), grammar=grammar)
+
+
 def engine_with(hooks, model=None, prompt=(1,), **options):
     """One constrained request for each hook, beside a free and a constrained one that are healthy."""
     hooks = hooks | {"constrained": lambda *_: None}
@@ -56,13 +64,18 @@ def engine_with(hooks, model=None, prompt=(1,), **options):
         model, OutputFormat(VOCABULARY, None, None), lambda grammar: FakeMatcher(hooks[grammar.source]), options
     )
     for key in [*hooks, "free"]:
-        grammar = Grammar(backend="xgrammar", syntax="ebnf", source=key) if key in hooks else None
-        engine.add(key, Job(prompt=prompt, sampling=Sampling(max_tokens=LENGTH), grammar=grammar))
+        engine.add(key, job_with(key if key in hooks else None, prompt))
     return closing(engine)
 
 
 def healthy_ones_finished(outcomes):
     return all(key in outcomes and outcomes[key].finish for key in ("free", "constrained"))
+
+
+def compute_for(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        hashlib.sha256(bytes(2**16))
 
 
 @pytest.fixture
@@ -106,7 +119,7 @@ def test_a_mask_is_filled_while_the_model_runs():
 
 @pytest.mark.parametrize("dragging", [False, True], ids=["one long call", "many short calls"])
 def test_a_request_ends_past_its_budget(gate, dragging):
-    hooks = {"slow": lambda *_: gate.wait(0.03 if dragging else None)}
+    hooks = {"slow": lambda *_: compute_for(0.03) if dragging else gate.wait()}
     with engine_with(hooks, mask_budget_s=0.5, mask_token_s=0.001) as engine:
         outcomes = drain(engine)
         assert engine.load()[:3] == (0, 0, 0)
@@ -115,15 +128,40 @@ def test_a_request_ends_past_its_budget(gate, dragging):
 
 
 def test_tokens_earn_the_budget_back():
-    hooks = {"steady": lambda name, _: time.sleep(0.06 * (name == "fill_mask"))}
+    hooks = {"steady": lambda name, _: compute_for(0.06 * (name == "fill_mask"))}
     with engine_with(hooks, mask_budget_s=0.6, mask_token_s=0.6) as engine:
         assert drain(engine)["steady"].finish == "length"
 
 
-def test_threads_that_are_all_stuck_wedge_the_engine(gate):
+def test_a_pause_of_the_process_costs_a_grammar_nothing(gate, monkeypatch):
+    clock = SimpleNamespace(**vars(time))
+    for module in (executor, mask_threads):
+        monkeypatch.setattr(module, "time", clock)
+    with engine_with({"paused": lambda *_: gate.wait()}, mask_budget_s=5) as engine:
+        outcomes = drain(engine, until=healthy_ones_finished)
+        clock.monotonic = lambda: time.monotonic() + 3600
+        assert engine.step() == []
+        gate.set()
+        assert drain(engine, outcomes)["paused"].finish == "length"
+
+
+def test_stuck_grammars_end_alone_and_leave_threads_for_the_others(gate):
+    hooks = {f"stuck{number}": lambda *_: gate.wait() for number in range(20)}
+    with engine_with(hooks) as engine:
+        assert healthy_ones_finished(drain(engine, until=healthy_ones_finished))
+    with engine_with(hooks, mask_budget_s=0.2) as engine:
+        outcomes = drain(engine)
+        assert {outcomes[key].failure.code for key in hooks} == {"grammar_too_complex"}
+        engine.add("later", job_with("constrained"))
+        assert drain(engine)["later"].finish == "length"
+
+
+def test_too_many_stuck_threads_wedge_the_engine_once_their_requests_have_ended(gate):
     hooks = {f"stuck{number}": lambda *_: gate.wait() for number in range(3)}
-    with engine_with(hooks, mask_budget_s=0.1, mask_threads=3) as engine, pytest.raises(MaskThreadsWedged):
-        drain(engine)
+    with engine_with(hooks, mask_budget_s=0.1, mask_threads=3) as engine:
+        drain(engine, until=lambda outcomes: all(key in outcomes for key in hooks))
+        with pytest.raises(MaskThreadsWedged):
+            engine.step()
 
 
 def test_a_request_can_be_removed_while_its_matcher_is_blocked(gate):
