@@ -104,6 +104,7 @@ class Settings(BrokerSettings):
     max_timeout: Seconds | None = _flag(None, "The default and longest timeout_s. Default: 12h, or half the retention.")
     max_queued: Positive = _flag(250_000, "How many requests one tenant may have waiting.")
     lease: Seconds = _flag("6s", "How long a silent worker keeps its requests.")
+    step_timeout: Seconds = _flag("60s", "How long an engine may make no progress before its worker exits.")
 
     log_level: Literal["debug", "info", "warning", "error"] = _flag("info", "The least severe message to log.")
     log_format: Literal["text", "json"] = _flag("text", "One line a message, either way.")

@@ -29,6 +29,7 @@ from ..requests.events import EventWriter
 from ..requests.jobs import record_position
 from ..requests.log import RequestLog
 from ..startup import Startup
+from .watchdog import Stall
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ class Worker(ABC):
     weights: Weights | None = None
     """The weights that this worker has loaded. The deployment's record must agree with them."""
     template_findings: tuple[str, ...] | None = None
+    stall: Stall | None = None
+    """Of the work that this worker does on other threads than the event loop's."""
 
     def __init__(self, context: Context) -> None:
         self.context = context

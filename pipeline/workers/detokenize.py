@@ -3,13 +3,15 @@
 Invariant: of two work items for one request, only the later is ever dropped, so two workers cannot drop both.
 """
 
+from functools import partial
+
 import anyio
 from anyio.abc import TaskStatus
 
 from ...parsers.output_format import OutputFormat
 from ...schemas.events import Event, Usage
 from ...schemas.job import Job
-from ...schemas.tokens import End, Tokens, parse_record
+from ...schemas.tokens import End, LogRecord, Tokens, parse_record
 from ...schemas.work import WorkItem
 from ...stages.detokenize import Detokenizer
 from ...stages.grammar.validator import SchemaValidator
@@ -23,6 +25,7 @@ from ..requests.log import catch_up
 from ..requests.quarantine import Quarantine
 from ..requests.state import RequestState
 from .base import Context, ItemWorker
+from .interrupter import Interrupter
 from .reaper import Reaper
 
 _CAPACITY = 8192
@@ -32,9 +35,9 @@ _RECORDS_BETWEEN_YIELDS = 64
 class ResponseBuilder:
     """Turns one run's log records into events, and keeps what its result needs."""
 
-    def __init__(self, job: Job, output_format: OutputFormat, run: str) -> None:
-        self.job, self.state = job, RequestState(run, "detokenize")
-        self.detokenizer = Detokenizer(job, output_format, call_id_seed=run)
+    def __init__(self, job: Job, output_format: OutputFormat, run: str, interrupter: Interrupter) -> None:
+        self.job, self.state, self._interrupter = job, RequestState(run, "detokenize"), interrupter
+        self.detokenizer = interrupter.call(lambda: Detokenizer(job, output_format, call_id_seed=run))
         self._cached_tokens: int | None = None
 
     @property
@@ -52,14 +55,16 @@ class ResponseBuilder:
             self.state.apply(record := parse_record(stored.data), stored.seq)
             if not self.state.has_log:
                 continue
-            if isinstance(record, Tokens):
-                events += self.detokenizer.feed(record.ids, record.logprobs)
-                self._cached_tokens = record.cached_tokens if self._cached_tokens is None else self._cached_tokens
-            elif isinstance(record, End):
-                events += self.detokenizer.flush()
+            events += self._interrupter.call(partial(self._feed, record), lambda: self.detokenizer.completion_tokens)
             if count % _RECORDS_BETWEEN_YIELDS == 0:
                 await anyio.lowlevel.checkpoint()  # A long replay must not stall the other streams.
         return events
+
+    def _feed(self, record: LogRecord) -> list[Event]:
+        if isinstance(record, Tokens):
+            self._cached_tokens = record.cached_tokens if self._cached_tokens is None else self._cached_tokens
+            return self.detokenizer.feed(record.ids, record.logprobs)
+        return self.detokenizer.flush() if isinstance(record, End) else []
 
 
 class DetokenizeWorker(ItemWorker):
@@ -68,16 +73,18 @@ class DetokenizeWorker(ItemWorker):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._validator = SchemaValidator()
+        self._interrupter = Interrupter()
         self._quarantine = Quarantine(self.streams.jobs, self.stage)
         self._following: dict[str, int] = {}
         partitions = StagePartitions(self.streams.work, self.stage)
         self._queue = WorkQueue(partitions, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
-        async with self._validator, anyio.create_task_group() as tasks:
-            await tasks.start(Reaper(self.context).serve)
-            await tasks.start(self._queue.serve)
-            task_status.started("")
+        with self._interrupter.installed():
+            async with self._validator, anyio.create_task_group() as tasks:
+                await tasks.start(Reaper(self.context).serve)
+                await tasks.start(self._queue.serve)
+                task_status.started("")
 
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition:
         header = item.ticket
@@ -101,7 +108,8 @@ class DetokenizeWorker(ItemWorker):
         header = item.ticket
         # A record that crashed an earlier worker is in the log by now, so only the replay needs quarantine.
         async with self._quarantine.around("replay", header.run, attempt):
-            response = ResponseBuilder(await self.load_job(item), self.startup.output_format, header.run)
+            job = await self.load_job(item)
+            response = ResponseBuilder(job, self.startup.output_format, header.run, self._interrupter)
             batch = await reader.read()
             events = await response.read(batch)
         while True:

@@ -22,6 +22,7 @@ from ..requests.log import RequestLog
 from ..startup import Startup
 from .base import Context, Worker
 from .control import ControlService
+from .watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
     spans = Spans(stage)
     connection: Connection | None = None
     worker: Worker | None = None
-    ready = anyio.Event()
+    ready, watchdog = anyio.Event(), Watchdog(settings.step_timeout)
 
     async def work(streams: Streams) -> None:
         nonlocal worker
@@ -82,6 +83,7 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
         with suppress(Unavailable):
             await streams.connection.flush()
         gc.freeze()  # Start-up's objects live for ever, and walking them would slow every collection.
+        tasks.start_soon(watchdog.serve, started.stall)
         ready.set()
         print(f"ready: {stage} {detail}".strip(), flush=True)
         while not streams.connection.closed.is_set():

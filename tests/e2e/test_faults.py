@@ -240,6 +240,19 @@ async def test_a_step_longer_than_the_lease_is_no_death(cluster, wire):
     assert len(await records(wire, id, "claim")) == 1
 
 
+async def test_a_worker_whose_engine_hangs_gives_up_its_requests_and_exits(cluster, wire, finish, unbroken, tmp_path):
+    cluster.settings["lease"] = 3600
+    cluster.start_all("admission", "detokenize")
+    hanging = cluster.start("decode", load_model=faults.hanging_model, step_timeout=1.5)
+    ids = await stories_under_way(wire)
+    (tmp_path / "hang").touch()
+    assert hanging.wait() == 1
+    assert not await records(wire, ids[0], "release")  # It counts as a crash, so a request that causes it is found.
+    successor = cluster.start("decode", load_model=faults.deep_model, step_timeout=1.5)
+    assert await finish(wire, ids) == unbroken
+    assert successor.alive
+
+
 async def ending_despite_deaths(cluster, wire, id, victim, **options):
     """Start the stage again whenever it dies, as a supervisor would, until the request has ended."""
 
@@ -314,9 +327,10 @@ async def test_of_two_items_for_one_request_detokenize_never_drops_the_first(clu
     await drained(wire)
 
 
-async def test_a_fault_in_detokenize_ends_that_request_alone(cluster, wire, finish, unbroken):
+@pytest.mark.parametrize("fault", [faults.break_detokenizer, faults.hang_detokenizer])
+async def test_a_fault_in_detokenize_ends_that_request_alone(cluster, wire, finish, unbroken, fault):
     cluster.start_all("admission", "decode")
-    cluster.start("detokenize", prepare=faults.break_detokenizer)
+    cluster.start("detokenize", prepare=fault)
     healthy, broken = await wire.submit(story(0)), await wire.submit(ENDLESS | {"prompt": [faults.POISON]})
     ending = (await wire.answer(broken)).ending
     assert (ending["code"], ending["stage"]) == ("internal", "detokenize")

@@ -1,10 +1,14 @@
 """Models and set-up hooks for stages that are about to be harmed. They run inside the stage's process."""
 
 import os
+import re
 import signal
+import threading
+import time
 from collections import Counter
 from dataclasses import replace
 
+from headrace.stages.decode.progress import LAYERS_RUN
 from support.scripted import CostFreeModel
 
 POISON = 7  # A token id that no test's text contains.
@@ -59,6 +63,48 @@ class _Poisonable(_Dawdling):
 
 def poisonable_model(startup):
     return dawdling_model(startup, kind=_Poisonable)
+
+
+class _Hanging(_Dawdling):
+    """Hangs once the file `hang` exists."""
+
+    def forward(self, rows):
+        if self.hurry.with_name("hang").exists():
+            threading.Event().wait()
+        return super().forward(rows)
+
+
+def hanging_model(startup):
+    return dawdling_model(startup, kind=_Hanging)
+
+
+class _Deep(CostFreeModel):
+    """A step takes `wait_s`, spread over its layers."""
+
+    def forward(self, rows):
+        wait_s, self.wait_s = self.wait_s, 0
+        for _ in range(100 if wait_s else 0):
+            time.sleep(wait_s / 100)
+            LAYERS_RUN.value += 1
+        return super().forward(rows)
+
+
+def deep_model(startup):
+    """Its first step outlasts the step timeout."""
+    return paced_model(startup, wait_s=2 * startup.settings.step_timeout, kind=_Deep)
+
+
+def hang_detokenizer():
+    from headrace.pipeline.workers import interrupter
+    from headrace.stages.detokenize import Detokenizer
+
+    build, feed, interrupter._CPU_S = Detokenizer.__init__, Detokenizer.feed, 0.3
+
+    def build_and_note(self, job, *args, **options):
+        build(self, job, *args, **options)
+        self.feed = (lambda *_: re.match("(a+)+b", "a" * 99)) if POISON in job.prompt else feed.__get__(self)
+
+    Detokenizer.__init__ = build_and_note
 
 
 def poison_admission():

@@ -14,6 +14,7 @@ from anyio.abc import TaskStatus
 
 from ....schemas.job import Job
 from ....stages.decode.engine import Engine, Load, Update
+from ....stages.decode.progress import LAYERS_RUN
 from ....stages.decode.scheduling.priority import Group
 
 _Command = Callable[[Engine], None] | None
@@ -27,6 +28,11 @@ class EngineThread:
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._error: BaseException | None = None
         self.load = Load(0, 0, 0, 0)
+        self._is_idle, self._advances = True, 0
+
+    def progress(self) -> int | None:
+        """A number that grows with every layer, step and command. None while the engine has nothing to do."""
+        return None if self._is_idle else self._advances + LAYERS_RUN.value
 
     def add(self, key: str, job: Job, tokens: Sequence[int], group: Group) -> None:
         self._commands.put(lambda engine: engine.add(key, job, tokens, group))
@@ -65,12 +71,16 @@ class EngineThread:
         while True:
             while engine.idle or not self._commands.empty():
                 self.load = engine.load()
+                self._is_idle = True
                 command = self._commands.get()
+                self._is_idle, self._advances = False, self._advances + 1
                 if command is None:
                     engine.close()
                     return
                 command(engine)
-            updates = engine.step()
+            steps, updates = engine.totals.steps, engine.step()
+            # A wait for masks has its own limits. Any other step that runs nothing is no progress.
+            self._advances += bool(updates) or engine.totals.steps > steps or engine.waits_for_masks
             self.load = engine.load()
             if updates:
                 loop.call_soon_threadsafe(self._on_updates, updates)

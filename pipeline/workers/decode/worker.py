@@ -35,6 +35,7 @@ from ...requests.jobs import clean_up
 from ...requests.state import CRASHES_ALONE_TO_POISON, CRASHES_TO_QUARANTINE, LogStatus, RequestState
 from ...startup import Startup
 from ..base import Context, ItemWorker
+from ..watchdog import Stall
 from .engine_thread import EngineThread
 from .token_writer import Fenced, TokenWriter
 
@@ -42,6 +43,8 @@ log = logging.getLogger(__name__)
 
 _QUARANTINE_TOKENS = 64
 _RATE_WINDOW_S = 3
+# After this long without progress the worker takes no more requests, since they would only wait for its engine.
+_STALLED_S = 2.0
 
 
 def load_real_model(startup: Startup) -> Model:
@@ -71,6 +74,7 @@ class DecodeWorker(ItemWorker):
         super().__init__(context)
         self._load_model = load_model
         self._engine = EngineThread(self._build_engine, self._on_updates)
+        self.stall: Stall = Stall(self._engine.progress, self.settings.step_timeout)
         self._backpressure = Backpressure(self.streams)
         self._writers: dict[str, TokenWriter] = {}
         self._claim_numbers = itertools.count()
@@ -233,7 +237,7 @@ class DecodeWorker(ItemWorker):
             del self._tokens_by_second[min(self._tokens_by_second)]
 
     def _accepts_work(self) -> bool:
-        paused = self._draining or self._quarantine.locked()
+        paused = self._draining or self._quarantine.locked() or self.stall.seconds > _STALLED_S
         return not paused and self._backpressure.has_room_for_endings()
 
     def _room_for(self, partition: Partition, held: Counter[Partition]) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from ..progress import LAYERS_RUN
 from .packing import PackedBatch
 
 IMPLEMENTATION = "headrace"
@@ -90,6 +91,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None:
         raise NotImplementedError("the layer brings an attention mask of its own")
+    LAYERS_RUN.value += 1
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     return paged_attention(query, key, value, options)[None], None
 

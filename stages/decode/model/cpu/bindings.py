@@ -52,6 +52,7 @@ class DenseDecoder(Structure):
         ("rotaries", POINTER(Rotary)),
         *_fields(c_int64, "layer_count rotary_count"),
         ("final_norm", Norm),
+        ("layers_run", POINTER(c_int64)),
     )
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...progress import LAYERS_RUN
 from ..packing import PackedBatch
 from .bindings import (
     GELU_TANH,
@@ -108,6 +109,7 @@ class FusedStep:
             layer_count=len(layers),
             rotary_count=len(rotaries),
             final_norm=self._norm(decoder.norm),
+            layers_run=pointer(LAYERS_RUN),
         )
         # No product of a layer reads or writes rows wider than this.
         widest = max(

@@ -9,6 +9,7 @@ import torch
 from headrace.stages.decode.batch import Row
 from headrace.stages.decode.model import ModelOptions, load_model
 from headrace.stages.decode.model.cpu.dense import FusedStep
+from headrace.stages.decode.progress import LAYERS_RUN
 from support.logits import random_tokens, reference, run_in_chunks
 from support.tiny import build_checkpoint
 
@@ -103,3 +104,11 @@ def test_smollm2_has_float32_transformers_logits_and_greedy_tokens(smol):
     expected = reference(smol)(tokens[:-1])[-60:]
     assert expected.argmax(-1).tolist() == tokens[-60:]
     torch.testing.assert_close(torch.stack(found), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_each_layer_shows_progress(tmp_path, kernels):
+    model = load_model(build_checkpoint(tmp_path), replace(OPTIONS, kernels=kernels))
+    before = LAYERS_RUN.value
+    model.forward([Row([1, 2, 3], 0, [0], 1)])
+    assert LAYERS_RUN.value == before + 2

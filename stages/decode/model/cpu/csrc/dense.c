@@ -84,6 +84,7 @@ void dense_step(const DenseDecoder *decoder, const DenseStep *step) {
 #define PRODUCT(...) ((Product){.fast = step->fast, .rows = rows, .scratch = step->scratch, __VA_ARGS__})
     find_rotations(decoder, step);
     for (const DenseLayer *layer = decoder->layers; layer <= last; layer++) {
+        *decoder->layers_run += 1;
         multiply(PRODUCT(.matrices = layer->query_key_value, .matrix_count = 3, .norm = layer->attention_norm,
                          .input = step->hidden, .output = step->projected));
         run_tasks(rotate_and_store, &(Job){layer, step}, divide_up(rows, ROTATED_PER_TASK));

@@ -65,6 +65,7 @@ typedef struct {
     const Rotary *rotaries;
     int64_t layer_count, rotary_count;
     Norm final_norm;
+    volatile int64_t *layers_run;  // Another thread reads it, to tell a slow step from a hung one.
 } DenseDecoder;
 
 // A step's tokens and the room to work on them. Each array has a row a token.
