@@ -40,6 +40,13 @@ class DecodeLoad(Value):
     tokens_per_s: float = 0.0
 
 
+class Alarm(Value):
+    name: str
+    message: str
+    blocking: bool
+    """Whether it keeps a new request from being served: on a worker by that worker, and otherwise at all."""
+
+
 class WorkerStatus(Record):
     worker: str
     stage: str
@@ -56,6 +63,7 @@ class WorkerStatus(Record):
     leaving: bool | None = None
     template: tuple[str, ...] | None = None
     """What an admission worker's probes found in its chat template, as lines for a person."""
+    alarms: tuple[Alarm, ...] | None = None
 
 
 class TopologyStatus(Value):
@@ -79,6 +87,9 @@ class Status(Record):
     queues: dict[str, int]
     """By stage: the requests that wait for the stage, or that its workers hold."""
     storage: dict[str, StreamUse]
+    healthy: bool | None = None
+    """Whether a new request would be served. Absent if a stage of release 1 answered."""
+    alarms: tuple[Alarm, ...] = ()
     weights: Weights | None = None
     """The weights in the deployment's record."""
 

@@ -53,11 +53,18 @@ def _view(status: Status) -> Group:
         for name, use in status.storage.items()
     ]
     return Group(
-        Text(printable(summary)),
+        Text(printable("\n".join([summary, *_health_lines(status)]))),
         _table(("stage", "workers", "requests"), queues),
         _table(workers, [_worker_row(worker) for worker in status.workers]),
         _table(("stream", "stored", "limit"), storage),
     )
+
+
+def _health_lines(status: Status) -> Iterator[str]:
+    if status.healthy is not None:
+        yield "healthy" if status.healthy else "NOT HEALTHY: a new request would not be served"
+    for alarm in status.alarms:
+        yield f"{'alarm' if alarm.blocking else 'warning'} {alarm.name}: {alarm.message}"
 
 
 def _weights_line(weights: Weights | None) -> str:

@@ -20,7 +20,7 @@ _WATCH_INTERVAL_S = 1.0
 @click.option("--json", "as_json", is_flag=True, help="Print the cluster's answer as JSON, one line a refresh.")
 @flags_of(BrokerSettings)
 def status(watch: bool, as_json: bool, **flags: Any) -> None:
-    """Show the stages, their queues and workers, KV use and tokens a second."""
+    """Show health, the stages, their queues and workers, KV use, tokens a second and storage."""
     from .dashboard import dashboard  # Only this command pays for importing rich's tables.
 
     async def main(session: Session) -> None:

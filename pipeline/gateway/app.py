@@ -1,9 +1,12 @@
 """The gateway's HTTP routes."""
 
 import logging
+import math
 import time
 from contextlib import suppress
 from functools import partial
+from itertools import product
+from typing import get_args
 
 import anyio
 from prometheus_client import generate_latest
@@ -21,8 +24,9 @@ from ..api.openai.parser import Call, Endpoint, parse_call
 from ..broker.connection import ApiError
 from ..client import Client
 from ..config.deployment import GatewayView
+from ..observability.alarms import AlarmName, alarm, why_unhealthy
 from ..observability.logging import about_request
-from ..observability.metrics import HTTP_CALLS
+from ..observability.metrics import ALARMS, HTTP_CALLS
 from ..observability.tracing import traceparent_in
 from ..workers.base import Context
 from . import metrics
@@ -57,6 +61,7 @@ class Gateway:
             Route("/v1/models", self._list_models),
             Route("/v1/models/{name:path}", self._one_model),
             Route("/health", self._health),
+            Route("/live", self._live),
             Route("/metrics", self._metrics),
             Route("/get_world_size", self._world_size),
         ]
@@ -139,13 +144,25 @@ class Gateway:
         return self._deployment.current.model
 
     async def _health(self, _: Request) -> Response:
-        if missing := await self._registry.missing():
-            raise unavailable(" ".join(map(describe_missing, missing)))
+        alarms = (alarm("worker_draining", _DRAINING),) if self._draining else await self._registry.alarms()
+        listed = {"alarms": [each.model_dump() for each in alarms]} if alarms else {}
+        if why := why_unhealthy(alarms):
+            error = unavailable(why)
+            return JSONResponse(error.body | listed, error.status, error.headers)
+        return JSONResponse({"status": "ok"} | listed)
+
+    async def _live(self, _: Request) -> Response:
+        """It runs on the event loop, so a gateway that hangs fails by not answering."""
+        if self._connection.closed.is_set():
+            raise unavailable("The broker has closed the connection for good.")
         return JSONResponse({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:
         self._auth.tenant_of(request.headers)
-        workers = await self._registry.workers()
+        raised = {(each.name, each.blocking) for each in await self._registry.alarms()}
+        for name, blocking in product(get_args(AlarmName), (True, False)):
+            ALARMS.labels(name, str(blocking).lower()).set((name, blocking) in raised)
+        workers = await self._registry.workers(math.inf)
         pages = await metrics.gather(self._connection, [each.worker for each in workers]) if workers else {}
         if (own := ("gateway", self._context.name)) not in pages:
             pages[own] = generate_latest()

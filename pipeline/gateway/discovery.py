@@ -1,4 +1,4 @@
-"""Which workers are alive. Concurrent callers share one status request."""
+"""Which workers are alive, and whether the deployment is healthy. Concurrent callers share one status request."""
 
 import math
 from typing import get_args
@@ -6,13 +6,14 @@ from typing import get_args
 import anyio
 
 from ...schemas.errors import Stage
-from ...schemas.status import WorkerStatus
+from ...schemas.status import Alarm, Status, WorkerStatus
 from ..broker.connection import Connection
 from ..client import Client, HeadraceError
 from ..config.deployment import GatewayView
+from ..observability.alarms import alarm, diagnosed, stage_missing
 
 BROKER = "broker"
-_STATUS_TIMEOUT_S = 3.0
+_STATUS_TIMEOUT_S = 4.0
 
 
 class WorkerRegistry:
@@ -20,7 +21,7 @@ class WorkerRegistry:
         self._connection, self._client, self._deployment = connection, Client._over(connection), deployment
         self._lock = anyio.Lock()
         self._discovered_at = -math.inf
-        self._workers: tuple[WorkerStatus, ...] | None = None
+        self._status: Status | None = None
 
     async def workers(self, max_age_s: float = 0) -> tuple[WorkerStatus, ...] | None:
         """The live workers, as of at most `max_age_s` ago. None if the broker does not answer."""
@@ -28,8 +29,14 @@ class WorkerRegistry:
         async with self._lock:
             if self._discovered_at < asked_at - max_age_s:
                 started_at = anyio.current_time()
-                self._workers, self._discovered_at = await self._discover(), started_at
-        return self._workers
+                self._status, self._discovered_at = await self._discover(), started_at
+        return self._status.workers if self._status else None
+
+    async def alarms(self, max_age_s: float = 0) -> tuple[Alarm, ...]:
+        await self.workers(max_age_s)
+        if (status := self._status) is None:
+            return (alarm("broker_unreachable", describe_missing(BROKER)),)
+        return (diagnosed(status) if status.healthy is None else status).alarms
 
     async def missing(self, max_age_s: float = 0) -> list[str]:
         """The stages that have no worker, or `BROKER` alone."""
@@ -38,7 +45,7 @@ class WorkerRegistry:
         running = {worker.stage for worker in workers}
         return [stage for stage in get_args(Stage) if stage not in running]
 
-    async def _discover(self) -> tuple[WorkerStatus, ...] | None:
+    async def _discover(self) -> Status | None:
         if not self._connection.connected:
             return None
         try:
@@ -47,8 +54,8 @@ class WorkerRegistry:
         except (HeadraceError, TimeoutError):
             return None
         self._deployment.learn_max_model_len(status.max_model_len)
-        return status.workers
+        return status
 
 
 def describe_missing(part: str) -> str:
-    return "The gateway cannot reach the broker." if part == BROKER else f"No {part} stage is running."
+    return "The gateway cannot reach the broker." if part == BROKER else stage_missing(part).message

@@ -23,6 +23,7 @@ TAKEOVERS = Counter("headrace_takeovers", "Requests resumed from another owner."
 ENDINGS = Counter("headrace_endings", "Results stored, by finish reason or error code.", ["code"])
 DROPPED = Counter("headrace_dropped_messages", "Stored messages with an illegal tenant or id.", ["kind"])
 HTTP_CALLS = Counter("headrace_http_calls", "Completion calls, by the status that they ended with.", ["status"])
+ALARMS = Gauge("headrace_alarm", "1 while the deployment has this alarm.", ["name", "blocking"])
 
 # A metric without labels has a series from the start, so each of these is exported only by its own stage.
 _ONLY_IN: dict[str, tuple[Collector, ...]] = {

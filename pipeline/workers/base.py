@@ -17,11 +17,12 @@ from ...schemas.errors import RequestError, Stage, internal_error
 from ...schemas.events import Accepted
 from ...schemas.grammar import Grammar
 from ...schemas.job import Job
-from ...schemas.status import DecodeLoad, Weights
+from ...schemas.status import Alarm, DecodeLoad, Weights
 from ...schemas.work import RequestHeader, WorkItem
 from ..broker.layout import Streams
 from ..broker.timers import Timers
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
+from ..observability.alarms import alarm
 from ..observability.logging import about
 from ..observability.metrics import QUEUE_WAIT
 from ..observability.tracing import Spans
@@ -32,6 +33,8 @@ from ..startup import Startup
 from .watchdog import Stall
 
 log = logging.getLogger(__name__)
+
+_STALL_ALARM_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Worker(ABC):
     template_findings: tuple[str, ...] | None = None
     stall: Stall | None = None
     """Of the work that this worker does on other threads than the event loop's."""
+    draining = False
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -72,6 +76,18 @@ class Worker(ABC):
 
     def load(self) -> DecodeLoad | None:
         return None
+
+    def alarms(self) -> list[Alarm]:
+        """What is wrong with this worker."""
+        found, name = [], self.context.name
+        if not self.connection.connected:
+            found.append(alarm("broker_unreachable", f"The worker {name} cannot reach the broker."))
+        if self.draining:
+            found.append(alarm("worker_draining", f"The worker {name} is shutting down."))
+        if self.stall and self.stall.seconds >= min(_STALL_ALARM_S, self.stall.timeout_s):
+            message = f"The worker {name} has made no progress for {self.stall.seconds:.0f} s."
+            found.append(alarm("worker_stalled", message))
+        return found
 
     async def drain(self) -> None:  # noqa: B027
         """Called before an orderly exit, to store whatever would be lost if the deliveries were just nak'ed."""

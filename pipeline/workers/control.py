@@ -10,22 +10,33 @@ Invariant: two workers may both answer a request, but none goes unanswered becau
 """
 
 import json
+import logging
 import os
 import socket
 from contextlib import suppress
+from itertools import groupby, islice
+from operator import attrgetter
+from typing import Any
 
 import anyio
 from anyio.abc import TaskStatus
 from prometheus_client import generate_latest
+from pydantic import ValidationError
 
 from ...schemas.errors import failure
-from ...schemas.status import Status, TopologyStatus, WorkerStatus
+from ...schemas.status import Alarm, Status, TopologyStatus, WorkerStatus
 from ...schemas.subjects import work_address_of
-from ..broker.connection import Msg
+from ..broker.connection import ApiError, Msg
 from ..config.deployment import GatewayView, StageView, recorded_weights
+from ..observability.alarms import alarm, diagnosed
+from ..observability.metrics import DROPPED
 from .base import Worker
 
+log = logging.getLogger(__name__)
+
 _DISCOVERY_TIMEOUT_S = 0.75
+_JETSTREAM_TIMEOUT_S = 1.5
+_LISTING_TIMEOUT_S = 6.0
 _STAGGER_S = 0.1
 _MAX_WAITING = 256
 
@@ -66,10 +77,13 @@ class ControlService:
             replies, self._replies, self._asked = self._replies, set(), anyio.Event()
             if not replies:
                 continue
-            await self._connection.publish(self._subjects.discovery("answering"), " ".join(replies).encode())
-            status = (await self._status()).encode()
-            for reply in replies:
-                await self._connection.publish(reply, status)
+            try:
+                await self._connection.publish(self._subjects.discovery("answering"), " ".join(replies).encode())
+                status = _within(self._connection.max_payload, await self._status())
+                for reply in replies:
+                    await self._connection.publish(reply, status)
+            except Exception:
+                log.exception("a status request was not answered")
 
     async def _status(self) -> Status:
         self._awaited, self._all_answered = {*self._workers, self._worker.context.name}, anyio.Event()
@@ -79,13 +93,17 @@ class ControlService:
         for silent in self._awaited:
             self._workers.pop(silent, None)
 
-        deployment, topology, streams = self._deployment.current, self._deployment.topology, self._worker.streams
-        queues = {"admission": (await streams.requests.info())["state"]["messages"]}
-        queues |= dict.fromkeys(("compile", "decode", "detokenize"), 0)
-        for subject, count in (await streams.work.counts(streams.work.subject(">"))).items():
-            if address := work_address_of(subject):
-                queues[address.stage] = queues.get(address.stage, 0) + count
-        return Status(
+        stored: dict[str, Any] = {"queues": {}, "storage": {}}
+        found: list[Alarm] = []
+        try:
+            stored = await self._read_streams()
+        except TimeoutError:
+            found.append(alarm("jetstream_unavailable", "The broker's JetStream does not answer."))
+        except ApiError as error:
+            log.warning("the broker refused to describe a stream: %s", error)
+            found.append(alarm("jetstream_unavailable", f"The broker's JetStream fails with error {error.code}."))
+        deployment, topology = self._deployment.current, self._deployment.topology
+        status = Status(
             model=deployment.model,
             max_model_len=deployment.max_model_len or 0,  # A gateway that has seen no stage may not know it.
             reasoning_parser=deployment.reasoning_parser,
@@ -96,10 +114,22 @@ class ControlService:
                 world_size=topology.world_size(),
             ),
             workers=tuple(sorted(self._workers.values(), key=lambda each: (each.stage, each.rank or 0, each.worker))),
-            queues=queues,
-            storage={str(kind): use for kind, use in (await streams.use()).items()},
-            weights=await recorded_weights(streams),
+            **stored,
         )
+        return diagnosed(status, found)
+
+    async def _read_streams(self) -> dict[str, Any]:
+        """The fields of the status that come from JetStream. Its calls are retried for ever, so they need a limit."""
+        streams = self._worker.streams
+        with anyio.fail_after(_JETSTREAM_TIMEOUT_S):
+            queues = {"admission": (await streams.requests.info())["state"]["messages"]}
+        with anyio.fail_after(_LISTING_TIMEOUT_S):
+            queues |= dict.fromkeys(("compile", "decode", "detokenize"), 0)
+            for subject, count in (await streams.work.counts(streams.work.subject(">"))).items():
+                if address := work_address_of(subject):
+                    queues[address.stage] = queues.get(address.stage, 0) + count
+            storage = {str(kind): use for kind, use in (await streams.use()).items()}
+            return {"queues": queues, "storage": storage, "weights": await recorded_weights(streams)}
 
     def _describe(self, leaving: bool | None = None) -> WorkerStatus:
         topology, decodes = self._deployment.topology, self._stage == "decode"
@@ -116,13 +146,19 @@ class ControlService:
             load=self._worker.load(),
             leaving=leaving,
             template=self._worker.template_findings,
+            alarms=tuple(self._worker.alarms()) or None,
         )
 
     async def _on_discovery(self, _: Msg) -> None:
         await self._connection.publish(self._subjects.discovery("here"), self._describe().encode())
 
     async def _on_worker_status(self, message: Msg) -> None:
-        status = WorkerStatus.model_validate_json(message.data)
+        try:
+            status = WorkerStatus.model_validate_json(message.data)
+        except ValidationError:
+            log.warning("dropped a worker's description that cannot be read")
+            DROPPED.labels("discovery").inc()
+            return
         self._workers[status.worker] = status
         if status.leaving:
             del self._workers[status.worker]
@@ -131,7 +167,7 @@ class ControlService:
             self._all_answered.set()
 
     async def _on_answering(self, message: Msg) -> None:
-        self._replies -= set(message.data.decode().split(" "))
+        self._replies -= set(message.data.decode(errors="replace").split(" "))
 
     async def _on_metrics(self, message: Msg) -> None:
         if self._connection.may_answer(message):
@@ -153,3 +189,13 @@ class ControlService:
                     answer = {"world_size": self._deployment.topology.world_size(include_dp=include_dp)}
         if self._connection.may_answer(message):
             await self._connection.publish(message.reply, json.dumps(answer).encode())
+
+
+def _within(limit: int, status: Status) -> bytes:
+    """The status as one message. With thousands of workers, it lists only the first of each stage."""
+    workers, most = status.workers, len(status.workers)
+    while len(data := status.encode()) > limit and most:
+        most //= 2
+        kept = [each for _, same in groupby(workers, attrgetter("stage")) for each in islice(same, most)]
+        status = status.model_copy(update={"workers": tuple(kept), "alarms": status.alarms[: most + 1]})
+    return data

@@ -22,6 +22,7 @@ from ..requests.log import RequestLog
 from ..startup import Startup
 from .base import Context, Worker
 from .control import ControlService
+from .probes import Probes
 from .watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -69,7 +70,8 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
     spans = Spans(stage)
     connection: Connection | None = None
     worker: Worker | None = None
-    ready, watchdog = anyio.Event(), Watchdog(settings.step_timeout)
+    watchdog = Watchdog(settings.step_timeout)
+    probes = Probes(watchdog)
 
     async def work(streams: Streams) -> None:
         nonlocal worker
@@ -84,7 +86,7 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
             await streams.connection.flush()
         gc.freeze()  # Start-up's objects live for ever, and walking them would slow every collection.
         tasks.start_soon(watchdog.serve, started.stall)
-        ready.set()
+        probes.worker = started
         print(f"ready: {stage} {detail}".strip(), flush=True)
         while not streams.connection.closed.is_set():
             with anyio.move_on_after(_RECORD_CHECK_INTERVAL_S):
@@ -97,11 +99,10 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
         if connection is None:
             connecting.cancel_scope.cancel()
 
-    def is_ready() -> bool:
-        return ready.is_set() and connection is not None and connection.connected and not stop.is_set()
-
     if settings.metrics_port is not None:
-        serve_health_and_metrics(settings.host, settings.metrics_port, is_ready)
+        serve_health_and_metrics(
+            settings.host, settings.metrics_port, why_not_ready=probes.why_not_ready, why_not_live=probes.why_not_live
+        )
     async with anyio.create_task_group() as connecting:
         connecting.start_soon(stop_connecting)
         async with (
@@ -111,6 +112,7 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
             tasks.start_soon(work, Streams(connection))
             await stop.wait()
             if worker:
+                worker.draining = True
                 with anyio.move_on_after(_DRAIN_S):
                     await worker.drain()
             tasks.cancel_scope.cancel()

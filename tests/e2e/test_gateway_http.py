@@ -1,6 +1,7 @@
 """The gateway seen from plain HTTP: access control, its other routes, reattaching, and missing stages."""
 
 import json
+import re
 import signal
 
 import anyio
@@ -237,4 +238,7 @@ async def test_a_call_fails_clearly_with_no_admission_no_compile_or_no_broker(tm
             broker.kill()
             assert await why_not() == "The gateway cannot reach the broker."
             assert error_of(await http.get("/health")) == (503, "unavailable", None)
-            assert 'stage="gateway",status="503"' in (await http.get("/metrics")).text
+            assert (await http.get("/live")).json() == {"status": "ok"}
+            page = (await http.get("/metrics")).text
+            assert 'stage="gateway",status="503"' in page
+            assert re.findall(r'headrace_alarm{.*name="(\w+)".* 1.0', page) == ["broker_unreachable"]

@@ -196,11 +196,11 @@ async def test_replicas_are_set_by_the_first_stage_and_changed_by_init(tiny_mode
 async def test_a_stage_is_healthy_only_while_it_can_serve(tiny_model, tmp_path):
     port = any_port()
 
-    async def becomes(status):
+    async def becomes(status, path=b"/health"):
         async def probe():
             try:
                 async with await anyio.connect_tcp("127.0.0.1", port) as stream:
-                    await stream.send(b"GET /health HTTP/1.0\r\n\r\n")
+                    await stream.send(b"GET %s HTTP/1.0\r\n\r\n" % path)
                     return (await stream.receive()).split()[1] == status
             except OSError:
                 return False
@@ -210,10 +210,12 @@ async def test_a_stage_is_healthy_only_while_it_can_serve(tiny_model, tmp_path):
     with Broker(tmp_path) as broker, Cluster(broker.url, tiny_model) as cluster:
         decode = cluster.launch("decode", load_model=model_held_back(tmp_path / "go"), metrics_port=port)
         assert await becomes(b"503")
+        assert await becomes(b"200", b"/live")
         (tmp_path / "go").touch()
         decode.wait_ready()
         assert await becomes(b"200")
         broker.kill()
         assert await becomes(b"503")
+        assert await becomes(b"200", b"/live")
         broker.start()
         assert await becomes(b"200")

@@ -21,6 +21,10 @@ from upgrade import surface
 
 # Fields and kinds of record that an older worker may ignore, each with the reason.
 SAFE_TO_IGNORE = {
+    **dict.fromkeys(
+        ("Status.healthy", "Status.alarms", "Status.workers.alarms", "WorkerStatus.alarms"),
+        "It reports health, which a reader can also tell from the workers alone.",
+    ),
     "Deployment.weights": "It describes the workers, and no request. The upgrade's steps keep unlike weights apart.",
     "DeploymentRecord": "It is a `Deployment` with `max_model_len`, which the gateway only reports.",
     "Claim.weights": "It describes the worker that made the claim, and no request.",

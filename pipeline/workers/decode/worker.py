@@ -80,7 +80,6 @@ class DecodeWorker(ItemWorker):
         self._claim_numbers = itertools.count()
         self._tokens_by_second: Counter[int] = Counter()
         self._weights_hash: str | None = None
-        self._draining = False
         self._quarantine = anyio.Lock()
         self._queue = WorkQueue(
             StagePartitions(self.streams.work, self.stage, self.startup.topology.rank),
@@ -118,7 +117,7 @@ class DecodeWorker(ItemWorker):
         return await anyio.to_thread.run_sync(self.startup.describe_weights, abandon_on_cancel=True)
 
     async def drain(self) -> None:
-        self._draining = True
+        self.draining = True
         await self._release_all()
 
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition:
@@ -149,7 +148,7 @@ class DecodeWorker(ItemWorker):
                 quarantine.callback(self._queue.wake)
                 await quarantine.enter_async_context(self._quarantine)
                 await self._release_all()
-            if self._draining or (self._quarantine.locked() and not alone):
+            if self.draining or (self._quarantine.locked() and not alone):
                 return Disposition.NAK
             return await self._run(header, job, state, tokens, delivery.seq, quarantine if alone else None)
 
@@ -237,7 +236,7 @@ class DecodeWorker(ItemWorker):
             del self._tokens_by_second[min(self._tokens_by_second)]
 
     def _accepts_work(self) -> bool:
-        paused = self._draining or self._quarantine.locked() or self.stall.seconds > _STALLED_S
+        paused = self.draining or self._quarantine.locked() or self.stall.seconds > _STALLED_S
         return not paused and self._backpressure.has_room_for_endings()
 
     def _room_for(self, partition: Partition, held: Counter[Partition]) -> int:

@@ -11,6 +11,7 @@ from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import Streams
 from headrace.pipeline.config.deployment import GatewayView
 from headrace.pipeline.config.settings import Settings
+from headrace.pipeline.observability.metrics import DROPPED
 from headrace.pipeline.startup import start_up
 from headrace.pipeline.workers import control
 from headrace.pipeline.workers.base import Worker
@@ -107,6 +108,18 @@ async def test_a_worker_leaves_alone_a_request_that_another_is_answering(cluster
         await wire.control("world_size")
         released.set()
         assert [(await claims.next_msg(60)).data for _ in range(2)] == [b"_INBOX.taken", b"_INBOX.open"]
+
+
+async def test_a_stream_that_fails_and_messages_that_cannot_be_read_end_no_stage(cluster):
+    async with worker(cluster, "decode", "a"), wire_to(cluster) as wire:
+        dropped = DROPPED.labels("discovery")._value.get()
+        for subject in ("here", "answering"):
+            await wire.client.publish(f"{wire.prefix}.roll.{subject}", b"\xff")
+        await wire.client.jetstream().delete_stream(f"{wire.prefix.upper()}_WORK")
+        status = await wire.control("status")
+        assert (status["healthy"], status["alarms"][0]["name"]) == (False, "jetstream_unavailable")
+        assert DROPPED.labels("discovery")._value.get() == dropped + 1
+        assert await workers_become(wire, "a")
 
 
 async def test_world_size_takes_nothing_or_include_dp(cluster):

@@ -3,9 +3,12 @@ import sys
 import threading
 from types import SimpleNamespace
 
+import anyio
 import pytest
 
 from headrace.pipeline.workers import interrupter, watchdog
+from headrace.pipeline.workers.base import Worker
+from headrace.pipeline.workers.probes import Probes
 
 HANG = """
 import anyio, ctypes, time
@@ -39,6 +42,19 @@ def test_a_stall_counts_neither_idle_time_nor_a_pause_and_ends_with_any_progress
     assert after(*[0.25] * 5) == (2, True)
     state.progress = 2
     assert after() == (0, False)
+
+
+async def test_a_stalled_worker_is_not_ready_and_then_not_live():
+    worker = SimpleNamespace(stall=watchdog.Stall(lambda: 1, 60), draining=False, context=SimpleNamespace(name="w"))
+    worker.connection = SimpleNamespace(connected=True, closed=anyio.Event())
+    worker.alarms = lambda: Worker.alarms(worker)
+    worker.stall.check()
+    probes, answers = Probes(watchdog.Watchdog(60)), []
+    probes.worker = worker
+    for worker.stall._seconds in (9, 10, 60):
+        answers.append((await anyio.to_thread.run_sync(probes.why_not_ready), bool(probes.why_not_live())))
+    stalled = "The worker w has made no progress for {} s.".format
+    assert answers == [("", False), (stalled(10), False), (stalled(60), True)]
 
 
 @pytest.mark.parametrize("hang", ["time.sleep(600)", "ctypes.PyDLL(None).sleep(600)"], ids=["loop", "interpreter"])
