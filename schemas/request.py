@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from .aliases import CONSTRAINT_ALIASES, take_constraint, take_thinking_budget
 from .errors import RequestError, invalid_request
 from .grammar import Constraint, JsonLayout
+from .limits import check_counts, check_parts
 
 MAX_METADATA_BYTES = 16 * 1024
 MAX_JSON_DEPTH = 200
@@ -70,11 +71,11 @@ class PastToolCall(_Body):
 
 class ChatMessage(_Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastToolCall] | None = None
+    tool_calls: Annotated[list[PastToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     # The openai package adds these to the messages it returns, and agents send those back.
     refusal: str | None = Field(None, exclude=True)
@@ -117,8 +118,10 @@ class AllowedToolsChoice(_Body):
 
 class Request(_Body):
     model: str | None = None
-    messages: Annotated[list[ChatMessage], Field(min_length=1)] | None = None
-    prompt: Annotated[str, Field(min_length=1)] | Annotated[list[Count], Field(min_length=1)] | None = None
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)] | None = None
+    prompt: Annotated[str, Field(min_length=1)] | Annotated[list[Count], Field(min_length=1, fail_fast=True)] | None = (
+        None
+    )
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
 
@@ -189,6 +192,7 @@ class Request(_Body):
 def parse_request(body: bytes) -> Request:
     """Read a request, or raise a `RequestError` that names the field to change."""
     fields = {name: value for name, value in load_body(body).items() if value is not None and name not in _INERT}
+    check_counts(fields)
     for name, only in _ONLY_VALUE.items():
         if fields.pop(name, only) != only:
             hint = " Publish one request for each answer, or use the HTTP gateway." if name == "n" else ""
@@ -228,6 +232,7 @@ def _nest_allowed_tools(fields: dict[str, Any]) -> None:
 
 def load_body(body: bytes) -> dict[str, Any]:
     """Read a body as one JSON object that every later step can store again."""
+    check_parts(body)
     try:
         fields = json.loads(body, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:

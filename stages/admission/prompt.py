@@ -9,9 +9,15 @@ from ...schemas.errors import RequestError, invalid_request
 from ...schemas.request import ChatMessage, Request
 from ...schemas.turn import Start
 from ..checkpoint import Checkpoint
+from ..checkpoint.tokenizer_table import token_ids
 from .escaping import BREAK
 from .sampling import check_token_ids
 from .template import ChatTemplate
+
+_USUAL_CHARS_PER_TOKEN = 4
+_CHUNK_CHARS = 16 * 1024
+# Cutting a text changes its tokens only around the cut, by far fewer than this.
+_TOKENS_PER_CUT = 64
 
 
 class Prompt(NamedTuple):
@@ -47,8 +53,8 @@ class PromptBuilder:
                 raise invalid_request(f"`{param}` needs `messages`: a raw `prompt` meets no template.", param)
         tokens = request.prompt or []
         if isinstance(tokens, str):
-            self._check_size(len(tokens), "prompt")
-            tokens = self._tokenizer.encode(tokens).ids
+            self._check_size(tokens, "prompt")
+            tokens = token_ids(self._tokenizer, tokens, add_special_tokens=True)
         self._check_tokens(tokens, "prompt")
         prompt = self._from_tokens(tokens)
         if request.reasoning_effort not in (None, "none") and prompt.start != "reasoning":
@@ -61,8 +67,8 @@ class PromptBuilder:
             self._refuse("more messages than that", "messages")
         text, prefilled, thinking_off, stop = self.template.render(request, messages)
         first, *others = text.split(BREAK)
-        self._check_size(len(text) - len(others) * len(BREAK), "messages")
-        tokens: list[int] = self._tokenizer.encode(first, add_special_tokens=False).ids
+        self._check_size("".join([first, *others]), "messages")
+        tokens = token_ids(self._tokenizer, first)
         for piece in others:
             if len(tokens) >= self._max_model_len:
                 self._refuse("more tokens than that", "messages")
@@ -90,10 +96,16 @@ class PromptBuilder:
     def _spell(self, tokens: list[int]) -> str:
         return b"".join(self._vocabulary.pieces[token] for token in tokens).decode(errors="replace")
 
-    def _check_size(self, characters: int, param: str) -> None:
-        """Refuse a text that is too long for the context before any time is spent on tokenizing it."""
-        if characters > self._max_characters:
+    def _check_size(self, text: str, param: str) -> None:
+        """Refuse a text that is far too long for the context, having tokenized no more of it than the context holds."""
+        if len(text) > self._max_characters:
             self._refuse("more tokens than that", param)
+        if len(text) > max(2 * _CHUNK_CHARS, _USUAL_CHARS_PER_TOKEN * self._max_model_len):
+            at_least = 0
+            for at in range(0, len(text), _CHUNK_CHARS):
+                at_least += len(self._vocabulary.encode(text[at : at + _CHUNK_CHARS])) - _TOKENS_PER_CUT
+                if at_least >= self._max_model_len:
+                    self._refuse("more tokens than that", param)
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
         if not tokens:

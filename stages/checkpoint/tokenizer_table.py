@@ -13,6 +13,16 @@ from ...schemas.errors import SetupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 SPACE = "▁"
+_SHORT_TEXT_CHARS = 2048
+
+
+def token_ids(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool = False) -> list[int]:
+    """A long text is encoded as a batch, because only that lets other threads run meanwhile."""
+    if len(text) <= _SHORT_TEXT_CHARS:
+        ids: list[int] = tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+    else:
+        ids = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return ids
 
 
 def build_vocabulary(tokenizer: Tokenizer, *, size: int, end_tokens: Iterable[int]) -> Vocabulary:
@@ -35,7 +45,7 @@ def build_vocabulary(tokenizer: Tokenizer, *, size: int, end_tokens: Iterable[in
         added={each["content"]: each["id"] for each in added},
         control=frozenset(each["id"] for each in added if each["special"]),
         end_tokens=frozenset(token for token in end_tokens if 0 <= token < size),
-        encode=lambda text: plain.encode(text, add_special_tokens=False).ids,
+        encode=lambda text: token_ids(plain, text),
         adds_prefix_space=adds_prefix_space,
     )
 

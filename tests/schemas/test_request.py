@@ -3,9 +3,11 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from headrace.schemas.aliases import CONSTRAINT_ALIASES
 from headrace.schemas.errors import RequestError
+from headrace.schemas.limits import MAX_MESSAGES, MAX_PARTS
 from headrace.schemas.request import MAX_METADATA_BYTES, Request, metadata_of, parse_request
 from headrace.schemas.results import FunctionCall, Message, ToolCall
 
@@ -138,6 +140,38 @@ def test_size_limits_have_their_own_codes():
     assert failure_of(lambda: parse(metadata={"a": "x" * 20_000})).code == "too_large"
     deep = json.loads('{"items": ' * 300 + "{}" + "}" * 300)
     assert failure_of(lambda: parse(guided_json=deep)).code == "grammar_too_complex"
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"messages": [{}] * 300_000}, "100000 objects"),
+        ({"prompt": 'a\\"\\', "metadata": {"a": [[]] * MAX_PARTS}}, "100000 objects"),
+        ({"messages": [{}] * (MAX_MESSAGES + 1)}, "4096 messages"),
+        (dict.fromkeys(map(str, range(300)), 0), "256 fields"),
+    ],
+    ids=["empty messages", "after escapes", "messages", "fields"],
+)
+def test_too_many_parts_are_refused_before_validation(body, words, monkeypatch):
+    monkeypatch.setattr(Request, "model_validate", None)
+    failure = failure_of(lambda: parse_request(json.dumps(body).encode()))
+    assert (failure.code, words in failure.message) == ("too_large", True)
+
+
+def test_brackets_in_text_are_no_parts():
+    text = '\\"{[:' * MAX_PARTS
+    assert parse_request(json.dumps({"prompt": text}).encode()).prompt == text
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"prompt": [-1] * 999}, {"messages": [{}] * 999}, {"messages": [{"role": "user", "content": [{}] * 999}]}],
+    ids=["tokens", "messages", "parts"],
+)
+def test_validation_stops_at_a_lists_first_wrong_item(body):
+    with pytest.raises(ValidationError) as raised:
+        Request.model_validate(body)
+    assert raised.value.error_count() < 5
 
 
 _NAMES = st.sampled_from([*Request.model_fields, *sorted(CONSTRAINT_ALIASES), "nvext", "n"])

@@ -12,6 +12,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ....parsers.vocabulary import Vocabulary
+from ..tokenizer_table import token_ids
 from .architectures import Architecture
 from .faults import blaming, damaged
 from .metadata import Metadata
@@ -88,8 +89,7 @@ class GgufText:
             return TokenList.read(self._keys).difference(tokenizer)
 
     def _encode(self, text: str) -> list[int]:
-        tokens: list[int] = self._unprefixed.encode(text, add_special_tokens=False).ids
-        return tokens
+        return token_ids(self._unprefixed, text)
 
     @cached_property
     def _unprefixed(self) -> Tokenizer:
