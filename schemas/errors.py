@@ -65,6 +65,11 @@ class RequestError(Exception):
         super().__init__(message)
         self.failure = failure(code, stage, message, param)
 
+    def take_failure(self) -> Failure:
+        """Also drop the traceback. Its frames hold the request's text, in a cycle that is seldom collected."""
+        self.__traceback__ = self.__context__ = None
+        return self.failure
+
 
 def invalid_request(message: str, param: str | None = None) -> RequestError:
     return RequestError("invalid_request", "admission", message, param)

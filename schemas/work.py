@@ -39,6 +39,7 @@ class WorkItem(Record):
     log_after: int = 0
     job_after: int = 0
     """Sequences just before the log and the job, to search from. A search from 0 slows down as a stream grows."""
+    job_bytes: int = 0
 
 
 class Timer(Record):

@@ -13,13 +13,13 @@ from prometheus_client import generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...schemas.errors import SetupError
-from ..api.openai.errors import HttpError, bad_request, hung_up, internal, unavailable, unknown_model
+from ..api.openai.errors import HttpError, bad_request, internal, unavailable, unknown_model
 from ..api.openai.parser import Call, Endpoint, parse_call
 from ..broker.connection import ApiError
 from ..client import Client
@@ -29,14 +29,15 @@ from ..observability.logging import about_request
 from ..observability.metrics import ALARMS, HTTP_CALLS
 from ..observability.tracing import traceparent_in
 from ..workers.base import Context
+from ..workers.turns import TenantTurns
 from . import metrics
 from .auth import Authenticator
+from .bodies import OpenBodies
 from .completions import CompletionHandler
 from .discovery import BROKER, WorkerRegistry, describe_missing
 
 log = logging.getLogger(__name__)
 
-_BODY_TIMEOUT_S = 60.0
 # A larger body is parsed on a thread, because parsing it would stall the other streams.
 _SMALL_BODY_BYTES = 32 * 1024
 _RECORD_TIMEOUT_S = 1.0
@@ -52,6 +53,7 @@ class Gateway:
         self._registry = WorkerRegistry(self._connection, deployment)
         self._started_at = int(time.time())
         self._draining = False
+        self._bodies, self._parsing = OpenBodies(), TenantTurns(1)
         self.handlers: set[CompletionHandler] = set()
 
     def application(self) -> ASGIApp:
@@ -86,17 +88,27 @@ class Gateway:
     async def _complete(self, endpoint: Endpoint, request: Request) -> ASGIApp:
         try:
             tenant = self._auth.tenant_of(request.headers)
-            body = await _read_body(request, self._connection.max_payload)
-            await self._served_model()
-            read = partial(parse_call, endpoint, body, request.headers, self._deployment.known_model)
-            call = read() if len(body) <= _SMALL_BODY_BYTES else await anyio.to_thread.run_sync(read)
+            call = await self._read_call(endpoint, tenant, request)
+            self._bodies.check_room(tenant, _size_of(call))
             if self._draining or not self._connection.connected:
                 raise unavailable(_DRAINING if self._draining else describe_missing(BROKER))
         except HttpError as error:
             HTTP_CALLS.labels(error.status).inc()
             log.info("%s %d %s", request.scope["path"], error.status, error.code)
-            raise
+            # The parser's frames hold the whole body, in a cycle that is seldom collected.
+            error.__traceback__ = error.__context__ = None
+            return await _error_response(request, error)
         return partial(self._handle, call, tenant, traceparent_in(request.headers))
+
+    async def _read_call(self, endpoint: Endpoint, tenant: str, request: Request) -> Call:
+        body = await self._bodies.read(tenant, request, self._connection.max_payload)
+        with self._bodies.holding(tenant, len(body)):
+            await self._served_model()
+            read = partial(parse_call, endpoint, body, request.headers, self._deployment.known_model)
+            if len(body) <= _SMALL_BODY_BYTES:
+                return read()
+            async with self._parsing.turn(tenant):
+                return await anyio.to_thread.run_sync(read)
 
     async def _handle(
         self, call: Call, tenant: str, parent: str | None, scope: Scope, receive: Receive, send: Send
@@ -107,7 +119,8 @@ class Gateway:
             handler = CompletionHandler(call, client, context.streams, self._registry, self._served_model, traceparent)
             self.handlers.add(handler)
             try:
-                await handler(scope, receive, send)
+                with self._bodies.holding(tenant, _size_of(call)):
+                    await handler(scope, receive, send)
             finally:
                 self.handlers.remove(handler)
             HTTP_CALLS.labels(handler.status).inc()
@@ -177,24 +190,8 @@ class Gateway:
         return JSONResponse({"world_size": self._deployment.topology.world_size(include_dp=include_dp)})
 
 
-async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = HttpError(413, "too_large", f"The body is over {limit} bytes, the broker's limit for a message.")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        with anyio.fail_after(_BODY_TIMEOUT_S):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > limit:
-                    raise too_large
-    except ClientDisconnect:
-        raise hung_up() from None
-    except TimeoutError:
-        raise HttpError(
-            408, "timeout", f"The body did not arrive within {_BODY_TIMEOUT_S:g} s.", retryable=True
-        ) from None
-    return bytes(body)
+def _size_of(call: Call) -> int:
+    return len(call.shared_json) * len(call.choices)
 
 
 async def _error_response(_: Request, error: Exception) -> Response:

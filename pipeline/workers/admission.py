@@ -6,6 +6,10 @@ Invariant: the run is derived only from what the broker stored, so a redelivery 
 import hashlib
 import logging
 import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
 
 import anyio
 from anyio.abc import TaskStatus
@@ -19,6 +23,7 @@ from ...schemas.subjects import address_of
 from ...schemas.work import RequestHeader, WorkItem, priority_class_of
 from ...stages.admission import Admission
 from ..broker.connection import Msg
+from ..broker.fair_scheduler import Partition
 from ..broker.partitions import TenantPartitions
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..config.deployment import check_record
@@ -26,13 +31,23 @@ from ..observability.logging import about
 from ..observability.tracing import traceparent_in
 from ..requests.backpressure import Backpressure
 from ..requests.quarantine import Quarantine
+from ..requests.state import CRASHES_TO_QUARANTINE
 from .base import Context, StageWorker
 from .checks import ask_compile, serve_checks
 from .reaper import Reaper
+from .turns import Steps, TenantTurns
+from .watchdog import LEAST_TIMEOUT_S, Stall
 
 log = logging.getLogger(__name__)
 
-_CAPACITY = 32
+_CAPACITY = 64
+_CAPACITY_OF_A_TENANT = 32
+_THREADS = 2
+# A parsed body can be fifty times its size. So larger ones are parsed on a thread, and few of a tenant's at a time.
+_SMALL_BODY_BYTES = 16 * 1024
+_LARGE_BODIES_OF_A_TENANT = 2
+
+T = TypeVar("T")
 
 
 class AdmissionWorker(StageWorker):
@@ -47,8 +62,9 @@ class AdmissionWorker(StageWorker):
             log.info("chat template: %s", line)
         self._recorded = startup.deployment
         self._backpressure = Backpressure(self.streams)
-        # One request at a time: the tokenizer is not thread-safe, and a crash can then have only one cause.
-        self._lock = anyio.Lock(fast_acquire=True)
+        self._steps = Steps(_THREADS)
+        self._large = TenantTurns(_LARGE_BODIES_OF_A_TENANT, free_up_to=_SMALL_BODY_BYTES)
+        self.stall = Stall(self._steps.oldest, max(self.settings.step_timeout, LEAST_TIMEOUT_S))
         self._quarantine = Quarantine(self.streams.jobs, self.stage)
         self._partitions = TenantPartitions(self.streams.requests)
         self._queue = WorkQueue(
@@ -57,6 +73,7 @@ class AdmissionWorker(StageWorker):
             capacity=_CAPACITY,
             lease_s=self.settings.lease,
             accepts_work=self._backpressure.has_room_for_endings,
+            room_for=self._room_for,
         )
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
@@ -69,24 +86,38 @@ class AdmissionWorker(StageWorker):
             await tasks.start(self._queue.serve)
             task_status.started("")
 
+    def _room_for(self, partition: Partition, held: Counter[Partition]) -> int:
+        return min(_CAPACITY - self.held, _CAPACITY_OF_A_TENANT - held[partition])
+
     async def _handle(self, delivery: Delivery) -> Disposition:
         address = address_of(delivery.subject)
         if address is None:
             self._partitions.report_illegal(delivery.subject)
             return Disposition.ACK
+        async with self._large.turn(address[0], len(delivery.data)):
+            return await self._open(*address, delivery)
+
+    async def _open(self, tenant: str, id: str, delivery: Delivery) -> Disposition:
         run = hashlib.sha256(f"{delivery.subject} {delivery.seq} {delivery.stored_at:.6f}".encode()).hexdigest()[:32]
         request: Request | Exception
         try:
-            async with self._lock, self._quarantine.around("parse", run, delivery.attempt):
-                request, metadata = _parse(delivery.data)
+            async with self._step("parse", tenant, run, delivery):
+                request, metadata = await _parsing(_parse, delivery.data)
         except Exception as error:  # noqa: BLE001 - raised again below, once there is a log to end it in.
             request, metadata = error, None
-        header = self._header(*address, run, delivery, request if isinstance(request, Request) else None)
+        header = self._header(tenant, id, run, delivery, request if isinstance(request, Request) else None)
         with about(header):
             # Not guarded: a request without a log cannot be ended, so a failure here must leave it in its queue.
             if (start := await self.request_log.open(header, metadata)) is None:
                 return Disposition.ACK
         return await self.guarded(header, delivery, lambda: self._admit(header, request, delivery, start))
+
+    @asynccontextmanager
+    async def _step(self, name: str, tenant: str, run: str, delivery: Delivery) -> AsyncIterator[None]:
+        """A quarantined step takes every thread, so that a crash can have only one cause."""
+        alone = delivery.attempt > CRASHES_TO_QUARANTINE
+        async with self._steps.step(tenant, alone=alone), self._quarantine.around(name, run, delivery.attempt):
+            yield
 
     def _header(self, tenant: str, id: str, run: str, delivery: Delivery, request: Request | None) -> RequestHeader:
         return RequestHeader(
@@ -117,8 +148,8 @@ class AdmissionWorker(StageWorker):
             job = self._admission.admit(request, seed=int(header.run[:16], 16))
             return job.model_copy(update={"cache_scope": scope})
 
-        async with self._lock, self._quarantine.around("admit", header.run, delivery.attempt):
-            job = await anyio.to_thread.run_sync(admit)
+        async with self._step("admit", header.tenant, header.run, delivery):
+            job = await _on_a_thread(admit)
         encoded = job.encode()
         if delivery.attempt == 1:  # A redelivered request may be running already, and must not be refused now.
             self._reserve_room(header.tenant, len(encoded))
@@ -128,6 +159,7 @@ class AdmissionWorker(StageWorker):
             ticket=header,
             fingerprint=self.startup.fingerprint_beside(self._recorded, has_tools=bool(job.turn.tools)),
             job=parts,
+            job_bytes=len(encoded),
             timer=timer,
             log_after=log_start - 1,
             job_after=parts[0] - 1 if delivery.attempt == 1 else 0,  # An earlier delivery may have left a copy.
@@ -154,10 +186,10 @@ class AdmissionWorker(StageWorker):
         self._backpressure.reserve(tenant, job_bytes)
 
     async def _check(self, tenant: str, question: Msg) -> CheckAnswer:
-        request = parse_request(question.data)
-        self._check_delivery(request)
-        async with self._lock:
-            job = await anyio.to_thread.run_sync(lambda: self._admission.admit(request, seed=0))
+        async with self._steps.step(tenant):
+            request = await _parsing(parse_request, question.data)
+            self._check_delivery(request)
+            job = await _on_a_thread(lambda: self._admission.admit(request, seed=0))
         answer = CheckAnswer(ok=True, checked_at_end=())
         if job.constraint:
             answer = await ask_compile(self.streams, tenant, job.constraint)
@@ -171,6 +203,15 @@ class AdmissionWorker(StageWorker):
             if len(answer.encode()) > self.connection.max_payload:
                 raise RequestError("too_large", self.stage, "The prompt is too large to show in one broker message.")
         return answer
+
+
+async def _on_a_thread(work: Callable[[], T]) -> T:
+    # A thread that hangs must not hold up the exit.
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+
+
+async def _parsing(parse: Callable[[bytes], T], body: bytes) -> T:
+    return parse(body) if len(body) <= _SMALL_BODY_BYTES else await _on_a_thread(lambda: parse(body))
 
 
 def _parse(body: bytes) -> tuple[Request | RequestError, Metadata]:

@@ -111,7 +111,7 @@ class StageWorker(Worker):
             try:
                 return await work()
             except RequestError as error:
-                why = error.failure
+                why = error.take_failure()
                 log.info("ended with %s", why.code)
             except Exception:
                 log.exception("ended by an internal error")

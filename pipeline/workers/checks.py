@@ -3,6 +3,7 @@
 import json
 import logging
 import secrets
+from collections import Counter
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -14,10 +15,14 @@ from ...schemas.status import CheckAnswer
 from ...schemas.subjects import NAME_RULE, is_name, last_token_of
 from ..broker.connection import Connection, Msg, Unavailable
 from ..broker.layout import Streams
+from .turns import TenantTurns
 
 log = logging.getLogger(__name__)
 
-_MAX_IN_FLIGHT = 64
+_MAX_IN_FLIGHT = 256
+_MAX_IN_FLIGHT_OF_A_TENANT = 64
+_SMALL_BYTES = 16 * 1024
+_LARGE_OF_A_TENANT = 2
 _COMPILE_WAIT_S = 60.0
 
 
@@ -29,34 +34,36 @@ async def serve_checks(
     task_status: TaskStatus[None],
 ) -> None:
     """Answer checks until cancelled. The subject ends in a wildcard for the tenant."""
-    in_flight = 0
+    in_flight: Counter[str] = Counter()
+    large = TenantTurns(_LARGE_OF_A_TENANT, free_up_to=_SMALL_BYTES)
 
-    async def answer(message: Msg) -> None:
-        nonlocal in_flight
-        tenant = last_token_of(message.subject)
+    async def answer(tenant: str, message: Msg) -> None:
         try:
             if not is_name(tenant):
                 raise invalid_request(f"A tenant is {NAME_RULE}.")
-            outcome = await check(tenant, message)
+            async with large.turn(tenant, len(message.data)):
+                outcome = await check(tenant, message)
         except RequestError as error:
-            outcome = CheckAnswer(ok=False, error=error.failure)
+            outcome = CheckAnswer(ok=False, error=error.take_failure())
         except Exception:
             log.exception("a check failed")
             outcome = CheckAnswer(ok=False, error=internal_error("admission"))
         finally:
-            in_flight -= 1
+            in_flight[tenant] -= 1
+            if not in_flight[tenant]:
+                del in_flight[tenant]
         await _reply(connection, message, outcome)
 
     async def receive(message: Msg) -> None:
-        nonlocal in_flight
         if not connection.may_answer(message):
             return
-        if in_flight >= _MAX_IN_FLIGHT:
+        tenant = last_token_of(message.subject)
+        if in_flight.total() >= _MAX_IN_FLIGHT or in_flight[tenant] >= _MAX_IN_FLIGHT_OF_A_TENANT:
             busy = failure("overloaded", "admission", "Too many checks are running. Try again.")
             await _reply(connection, message, CheckAnswer(ok=False, error=busy))
         else:
-            in_flight += 1
-            tasks.start_soon(answer, message)
+            in_flight[tenant] += 1
+            tasks.start_soon(answer, tenant, message)
 
     async with anyio.create_task_group() as tasks, connection.subscribe(subject, receive, queue="check"):
         task_status.started()

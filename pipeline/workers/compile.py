@@ -17,9 +17,13 @@ from ..observability.metrics import COMPILE_TIME, GRAMMAR_CACHE_HITS, GRAMMAR_CA
 from ..requests.jobs import clean_up
 from .base import Context, ItemWorker
 from .checks import constraint_asked_about, serve_checks
+from .turns import TenantTurns
 
 # Far above the number of child processes, so that a small schema is taken from the queue while slow ones wait here.
 _CAPACITY = 256
+# A job is in memory while it waits for a child, so few of a tenant's large ones are loaded at a time.
+_SMALL_JOB_BYTES = 64 * 1024
+_LARGE_JOBS_OF_A_TENANT = 4
 
 
 class CompileWorker(ItemWorker):
@@ -28,6 +32,7 @@ class CompileWorker(ItemWorker):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._compiler = Compiler(self.startup.checkpoint.vocabulary)
+        self._large = TenantTurns(_LARGE_JOBS_OF_A_TENANT, free_up_to=_SMALL_JOB_BYTES)
         self._exported_hits = self._exported_misses = 0
         partitions = StagePartitions(self.streams.work, self.stage)
         self._queue = WorkQueue(partitions, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
@@ -39,6 +44,10 @@ class CompileWorker(ItemWorker):
             task_status.started("")
 
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition:
+        async with self._large.turn(item.ticket.tenant, item.job_bytes):
+            return await self._compile_job(item)
+
+    async def _compile_job(self, item: WorkItem) -> Disposition:
         header = item.ticket
         job = await self.load_job(item)
         assert job.constraint is not None

@@ -49,6 +49,21 @@ async def test_another_tenant_does_not_wait_behind_five_thousand_requests(deploy
             assert ("person", "chat") in await order_of(wire, "claim", 40)
 
 
+async def test_another_tenant_is_served_while_admission_is_busy_with_a_backlog_of_requests_and_checks(deploy):
+    slow = {"prompt": [faults.POISON]}
+    with deploy(step_timeout=3600) as cluster:
+        admission = cluster.launch("admission", prepare=faults.hold_up_admission)
+        cluster.start_all("decode", "detokenize")
+        admission.wait_ready()
+        async with wire_to(cluster) as wire:
+            await submit_many(wire, 100, slow, "bulk")
+            for _ in range(64):
+                await wire.client.publish(f"{wire.prefix}.control.check.bulk", json.dumps(slow).encode(), "_INBOX.x")
+            assert (await wire.control("check.bulk", slow))["error"]["code"] == "overloaded"
+            assert (await wire.control("check.person", SHORT))["ok"]
+            assert (await wire.ask(SHORT, tenant="person")).ending["finish_reason"] == "length"
+
+
 async def test_priority_classes_come_first_and_tenants_take_turns_within_one(deploy):
     with deploy(max_num_seqs=1) as cluster:
         cluster.start_all("admission", "detokenize")

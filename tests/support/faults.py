@@ -120,6 +120,18 @@ def poison_admission():
     Admission.admit = admit_or_die
 
 
+def hold_up_admission():
+    """A prompt that begins with the poison takes for ever to admit."""
+    from headrace.stages.admission import Admission
+
+    admit = Admission.admit
+
+    def admit_or_wait(self, request, **options):
+        return threading.Event().wait() if request.prompt[0] == POISON else admit(self, request, **options)
+
+    Admission.admit = admit_or_wait
+
+
 def poison_parsing():
     from headrace.pipeline.workers import admission
 

@@ -28,6 +28,7 @@ SAFE_TO_IGNORE = {
     "Deployment.weights": "It describes the workers, and no request. The upgrade's steps keep unlike weights apart.",
     "DeploymentRecord": "It is a `Deployment` with `max_model_len`, which the gateway only reports.",
     "Claim.weights": "It describes the worker that made the claim, and no request.",
+    "WorkItem.job_bytes": "It only limits how many large jobs a worker loads at once.",
     "Status.weights": "It is only shown to an operator.",
     "Status.workers.template": "The same.",
     "WorkerStatus.template": "The same.",
