@@ -20,7 +20,7 @@ from ...schemas.events import (
     ToolCallDelta,
     logprobs_bytes,
 )
-from ...schemas.results import Result
+from ...schemas.results import Message, Result
 from ...schemas.work import RequestHeader
 from ..broker.layout import Streams
 from ..broker.stream import PART_BYTES, Conflict, Stored
@@ -52,6 +52,15 @@ class EventWriter:
         find = self._streams.out.next if self._next_seq > 1 else self._streams.out.last
         first = await find(self._subject) if self._last else None
         return int(json.loads(first.data).get("prompt_tokens", 0)) if first else 0
+
+    async def text_so_far(self) -> Message:
+        """The reasoning and the content of the stored events."""
+        texts: dict[str, list[str]] = {"reasoning": [], "content": []}
+        if self._next_seq > 1:
+            async for stored in self._streams.out.read(self._subject):
+                if (event := json.loads(stored.data))["type"] in texts:
+                    texts[event["type"]].append(event["text"])
+        return Message(reasoning="".join(texts["reasoning"]) or None, content="".join(texts["content"]) or None)
 
     async def has_result(self) -> bool:
         return self._own(await self._streams.results.last(self._results_subject)) is not None

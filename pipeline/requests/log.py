@@ -134,14 +134,14 @@ class RequestLog:
     async def _write_terminal_event(
         self, header: RequestHeader, reason: str, why: Failure | None, opening: Open | None
     ) -> None:
-        """Write the result and the terminal event of a request that has no text."""
+        """Write the result and the terminal event of a request that gets no more text than its events have."""
         opening = opening or await self._find_opening(self.subject(header))
         if opening and opening.run != header.run:
             return  # Another request now has the id, and with it the events subject.
         events = EventWriter(self._streams, header)
         await events.catch_up()
         metadata, usage = opening.metadata if opening else None, Usage(prompt_tokens=await events.prompt_tokens())
-        await events.end(self.result(header, metadata, reason, why, usage, Message()))
+        await events.end(self.result(header, metadata, reason, why, usage, await events.text_so_far()))
         # This comes last, because after a crash it is the queued item that makes a worker redo the steps above.
         await clean_up(self._streams, header)
 

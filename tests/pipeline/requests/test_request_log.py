@@ -12,9 +12,12 @@ from headrace.pipeline.broker.auth import Auth
 from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.broker.timers import Timers
+from headrace.pipeline.requests.events import EventWriter
 from headrace.pipeline.requests.log import RequestLog
 from headrace.pipeline.requests.state import LogStatus
 from headrace.pipeline.workers.reaper import Reaper
+from headrace.schemas.errors import internal_error
+from headrace.schemas.events import Accepted, Content, Reasoning
 from headrace.schemas.subjects import Subjects
 from headrace.schemas.tokens import Claim, ReasoningEnded, Tokens
 from headrace.schemas.work import RequestHeader
@@ -55,6 +58,18 @@ async def test_a_result_that_has_aged_out_before_its_events_is_not_stored_again(
         await age_out(streams.results)
         await request_log.end(header, "reaper")
         assert (len(await held_by(streams.out)), await held_by(streams.results)) == (1, [])
+
+
+async def test_a_request_that_detokenize_gives_up_keeps_its_text_in_the_result(broker_url):
+    async with deployment(broker_url) as (streams, request_log):
+        header = header_of("a")
+        await request_log.open(header, None)
+        events = EventWriter(streams, header)
+        for event in (Accepted(prompt_tokens=1), Reasoning(text="hm"), Content(text="a"), Content(text="b")):
+            await events.emit([event])
+        await request_log.end(header, "detokenize", internal_error("detokenize"))
+        (result,) = await held_by(streams.results)
+        assert (result["message"]["reasoning"], result["message"]["content"]) == ("hm", "ab")
 
 
 async def test_a_request_that_outlives_its_log_is_ended_unless_it_had_ended(broker_url):
