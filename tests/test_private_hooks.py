@@ -15,7 +15,11 @@ def parameters_of(owner, name):
 
 @pytest.mark.parametrize(
     ("name", "parameters"),
-    [("_build_message", ["self", "sid", "subject", "reply", "data", "headers"]), ("_parse_header_lines", ["raw"])],
+    [
+        ("_build_message", ["self", "sid", "subject", "reply", "data", "headers"]),
+        ("_parse_header_lines", ["raw"]),
+        ("_attempt_reconnect", ["self"]),
+    ],
 )
 def test_nats_py_has_the_methods_that_we_override(name, parameters):
     assert parameters_of(Client, name) == parameters, f"{NATS}: Client.{name}"

@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 REQUEST_TIMEOUT_S = 3.0
-# JetStream is starting, has no leader yet, or is offline: the same call may work in a moment.
-_TRANSIENT_API_ERRORS = frozenset({10004, 10008, 10009, 10118, 10119})
+# The same call may work in a moment: JetStream is starting, has no leader yet or is offline; or it is still storing a
+# message with the same id (10158); or it has too many requests (10167).
+_TRANSIENT_API_ERRORS = frozenset({10004, 10008, 10009, 10118, 10119, 10158, 10167})
 _BLANKS = " \t\r\n\v\f"
 _INBOX = re.compile(r"(?=.{1,256}$)[\w-]+(\.[\w#/+=-]+)*", re.ASCII)
 
@@ -63,7 +64,7 @@ async def retry_until_available(call: Callable[[], Awaitable[T]]) -> T:
 
 
 class _Client(Client):
-    """Overrides two private hooks of nats-py for speed. If a release drops them, its own slower code runs instead."""
+    """Overrides private hooks of nats-py. `tests/test_private_hooks.py` checks that a release still has them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,9 +77,18 @@ class _Client(Client):
             subject, reply = (each.decode(errors="replace").encode() for each in (subject, reply))
         message = super()._build_message(sid, subject, reply, data, headers)
         if listener := self.listeners.get(sid):
-            listener(message)
+            try:
+                listener(message)
+            except Exception:  # noqa: BLE001 - It would end the read loop, and leave the connection deaf.
+                _log_failed_handler(message)
             return None
         return message
+
+    async def _attempt_reconnect(self) -> None:
+        # nats-py waits until the old transport has sent its buffer, which a silent broker never lets it do.
+        if writer := getattr(self._transport, "_io_writer", None):
+            writer.transport.abort()
+        await super()._attempt_reconnect()
 
     @staticmethod
     def _parse_header_lines(raw: bytes) -> dict[str, str]:
@@ -94,11 +104,12 @@ class Connection:
         self.closed = anyio.Event()
         """Set when the connection is closed and will not reconnect, as after its credentials were revoked."""
         self.last_error: Exception | None = None
-        """A permissions violation shows only here. The request that caused it just times out."""
+        """A subscription that the permissions forbid shows only here."""
         self._client = _Client()
         self._inbox = ""
         self._numbers = itertools.count()
-        self._waiting: dict[str, asyncio.Future[Msg]] = {}
+        self._waiting: dict[str, tuple[str, asyncio.Future[Msg]]] = {}
+        """By reply subject: the subject that was asked, and its answer."""
 
     @property
     def connected(self) -> bool:
@@ -107,6 +118,12 @@ class Connection:
     @property
     def max_payload(self) -> int:
         return self._client.max_payload
+
+    @property
+    def is_to_old_cluster(self) -> bool:
+        """Whether the broker is part of a cluster, and older than 2.11."""
+        info = self._client._server_info
+        return "cluster" in info and info.get("version", "").startswith(("2.9.", "2.10."))
 
     def new_inbox(self) -> str:
         return self._client.new_inbox()
@@ -129,12 +146,8 @@ class Connection:
     async def request(
         self, subject: str, data: bytes, *, headers: dict[str, str] | None = None, timeout: float = REQUEST_TIMEOUT_S
     ) -> Msg:
-        if not self.connected:
-            raise Unavailable("not connected")
-        loop = asyncio.get_running_loop()
-        reply = f"{self._inbox}.{next(self._numbers)}"
-        answer = self._waiting[reply] = loop.create_future()
-        timer = loop.call_later(timeout, _fail, answer, "no answer in time")
+        reply, answer = self._expect_answer(subject)
+        timer = answer.get_loop().call_later(timeout, _fail, answer, "no answer in time")
         try:
             await self.publish(subject, data, reply=reply, headers=headers)
             message: Msg = await answer
@@ -150,11 +163,28 @@ class Connection:
     ) -> dict[str, Any]:
         """A request that JetStream answers: a publish to a stream, or a call of its API."""
         answer: dict[str, Any] = json.loads((await self.request(subject, data, headers=headers, timeout=timeout)).data)
-        if error := answer.get("error"):
-            if error.get("err_code") in _TRANSIENT_API_ERRORS:
-                raise Unavailable(error.get("description"))
-            raise ApiError(error.get("err_code", 0), error.get("description", ""))
+        if error := _error_in(answer):
+            raise error
         return answer
+
+    async def call_many(self, subject: str, bodies: Sequence[bytes]) -> list[Exception | None]:
+        """Send several calls without waiting between them. Returns what `call` would have raised for each."""
+        expected = [self._expect_answer(subject) for _ in bodies]
+        try:
+            for body, (reply, _) in zip(bodies, expected, strict=True):
+                await self.publish(subject, body, reply=reply)
+            await asyncio.wait([answer for _, answer in expected], timeout=REQUEST_TIMEOUT_S)
+        finally:
+            for reply, answer in expected:
+                _fail(answer, "no answer in time")
+                answer.exception()  # Or asyncio would log it as lost.
+                del self._waiting[reply]
+        return [
+            Unavailable("no answer came")
+            if answer.exception() or status_of(answer.result())
+            else _error_in(json.loads(answer.result().data))
+            for _, answer in expected
+        ]
 
     async def api(
         self, path: str, body: dict[str, Any] | None = None, *, timeout: float = REQUEST_TIMEOUT_S
@@ -165,8 +195,15 @@ class Connection:
     async def subscribe(
         self, subject: str, handle: Callable[[Msg], Awaitable[None]], *, queue: str = ""
     ) -> AsyncIterator[None]:
-        """`handle` gets one message at a time, and must not wait for long."""
-        subscription = await self._client.subscribe(subject, queue=queue, cb=handle)
+        """`handle` gets one message at a time, and must not wait for long. An error that it raises is logged."""
+
+        async def logged(message: Msg) -> None:
+            try:
+                await handle(message)
+            except Exception:  # noqa: BLE001 - It is logged.
+                _log_failed_handler(message)
+
+        subscription = await self._client.subscribe(subject, queue=queue, cb=logged)
         try:
             yield
         finally:
@@ -174,7 +211,7 @@ class Connection:
 
     @asynccontextmanager
     async def listen(self, subject: str, take: Callable[[Msg], None]) -> AsyncIterator[None]:
-        """A cheaper subscription. `take` must be quick, never raise, and bound what it keeps."""
+        """A cheaper subscription. `take` must be quick, and bound what it keeps."""
         subscription = await self._listen(subject, take)
         try:
             yield
@@ -199,6 +236,9 @@ class Connection:
                     max_reconnect_attempts=-1,
                     reconnect_time_wait=0.25,  # type: ignore[arg-type]
                     ping_interval=ping_s,
+                    # While a broker is silent, the default queue would fill and block the pings that find that out.
+                    flusher_queue_size=0,
+                    flush_timeout=REQUEST_TIMEOUT_S,
                     error_cb=self._on_error,
                     disconnected_cb=self._on_disconnect,
                     reconnected_cb=self._on_reconnect,
@@ -224,10 +264,16 @@ class Connection:
         with anyio.move_on_after(2, shield=True), suppress(nats.errors.Error, OSError):
             await self._client.close()
 
+    def _expect_answer(self, subject: str) -> tuple[str, asyncio.Future[Msg]]:
+        if not self.connected:
+            raise Unavailable("not connected")
+        reply, answer = f"{self._inbox}.{next(self._numbers)}", asyncio.get_running_loop().create_future()
+        self._waiting[reply] = subject, answer
+        return reply, answer
+
     def _on_answer(self, message: Msg) -> None:
-        answer = self._waiting.get(message.subject)
-        if answer is not None and not answer.done():
-            answer.set_result(message)
+        if (waiting := self._waiting.get(message.subject)) and not waiting[1].done():
+            waiting[1].set_result(message)
 
     async def _on_error(self, error: Exception) -> None:
         is_repeat = type(error) is type(self.last_error)
@@ -240,7 +286,7 @@ class Connection:
     async def _on_disconnect(self) -> None:
         if not self.closed.is_set():
             log.warning("lost the broker; reconnecting")
-        for answer in self._waiting.values():
+        for _, answer in self._waiting.values():
             _fail(answer, "the connection was lost")
 
     async def _on_reconnect(self) -> None:
@@ -273,6 +319,17 @@ async def _unsubscribe(subscription: Subscription) -> None:
 def _fail(answer: asyncio.Future[Msg], why: str) -> None:
     if not answer.done():
         answer.set_exception(Unavailable(why))
+
+
+def _error_in(answer: dict[str, Any]) -> Exception | None:
+    if not (error := answer.get("error")):
+        return None
+    code, description = error.get("err_code", 0), error.get("description", "")
+    return Unavailable(description) if code in _TRANSIENT_API_ERRORS else ApiError(code, description)
+
+
+def _log_failed_handler(message: Msg) -> None:
+    log.exception("the handler of a message on %r failed", message.subject[:300])
 
 
 def _is_refusal(error: Exception | None) -> bool:

@@ -10,6 +10,16 @@ class Relay:
     def __init__(self, host, port):
         self._target, self._connections = (host, port), set()
         self.url, self.is_cut = None, False
+        self._audible = anyio.Event()
+        self._audible.set()
+
+    @property
+    def is_in_use(self):
+        return bool(self._connections)
+
+    def silence(self):
+        """The connections stay open, and what is sent on them arrives only after `mend`."""
+        self._audible = anyio.Event()
 
     def cut(self):
         self.is_cut = True
@@ -18,11 +28,13 @@ class Relay:
 
     def mend(self):
         self.is_cut = False
+        self._audible.set()
 
     async def carry(self, near):
         async def pump(source, sink):
             with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                 async for data in source:
+                    await self._audible.wait()
                     await sink.send(data)
             tasks.cancel_scope.cancel()
 
