@@ -75,6 +75,8 @@ class TopologyStatus(Value):
 class StreamUse(Value):
     bytes: int
     max_bytes: int
+    fills_in_s: float | None = None
+    """When refusals begin, at the last ten minutes' growth. Absent if the stream is not growing towards that."""
 
 
 class Status(Record):

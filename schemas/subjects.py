@@ -82,6 +82,13 @@ class Subjects:
     def quarantine_marker(self, run: str, stage: str, step: str) -> str:
         return self.stored("jobs", "trial", run, stage, step)  # Release 1's workers use this subject too.
 
+    def set_aside(self, kind: StreamKind, seq: int) -> str:
+        return self.stored("jobs", "~aside", kind, seq)  # No tenant can have that name.
+
+    @property
+    def write_probe(self) -> str:
+        return self.stored("jobs", "~probe", 0)
+
     def control(self, *tokens: str) -> str:
         return self.of("control", *tokens)
 

@@ -1,30 +1,27 @@
 """The streams of a deployment: what each holds, how much, and for how long."""
 
+import logging
+import time
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from ...schemas.errors import SetupError
 from ...schemas.status import StreamUse
 from ...schemas.subjects import StreamKind, Subjects
 from .connection import ApiError, Connection, NoResponders, retry_until_available
+from .forecast import Forecast
+from .shares import fits, limits_for, pending_migration, release_1_limits_for
 from .stream import Stream
 
+log = logging.getLogger(__name__)
+
+WhenFull = Literal["drop-events", "refuse"]
 KINDS: tuple[StreamKind, ...] = get_args(StreamKind)
 MIN_PAYLOAD_BYTES = 2**20
 
-_SHARE_OF_STORAGE: dict[StreamKind, float] = {
-    "requests": 0.125,
-    "cancels": 0.01,
-    "work": 0.025,
-    "jobs": 0.2,
-    "timers": 0.025,
-    "tokens": 0.25,
-    "out": 0.25,
-    "results": 0.1,
-    "parts": 0.015,
-    "deployment": 0,
-}
-_MIN_STREAM_BYTES = 64 * 1024
+# Since 2.15 a broker allows a stream 1,000 consumers unless it names a limit. Each busy tenant and replay has some.
+_MAX_CONSUMERS = 1_000_000
 _NO_STREAM = 10059
 # Of two stages that create a stream at once, one is told that its name is in use, or that its subjects overlap.
 _ALREADY_THERE = frozenset({10058, 10065})
@@ -40,8 +37,9 @@ class Storage:
 
 
 class Streams:
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+    def __init__(self, connection: Connection, when_full: WhenFull = "drop-events") -> None:
+        self.connection, self.when_full = connection, when_full
+        self._forecasts = {kind: Forecast() for kind in KINDS}
         self.by_kind = {kind: Stream(connection, kind) for kind in KINDS}
         self.requests, self.cancels = self.by_kind["requests"], self.by_kind["cancels"]
         self.work, self.jobs, self.timers = self.by_kind["work"], self.by_kind["jobs"], self.by_kind["timers"]
@@ -52,7 +50,8 @@ class Streams:
     async def create(self, storage: Storage, *, replace: bool) -> None:
         """Create what is missing. Only with `replace` are an existing stream's settings changed."""
         await self._check_broker()
-        for kind, config in _configs(self.connection.subjects, storage).items():
+        limits = await self._limits_to_set(storage.total_bytes) if replace else limits_for(storage.total_bytes)
+        for kind, config in _configs(self.connection.subjects, storage, limits).items():
             try:
                 await self._create(self.by_kind[kind], config, replace)
             except ApiError as error:
@@ -60,15 +59,47 @@ class Streams:
                 raise SetupError(f"the broker refused the stream {config['name']}: {error}{hint}") from None
 
     async def use(self) -> dict[StreamKind, StreamUse]:
-        infos = {kind: await stream.info() for kind, stream in self.by_kind.items() if kind != "deployment"}
-        return {
-            kind: StreamUse(bytes=info["state"]["bytes"], max_bytes=info["config"]["max_bytes"])
-            for kind, info in infos.items()
-        }
+        """Each call also adds to the history from which `fills_in_s` is worked out."""
+        found = {}
+        for kind, info in (await self.infos()).items():
+            used, limit, max_age_s = info["state"]["bytes"], info["config"]["max_bytes"], _max_age_s(info)
+            fills_in_s = self._forecasts[kind].update(time.monotonic(), used, limit, max_age_s)
+            is_reclaimed = kind == "tokens" or (kind == "out" and self.when_full == "drop-events")
+            found[kind] = StreamUse(bytes=used, max_bytes=limit, fills_in_s=None if is_reclaimed else fills_in_s)
+        return found
+
+    async def infos(self) -> dict[StreamKind, dict[str, Any]]:
+        return {kind: await stream.info() for kind, stream in self.by_kind.items() if kind != "deployment"}
+
+    async def migrate(self) -> dict[StreamKind, int]:
+        """Divide release 1's storage as it is divided today. Returns the limits that still wait for room to be made."""
+        infos = await self.infos()
+        pending = pending_migration({kind: info["config"]["max_bytes"] for kind, info in infos.items()})
+        if not all(fits(infos[kind]["state"]["bytes"], limit) for kind, limit in pending.items() if kind != "results"):
+            return pending
+        for kind, limit in pending.items():
+            await self.by_kind[kind].api("UPDATE", infos[kind]["config"] | {"max_bytes": limit})
+            log.info(
+                "%s had release 1's share of the storage, and may now hold %d bytes", self.by_kind[kind].name, limit
+            )
+        return {}
 
     async def retention_s(self, kind: StreamKind) -> float:
         """The stream's age limit. It is read from the broker, because an operator may have changed it."""
-        return float((await self.by_kind[kind].info())["config"]["max_age"] / 1e9 or "inf")
+        return _max_age_s(await self.by_kind[kind].info())
+
+    async def _limits_to_set(self, total_bytes: int) -> dict[StreamKind, int]:
+        """Today's shares, or release 1's if the streams hold too much for those. `migrate` goes on from the latter."""
+        with suppress(ApiError):
+            infos, limits = await self.infos(), limits_for(total_bytes)
+            if any(info["state"]["bytes"] > limits[kind] for kind, info in infos.items()):
+                limits = release_1_limits_for(total_bytes)
+            for kind, info in infos.items():
+                if info["state"]["bytes"] > limits[kind]:
+                    name = self.by_kind[kind].name
+                    raise SetupError(f"{name} holds more than this --storage-size leaves it; raise it, or purge")
+            return limits
+        return limits_for(total_bytes)
 
     async def _check_broker(self) -> None:
         async def ask() -> None:
@@ -103,9 +134,17 @@ class Streams:
                 raise SetupError(f"{stream.name} holds more than this --storage-size leaves it; raise it, or purge")
             changes = {name: config[name] for name in ("max_bytes", "max_age", "num_replicas", "duplicate_window")}
             await stream.api("UPDATE", existing["config"] | changes)
+            existing["config"] |= changes
+        if existing["config"]["max_consumers"] <= 0:
+            with suppress(ApiError):  # A broker that cannot change the limit has no default one either.
+                await stream.api("UPDATE", existing["config"] | {"max_consumers": _MAX_CONSUMERS})
 
 
-def _configs(subjects: Subjects, storage: Storage) -> dict[StreamKind, dict[str, Any]]:
+def _max_age_s(info: dict[str, Any]) -> float:
+    return float(info["config"]["max_age"] / 1e9 or "inf")
+
+
+def _configs(subjects: Subjects, storage: Storage, limits: dict[StreamKind, int]) -> dict[StreamKind, dict[str, Any]]:
     stored, live = subjects.stored, subjects.live
 
     def queue(kind: StreamKind, captured: str) -> dict[str, Any]:
@@ -119,7 +158,7 @@ def _configs(subjects: Subjects, storage: Storage) -> dict[StreamKind, dict[str,
     def log(kind: StreamKind, seconds: float) -> dict[str, Any]:
         return kept(kind, ">", seconds) | {"republish": {"src": stored(kind, ">"), "dest": live(kind, ">")}}
 
-    # Request logs and jobs are kept longer than events, so that a log is complete while its events can be read.
+    # Request logs and jobs are kept longer than events, so that they outlast every request that has not ended.
     internal_s = 1.25 * storage.events_retention_s
     own: dict[StreamKind, dict[str, Any]] = {
         "requests": queue("requests", "*.>"),
@@ -138,7 +177,8 @@ def _configs(subjects: Subjects, storage: Storage) -> dict[StreamKind, dict[str,
             "name": subjects.stream(kind),
             "storage": "file",
             "discard": "old" if kind == "deployment" else "new",
-            "max_bytes": max(int(storage.total_bytes * _SHARE_OF_STORAGE[kind]), _MIN_STREAM_BYTES),
+            "max_bytes": limits[kind],
+            "max_consumers": _MAX_CONSUMERS,
             "max_age": 0,
             "duplicate_window": min(config.get("max_age") or 10**18, 120 * 10**9),
             "num_replicas": storage.replicas,

@@ -124,7 +124,7 @@ class TenantPartitions:
         first, limit_s = self.stream.connection, self._DEEP_LISTING_LIMIT_S
         with suppress(SetupError), anyio.move_on_after(limit_s):
             async with connect(first.auth, first.subjects, name="listing", wait_s=10, ping_s=limit_s) as second:
-                return await Stream(second, self.stream.kind).counts(self.subjects)
+                return await Stream(second, self.stream.kind).counts(self.subjects, timeout=30)
         self._missed_some = True
         return {}
 

@@ -6,27 +6,36 @@ Invariant: of all appends that name the same last sequence, at most one is store
 import base64
 import json
 import logging
+import math
 import secrets
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 
 from ...schemas.subjects import StreamKind
 from .connection import ApiError, Connection, Msg, Unavailable, retry_until_available, status_of
+from .room import NoRoom, Room
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 PART_BYTES = 512 * 1024
 _NO_MESSAGE = 10037
-_ALREADY_DELETED = frozenset({10043, 10057})
+_NO_SEQUENCE = 10043
+_DELETE_FAILED = 10057
 _WRONG_LAST_SEQUENCE = frozenset({10071, 10164})
-_FULL = frozenset({10002, 10023, 10077})
+# A stream, an account or a disk is full. A cluster of 2.9 gives no code when it cannot write its own log.
+_FULL = frozenset({0, 10002, 10023, 10077})
 _SINGLE_READS = 8
 _BULK_READ = 4096
+_BULK_READ_BYTES = 8 * 2**20
+_DELETES_AT_ONCE = 128
+_SILENCE_TO_LOG_S = 15.0
+RESTART_ADVICE = "if its disk is or was full, free some space and restart nats-server"
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,31 +66,32 @@ class Stream:
     def __init__(self, connection: Connection, kind: StreamKind) -> None:
         self.connection, self.kind = connection, kind
         self.name = connection.subjects.stream(kind)
+        self.room = Room(self.info)
+        self._complained_at = -math.inf
 
     def subject(self, *tokens: str | int) -> str:
         return self.connection.subjects.stored(self.kind, *tokens)
 
     async def add(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> int:
         """Store a message at least once, and return its sequence. If the stream is full, wait for room."""
-        warned = False
-        while True:
-            try:
-                receipt = await retry_until_available(lambda: self.connection.call(subject, data, headers=headers))
-                return int(receipt["seq"])
-            except ApiError as error:
-                if error.code not in _FULL:
-                    raise
-                if not warned:
-                    log.warning("%s is full; waiting for room: %s", self.name, error)
-                warned = True
-                await anyio.sleep(1)
+        return int((await self._store(subject, data, headers, math.inf))["seq"])
 
-    async def append(self, subject: str, data: bytes, *, after: int, headers: dict[str, str] | None = None) -> int:
-        """Store a message exactly once if the subject's last sequence is `after` (0: empty), or raise `Conflict`."""
+    async def append(
+        self, subject: str, data: bytes, *, after: int, headers: dict[str, str] | None = None, wait_s: float = math.inf
+    ) -> int:
+        """Store a message exactly once if the subject's last sequence is `after` (0: empty), or raise `Conflict`.
+
+        Raises `NoRoom` if the stream stays at its size limit for `wait_s`.
+        """
         headers = {"Nats-Expected-Last-Subject-Sequence": str(after), **(headers or {})}
+        if after and self.connection.is_to_old_cluster:
+            # Its leader compares with what is committed, so two appends in flight both pass. The id stops the second.
+            headers["Nats-Msg-Id"] = f"{self.name}.{after}"
         while True:
             try:
-                return await self.add(subject, data, headers)
+                receipt = await self._store(subject, data, headers, wait_s)
+                if not receipt.get("duplicate"):
+                    return int(receipt["seq"])
             except ApiError as error:
                 if error.code not in _WRONG_LAST_SEQUENCE:
                     raise
@@ -116,8 +126,26 @@ class Stream:
         try:
             await self.api("MSG.DELETE", {"seq": seq, "no_erase": True})
         except ApiError as error:
-            if error.code not in _ALREADY_DELETED:
+            if error.code not in (_NO_SEQUENCE, _DELETE_FAILED):
                 raise
+
+    async def delete_all(self, seqs: Sequence[int]) -> None:
+        """Delete messages, and return only when the broker has said of each that it is gone.
+
+        A purge would take one call. But on nats-server 2.9 a purge by subject frees no disk and makes other consumers
+        skip messages, and a purge by sequence never frees the subjects' memory.
+        """
+        subject = f"$JS.API.STREAM.MSG.DELETE.{self.name}"
+        for start in range(0, len(seqs), _DELETES_AT_ONCE):
+            left = [b'{"seq":%d,"no_erase":true}' % seq for seq in seqs[start : start + _DELETES_AT_ONCE]]
+
+            async def delete_rest(left: list[bytes] = left) -> None:
+                errors = await self.connection.call_many(subject, left)
+                left[:] = [body for body, error in zip(left, errors, strict=True) if not _says_gone(error)]
+                if left:
+                    raise Unavailable("some messages were not deleted")
+
+            await self._retry(delete_rest)
 
     async def delete_subject(self, subject: str, after: int = 0) -> list[Stored]:
         """Delete a subject's messages and return them. For a few, this is cheaper than a purge, which scans."""
@@ -137,12 +165,12 @@ class Stream:
     async def info(self) -> dict[str, Any]:
         return await self.api("INFO")
 
-    async def counts(self, subjects: str) -> dict[str, int]:
-        """How many messages each matching subject holds."""
+    async def counts(self, subjects: str, *, timeout: float = 3) -> dict[str, int]:
+        """How many messages each matching subject holds. A call that a dying leader drops takes the whole `timeout`."""
         found: dict[str, int] = {}
         offset = 0
         while True:
-            page = await self.api("INFO", {"subjects_filter": subjects, "offset": offset}, timeout=30)
+            page = await self.api("INFO", {"subjects_filter": subjects, "offset": offset}, timeout=timeout)
             listed = page["state"].get("subjects") or {}
             found |= listed
             offset += len(listed)
@@ -150,7 +178,8 @@ class Stream:
                 return found
 
     async def put_parts(self, subject: str, data: bytes) -> tuple[int, ...]:
-        """Store bytes of any size, in pieces that fit a message."""
+        """Store bytes of any size, in pieces that fit a message. Raises `NoRoom`."""
+        await self.room.take(len(data), held=len(data))
         return tuple([await self.add(subject, data[at : at + PART_BYTES]) for at in range(0, len(data), PART_BYTES)])
 
     async def get_parts(self, subject: str, seqs: Sequence[int]) -> bytes | None:
@@ -163,9 +192,43 @@ class Stream:
         return b"".join(pieces)
 
     async def api(self, verb: str, body: dict[str, Any] | None = None, timeout: float = 3) -> dict[str, Any]:
-        return await retry_until_available(
-            lambda: self.connection.api(f"STREAM.{verb}.{self.name}", body, timeout=timeout)
-        )
+        return await self._retry(lambda: self.connection.api(f"STREAM.{verb}.{self.name}", body, timeout=timeout))
+
+    async def _retry(self, call: Callable[[], Awaitable[T]]) -> T:
+        try:
+            return await call()
+        except Unavailable:
+            silent_since = anyio.current_time()
+
+        async def call_or_complain() -> T:
+            nonlocal silent_since
+            if not self.connection.connected:
+                silent_since = anyio.current_time()
+            elif anyio.current_time() - silent_since > _SILENCE_TO_LOG_S:
+                self._complain("the broker is connected, but does not serve %s; %s", RESTART_ADVICE)
+            return await call()
+
+        return await retry_until_available(call_or_complain)
+
+    async def _store(self, subject: str, data: bytes, headers: dict[str, str] | None, wait_s: float) -> dict[str, Any]:
+        while True:
+            try:
+                return await self._retry(lambda: self.connection.call(subject, data, headers=headers))
+            except ApiError as error:
+                if error.code not in _FULL:
+                    raise
+                if "maximum bytes" not in str(error):
+                    self._complain("the broker cannot write to %s: %s", f"{error}; {RESTART_ADVICE}")
+                elif (wait_s := wait_s - 0.25) < 0:
+                    raise NoRoom from None
+                else:
+                    self._complain("%s is full; %s", "raise --storage-size with `headrace init`")
+                await anyio.sleep(0.25)
+
+    def _complain(self, message: str, detail: str) -> None:
+        if anyio.current_time() - self._complained_at > 60:
+            self._complained_at = anyio.current_time()
+            log.error(message, self.name, detail)
 
     async def _get(self, which: dict[str, Any]) -> Stored | None:
         try:
@@ -178,34 +241,48 @@ class Stream:
         return Stored(found["seq"], found["subject"], data, found["time"], headers)
 
     async def _read_in_bulk(self, subject: str, after: int) -> list[Stored]:
+        page = await self.page(subject, after)
+        return [Stored(message.metadata.sequence.stream, message.subject, message.data) for message in page]
+
+    async def page(
+        self, subject: str | None, after: int, *, headers_only: bool = False, max_bytes: int = _BULK_READ_BYTES
+    ) -> list[Msg]:
         """Read the next messages, without a gap, through a temporary consumer. Returns fewer if the broker fails."""
-        batch: list[Stored] = []
+        batch: list[Msg] = []
         connection, done, inbox = self.connection, anyio.Event(), self.connection.new_inbox()
 
         async def collect(message: Msg) -> None:
             in_order = not status_of(message) and message.metadata.sequence.consumer == len(batch) + 1
             if in_order:
-                batch.append(Stored(message.metadata.sequence.stream, message.subject, message.data))
+                batch.append(message)
             if not in_order or len(batch) == wanted:
                 done.set()
 
         name = secrets.token_hex(8)
         options = {"ack_wait": 60 * 10**9, "max_ack_pending": -1, "inactive_threshold": 10 * 10**9}
+        options |= {"headers_only": headers_only}
         with suppress(Unavailable, ApiError), anyio.move_on_after(5):
             created = await connection.api(*self.ephemeral_consumer(name, subject, start_after(after) | options))
             if wanted := min(created["num_pending"], _BULK_READ):
                 async with connection.subscribe(inbox, collect):
-                    pull = json.dumps({"batch": wanted, "max_bytes": 8 * 2**20, "no_wait": True}).encode()
+                    pull = json.dumps({"batch": wanted, "max_bytes": max_bytes, "no_wait": True}).encode()
                     await connection.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", pull, reply=inbox)
                     await done.wait()
             await connection.api(f"CONSUMER.DELETE.{self.name}.{name}")
         return batch
 
-    def ephemeral_consumer(self, name: str, subject: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """The API path and body that create an in-memory consumer of one subject."""
-        config = {"name": name, "filter_subject": subject, "ack_policy": "explicit"} | options
+    def ephemeral_consumer(self, name: str, subject: str | None, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """The API path and body that create an in-memory consumer of one subject, or of the whole stream."""
+        config = {"name": name, "filter_subject": subject or "", "ack_policy": "explicit"} | options
         body = {"stream_name": self.name, "config": config | {"mem_storage": True, "num_replicas": 1}}
-        return f"CONSUMER.CREATE.{self.name}.{name}.{subject}", body
+        return ".".join(filter(None, ("CONSUMER.CREATE", self.name, name, subject))), body
+
+
+def _says_gone(error: Exception | None) -> bool:
+    """Whether the answer to a delete means that the message is no longer stored."""
+    if isinstance(error, ApiError):
+        return error.code == _NO_SEQUENCE or any(words in str(error) for words in ("not found", "no message", "EOF"))
+    return error is None
 
 
 def start_after(seq: int) -> dict[str, Any]:

@@ -12,9 +12,11 @@ import time
 from collections.abc import Awaitable, Callable
 
 import anyio
+from pydantic import ValidationError
 
 from ...schemas.subjects import last_token_of
 from ...schemas.work import RequestHeader, Timer
+from .set_aside import set_aside
 from .stream import Stored, Stream
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,12 @@ def next_check_ms(deadline: float, now: float) -> int:
         return math.ceil(max(deadline, now) * 4) * 250
     step = 2 ** int(math.log2((deadline - now) / 4))
     return int(deadline // step * step) * 1000
+
+
+def _time_of(subject: str) -> int:
+    """A subject that names no time is due at once."""
+    token = last_token_of(subject)
+    return int(token) if token.isdecimal() and len(token) < 20 else 0
 
 
 class Timers:
@@ -57,19 +65,22 @@ class Timers:
                     await self.set(header, replacing=stored.seq)
                 await self._stream.delete(stored.seq)
                 progressed = True
+            except ValidationError:
+                await set_aside(self._stream, stored.seq, stored.subject, stored.data)
+                await self._stream.delete(stored.seq)
             except Exception:
                 log.exception("timer %d failed, and will be tried again", stored.seq)
 
         while True:
             progressed = False
-            times = [int(last_token_of(subject)) for subject in await self._stream.counts(self._stream.subject("*"))]
+            times = {subject: _time_of(subject) for subject in await self._stream.counts(self._stream.subject("*"))}
             # Newest first, so that a backlog of old timeouts does not delay a new one.
-            due = sorted((at for at in times if at <= time.time() * 1000), reverse=True)
+            due = sorted(((at, each) for each, at in times.items() if at <= time.time() * 1000), reverse=True)
             async with anyio.create_task_group() as tasks:
-                for at in due[:_SUBJECTS_PER_PASS]:
+                for _, subject in due[:_SUBJECTS_PER_PASS]:
                     after = 0
                     for _ in range(_TIMERS_PER_SUBJECT):
-                        if not (stored := await self._stream.next(self._stream.subject(at), after)):
+                        if not (stored := await self._stream.next(subject, after)):
                             break
                         after = stored.seq
                         tasks.start_soon(check, stored)

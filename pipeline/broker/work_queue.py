@@ -9,21 +9,22 @@ nothing about ownership: only the request log does.
 
 import asyncio
 import enum
-import hashlib
 import itertools
 import json
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
+from pydantic import ValidationError
 
-from .connection import ApiError, Msg, Unavailable, status_of
+from .connection import Msg, status_of
+from .consumers import Consumers, consumer_name
 from .fair_scheduler import FairScheduler, Partition
 from .partitions import Partitions
+from .set_aside import set_aside
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,6 @@ _SCAN_INTERVAL_S = 1.0
 _PULL_TIMEOUT_S = 1.0
 # A notification can arrive a moment before the consumer has the message, so a short pull is repeated after this.
 _PULL_AGAIN_S = 0.02
-_IDLE_CONSUMER_S = 3600
 _SCANS_BETWEEN_REPAIRS = 10
 
 
@@ -53,6 +53,8 @@ class Delivery:
     stored_at: float
     attempt: int
     reply: str
+    behind: int = 0
+    """How many more of its partition's messages were waiting."""
 
 
 @dataclass(slots=True)
@@ -89,8 +91,7 @@ class WorkQueue:
         self._scheduler = FairScheduler()
         self._held: dict[int, Delivery] = {}
         self._notified: set[Partition] = set()
-        self._consumers: set[Partition] = set()
-        self._stuck: set[tuple[Partition, int]] = set()
+        self._consumers = Consumers(partitions, lease_s)
         self._inbox = self._connection.new_inbox()
         self._pull_numbers = itertools.count()
         self._pull = _Pull("", 0)
@@ -112,9 +113,11 @@ class WorkQueue:
                 anyio.create_task_group() as self._tasks,
                 self._connection.subscribe(f"{self._inbox}.*", self._on_delivery),
                 self._connection.subscribe(self._partitions.notifications, self._on_notification),
+                self._connection.listen(self._consumers.deletions, self._on_deletion),
             ):
                 self._tasks.start_soon(self._scan_forever)
                 self._tasks.start_soon(self._renew_forever)
+                self._tasks.start_soon(self._delete_idle_forever)
                 task_status.started()
                 await self._pull_forever()
         finally:
@@ -147,35 +150,22 @@ class WorkQueue:
         return (partition, room) if room > 0 else None
 
     async def _pull_from(self, partition: Partition, wanted: int) -> int:
-        try:
-            if partition not in self._consumers:
-                await self._create_consumer(partition)
-        except (Unavailable, ApiError) as error:
-            log.log(logging.WARNING if isinstance(error, ApiError) else logging.DEBUG, "no consumer yet: %s", error)
+        if not await self._consumers.ensure(partition):
             return 0
         pull = self._pull = _Pull(f"{self._inbox}.{next(self._pull_numbers)}", wanted, partition)
         body = json.dumps({"batch": wanted, "no_wait": True}).encode()
-        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{_consumer_name(partition)}"
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{consumer_name(partition.subject)}"
         await self._connection.publish(subject, body, reply=pull.reply)
         with anyio.move_on_after(_PULL_TIMEOUT_S) as timeout:
             await pull.over.wait()
         if timeout.cancelled_caught:
-            self._consumers.discard(partition)
+            self._consumers.doubt(partition.subject)
         return pull.got
 
-    async def _create_consumer(self, partition: Partition) -> None:
-        config = {
-            "durable_name": _consumer_name(partition),
-            "filter_subject": partition.subject,
-            "ack_policy": "explicit",
-            "ack_wait": int(self._lease_s * 1e9),
-            "max_deliver": -1,
-            "max_ack_pending": -1,
-            "inactive_threshold": _IDLE_CONSUMER_S * 10**9,
-        }
-        path = f"CONSUMER.DURABLE.CREATE.{self._stream}.{_consumer_name(partition)}"
-        await self._connection.api(path, {"stream_name": self._stream, "config": config})
-        self._consumers.add(partition)
+    def _on_deletion(self, message: Msg) -> None:
+        self._consumers.doubt(subject := message.data.decode())
+        if subject == self._pull.partition.subject:
+            self._pull.over.set()
 
     async def _on_notification(self, message: Msg) -> None:
         seq = (message.headers or {}).get("Nats-Sequence", "")  # The publisher may have set this header to anything.
@@ -193,10 +183,11 @@ class WorkQueue:
         if status := status_of(message):
             if message.subject == pull.reply:
                 if status not in ("404", "408"):
-                    self._consumers.clear()
+                    self._consumers.doubt(pull.partition.subject)
                 pull.over.set()
             return
         pull.got += 1
+        self._consumers.note_use(pull.partition)
         if pull.got >= pull.wanted:
             pull.over.set()
         meta = message.metadata
@@ -205,13 +196,18 @@ class WorkQueue:
             self._held[seq].reply = message.reply
             return
         headers, stored_at, attempt = message.headers or {}, meta.timestamp.timestamp(), meta.num_delivered
-        self._held[seq] = Delivery(message.subject, message.data, headers, seq, stored_at, attempt, message.reply)
+        self._held[seq] = Delivery(
+            message.subject, message.data, headers, seq, stored_at, attempt, message.reply, meta.num_pending
+        )
         self._held_from[pull.partition] += 1
         self._tasks.start_soon(self._work_on, self._held[seq], pull.partition)
 
     async def _work_on(self, delivery: Delivery, partition: Partition) -> None:
         try:
             disposition = await self._handle(delivery)
+        except (ValidationError, json.JSONDecodeError):
+            await set_aside(self._partitions.stream, delivery.seq, delivery.subject, delivery.data)
+            disposition = Disposition.ACK
         except Exception:
             log.exception("work on %r failed; it is redelivered when its lease expires", delivery.subject)
             disposition = Disposition.NO_REPLY
@@ -236,28 +232,10 @@ class WorkQueue:
                 self._scheduler.add(partition)
             self._change.set()
             if count % _SCANS_BETWEEN_REPAIRS == 0:
-                self._consumers &= partitions  # The broker deletes a consumer that stays idle.
-                with suppress(Unavailable, ApiError):
-                    await self._repair(partitions)
+                await self._consumers.repair(partitions)
             await anyio.sleep(min(_SCAN_INTERVAL_S, self._lease_s / 4))
 
-    async def _repair(self, partitions: set[Partition]) -> None:
-        """Recreate a consumer that, on two checks in a row, offers nothing while its partition holds a message.
-
-        A broker crash can leave a consumer in that state. A new one delivers all of the partition's messages again.
-        """
-        stuck = set()
-        for partition in partitions & self._consumers:
-            info = await self._connection.api(f"CONSUMER.INFO.{self._stream}.{_consumer_name(partition)}")
-            is_idle = not info["num_pending"] + info["num_ack_pending"]
-            if is_idle and (first := await self._partitions.first_message(partition)):
-                stuck.add((partition, first.seq))
-        for partition, _ in stuck & self._stuck:
-            self._consumers.discard(partition)
-            await self._connection.api(f"CONSUMER.DELETE.{self._stream}.{_consumer_name(partition)}")
-        self._stuck = stuck
-
-
-def _consumer_name(partition: Partition) -> str:
-    # Hashed, because the broker uses the name for a folder, and two tenants may differ by case alone.
-    return hashlib.sha256(partition.subject.encode()).hexdigest()[:24]
+    async def _delete_idle_forever(self) -> None:
+        while True:
+            await anyio.sleep(_SCAN_INTERVAL_S)
+            await self._consumers.delete_idle(self._held_from)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console, Group
 from rich.filesize import decimal
@@ -49,15 +50,21 @@ def _view(status: Status) -> Group:
     ]
     workers = ("worker", "host:pid", "rank", "held", "running", "waiting", "KV use", "tokens/s")
     storage = [
-        (name, decimal(use.bytes), decimal(use.max_bytes) if use.max_bytes > 0 else "none")
+        (name, decimal(use.bytes), decimal(use.max_bytes) if use.max_bytes > 0 else "none", _full_in(use.fills_in_s))
         for name, use in status.storage.items()
     ]
     return Group(
         Text(printable("\n".join([summary, *_health_lines(status)]))),
         _table(("stage", "workers", "requests"), queues),
         _table(workers, [_worker_row(worker) for worker in status.workers]),
-        _table(("stream", "stored", "limit"), storage),
+        _table(("stream", "stored", "limit", "full in"), storage),
     )
+
+
+def _full_in(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return str(timedelta(seconds=round(seconds))) if seconds else "now"
 
 
 def _health_lines(status: Status) -> Iterator[str]:

@@ -70,7 +70,7 @@ class Operator:
 
     async def _ids_in(self, kind: StreamKind, id: str | None) -> set[str]:
         with as_client_errors(self._connection):
-            subjects = await self._streams.by_kind[kind].counts(self._subject(kind, id))
+            subjects = await self._streams.by_kind[kind].counts(self._subject(kind, id), timeout=30)
         return {address[1] for subject in subjects if (address := address_of(subject))}
 
     def _subject(self, kind: StreamKind, id: str | None) -> str:

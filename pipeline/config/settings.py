@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
 from ...schemas.errors import SetupError
 from ...schemas.subjects import Subjects
 from ..broker.auth import DEFAULT_URL, Auth
-from ..broker.layout import Storage
+from ..broker.layout import Storage, WhenFull
 from .units import Bytes, Seconds
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,6 +100,7 @@ class Settings(BrokerSettings):
     events_retention: Seconds = _flag("24h", "How long events are kept, and an id stays used.")
     results_retention: Seconds = _flag("72h", "How long results are kept.")
     storage_size: Bytes = _flag("8GiB", "The size limit of all streams together.")
+    when_full: WhenFull = _flag("drop-events", "drop-events: the oldest ended requests' events make room. Or refuse.")
     replicas: Annotated[int, Field(ge=1, le=5)] = _flag(1, "Copies of each stream in a broker cluster.")
     max_timeout: Seconds | None = _flag(None, "The default and longest timeout_s. Default: 12h, or half the retention.")
     max_queued: Positive = _flag(250_000, "How many requests one tenant may have waiting.")

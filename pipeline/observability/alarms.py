@@ -17,6 +17,7 @@ AlarmName = Literal[
     "worker_stalled",
     "worker_draining",
     "storage_full",
+    "writes_failing",
 ]
 
 

@@ -22,6 +22,8 @@ HELD = Gauge("headrace_requests_held", "Requests in this worker's hands.", ["sta
 TAKEOVERS = Counter("headrace_takeovers", "Requests resumed from another owner.", ["cause"])
 ENDINGS = Counter("headrace_endings", "Results stored, by finish reason or error code.", ["code"])
 DROPPED = Counter("headrace_dropped_messages", "Stored messages with an illegal tenant or id.", ["kind"])
+SET_ASIDE = Counter("headrace_set_aside_messages", "Stored messages that could not be parsed.", ["stream"])
+EVICTED = Counter("headrace_evicted_requests", "Requests that lost something stored, to make room.", ["what"])
 HTTP_CALLS = Counter("headrace_http_calls", "Completion calls, by the status that they ended with.", ["status"])
 ALARMS = Gauge("headrace_alarm", "1 while the deployment has this alarm.", ["name", "blocking"])
 

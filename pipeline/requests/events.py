@@ -6,6 +6,8 @@ terminal event, which is built from the stored result, so the two agree even if 
 """
 
 import json
+import logging
+import re
 from collections import deque
 from collections.abc import Iterable
 
@@ -23,14 +25,27 @@ from ...schemas.events import (
 from ...schemas.results import Message, Result
 from ...schemas.work import RequestHeader
 from ..broker.layout import Streams
+from ..broker.room import NoRoom
 from ..broker.stream import PART_BYTES, Conflict, Stored
 from ..observability.metrics import ENDINGS
 
+log = logging.getLogger(__name__)
+
+REFUSAL_HEADER = "Headrace-Refusal"
+"""Marks the result and the terminal event of a request that was turned away with no work done."""
+_TERMINAL = re.compile(rb'\{"v":\d+,"id":"[\w-]+","type":"(done|error)"')
+# How long a result without text waits for room in a full stream, before the terminal event is written without it.
+_REFUSAL_WAITS_S = 2.0
+_RESULT_WAITS_S = 30.0
 # How many of the detokenizer's pieces the events cover up to this one. A writer that lags merges several into one.
 _COVERED = "Headrace-Covered"
 # Both keep an event under the broker's message limit, even if every character needs escaping.
 _MAX_EVENT_CHARS = 32 * 1024
 _MAX_MERGED_LOGPROBS = 64
+
+
+def is_terminal(event: bytes) -> bool:
+    return _TERMINAL.match(event) is not None
 
 
 class EventWriter:
@@ -39,7 +54,7 @@ class EventWriter:
         self._subject = streams.out.subject(header.tenant, header.id)
         self._results_subject = streams.results.subject(header.tenant, header.id)
         self._trace_headers = {"traceparent": header.traceparent} if header.traceparent else {}
-        self._last = self._next_seq = self._covered = self._offered = 0
+        self._last = self._next_seq = self._covered = self._offered = self._written_bytes = 0
         self._purged = False
         self.ended = False
         """Whether the terminal event is stored."""
@@ -70,14 +85,14 @@ class EventWriter:
             await self._append(event, covered=0)
 
     async def emit(self, events: Iterable[Event]) -> None:
-        """Write the next events. Every writer starts from the request's first, and those already stored are skipped."""
+        """Write the next events, or raise `NoRoom`. Every writer starts from the first, and skips those stored."""
         waiting = deque(piece for event in events for piece in split(event))
         self._offered += len(waiting)
         while self._is_open and (unwritten := self._offered - self._covered) > 0:
             while len(waiting) > unwritten:
                 waiting.popleft()
             event, count = merge(waiting)
-            await self._append(event, covered=self._covered + count)
+            await self._append(event, covered=self._covered + count, needs_room=True)
 
     async def end(self, result: Result) -> None:
         """Store the result and then the terminal event. If a result is stored already, the event is built from it."""
@@ -88,17 +103,22 @@ class EventWriter:
         if result.error:
             terminal = Error(**result.error.model_dump())
         while self._is_open:
-            await self._append(terminal, covered=self._covered)
+            await self._append(terminal, covered=self._covered, headers=_refusal_header(result))
 
     @property
     def _is_open(self) -> bool:
         return not (self.ended or self._purged)
 
-    async def _append(self, event: Event, *, covered: int) -> None:
+    async def _append(
+        self, event: Event, *, covered: int, needs_room: bool = False, headers: dict[str, str] | None = None
+    ) -> None:
         seq, sha256 = self._next_seq, None if self._next_seq else self._header.request_sha256
         data = event.model_copy(update={"id": self._header.id, "seq": seq, "request_sha256": sha256}).encode()
+        if needs_room:
+            await self._streams.out.room.take(len(data), held=self._written_bytes)
+            self._written_bytes += len(data)
         try:
-            headers = {_COVERED: str(covered), **self._trace_headers}
+            headers = {_COVERED: str(covered), **self._trace_headers, **(headers or {})}
             self._last = await self._streams.out.append(self._subject, data, after=self._last, headers=headers)
         except Conflict as conflict:
             self._adopt(conflict.tail)
@@ -114,15 +134,36 @@ class EventWriter:
             self.ended = event["type"] in ("done", "error")
 
     async def _store(self, result: Result) -> Result:
+        try:
+            return await self._put(result, await self._encode(result))
+        except NoRoom as error:
+            why = error.failure("detokenize")
+        if stored := self._own(await self._streams.results.last(self._results_subject)):
+            return stored
+        if _has_text(result):
+            log.warning("the result does not fit its stream, so the request ends with %s", why.code)
+            return await self._store(
+                result.model_copy(update={"finish_reason": "error", "error": why, "message": Message()})
+            )
+        log.error("%s is full, so the request ends without a result", self._streams.results.name)
+        return result
+
+    async def _encode(self, result: Result) -> bytes:
         data = result.encode()
         if len(data) > 2 * PART_BYTES - 4096 and result.message:
             subject = self._streams.parts.subject(result.tenant, result.id)
             parts = await self._streams.parts.put_parts(subject, result.message.encode())
             data = result.model_copy(update={"message": None, "message_parts": parts}).encode()
-        subject, after = self._results_subject, 0
+        if _has_text(result):
+            await self._streams.results.room.take(len(data), held=len(data))
+        return data
+
+    async def _put(self, result: Result, data: bytes) -> Result:
+        subject, after, refusal = self._results_subject, 0, _refusal_header(result)
+        headers, wait_s = self._trace_headers | refusal, _REFUSAL_WAITS_S if refusal else _RESULT_WAITS_S
         while True:
             try:
-                await self._streams.results.append(subject, data, after=after, headers=self._trace_headers)
+                await self._streams.results.append(subject, data, after=after, headers=headers, wait_s=wait_s)
             except Conflict as conflict:
                 if stored := self._own(conflict.tail):
                     return stored
@@ -135,6 +176,15 @@ class EventWriter:
         # Results outlive events, so the subject may hold one from an earlier use of the id.
         result = Result.model_validate_json(stored.data) if stored else None
         return result if result and result.result_id == self._header.run else None
+
+
+def _has_text(result: Result) -> bool:
+    return bool(result.message and (result.message.content or result.message.reasoning or result.message.tool_calls))
+
+
+def _refusal_header(result: Result) -> dict[str, str]:
+    is_refusal = result.error and result.error.code == "overloaded" and not _has_text(result)
+    return {REFUSAL_HEADER: "1"} if is_refusal else {}
 
 
 def split(event: Event) -> list[Event]:

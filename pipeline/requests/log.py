@@ -5,6 +5,7 @@ the log is in at that moment. Everything else here is idempotent, so any worker 
 """
 
 import logging
+import math
 import time
 from datetime import UTC, datetime
 
@@ -15,7 +16,7 @@ from ...schemas.tokens import EarlyCancel, End, LogRecord, Open, Tokens, parse_r
 from ...schemas.work import RequestHeader
 from ..broker.layout import Streams
 from ..broker.stream import Conflict, Stored
-from .events import EventWriter
+from .events import EventWriter, is_terminal
 from .jobs import clean_up
 from .state import LogStatus, RequestState, Writer
 
@@ -30,23 +31,39 @@ def catch_up(state: RequestState, tail: Stored | None) -> RequestState:
 
 
 class RequestLog:
-    def __init__(self, streams: Streams, *, model: str, events_retention_s: float, log_retention_s: float) -> None:
+    def __init__(
+        self,
+        streams: Streams,
+        *,
+        model: str,
+        events_retention_s: float,
+        log_retention_s: float,
+        results_retention_s: float = math.inf,
+    ) -> None:
         self._streams, self._tokens, self._model = streams, streams.tokens, model
         self._events_retention_s, self._log_retention_s = events_retention_s, log_retention_s
+        self._results_outlive_events = results_retention_s > events_retention_s
 
     def subject(self, header: RequestHeader) -> str:
         return self._tokens.subject(header.tenant, header.id)
 
     async def append(self, subject: str, state: RequestState, record: LogRecord) -> bool:
-        """Compare-and-set until the record is stored (True) or the table forbids it (False). Updates `state`."""
+        """Compare-and-set until the record is stored (True) or the table forbids it (False). Updates `state`.
+
+        Raises `NoRoom` for tokens that the stream cannot take.
+        """
         while prepared := state.prepare(record):
+            data = prepared.encode()
+            if isinstance(record, Tokens):
+                await self._tokens.room.take(len(data), held=state.written_bytes)
+                state.written_bytes += len(data)
             try:
-                state.apply(prepared, await self._tokens.append(subject, prepared.encode(), after=state.seq), own=True)
+                state.apply(prepared, await self._tokens.append(subject, data, after=state.seq), own=True)
                 return True
             except Conflict as conflict:
                 tail = conflict.tail
             if tail and isinstance(record, Open) and await self._id_is_free_again(record.ticket, tail):
-                await self._tokens.purge(subject, before=tail.seq + 1)
+                await self._delete_up_to(subject, tail.seq)
                 tail = None
             catch_up(state, tail)
         return False
@@ -72,17 +89,27 @@ class RequestLog:
                 tokens += record.ids
         return (state, tokens) if state.opening else (RequestState(header.run, "claimant"), [])
 
-    async def open(self, header: RequestHeader, metadata: Metadata) -> int | None:
-        """Open the log. Returns the `open` record's sequence, or None if there is nothing to admit."""
+    async def open(self, header: RequestHeader, metadata: Metadata, refusal: Failure | None = None) -> int | None:
+        """Open the log. Returns the `open` record's sequence, or None if there is nothing to admit.
+
+        With a `refusal`, the request ends at once.
+        """
         # The cancels queue is read before the log, because a cancel leaves that queue only once it is in the log.
         cancelled = await self._streams.cancels.last(self._streams.cancels.subject(header.tenant, header.id))
         state = RequestState(header.run, "admission")
         opening = Open(run=header.run, ticket=header, metadata=metadata, cancelled=cancelled is not None)
         await self.append(self.subject(header), state, opening)  # On a redelivery, the log is open already.
-        if state.status is LogStatus.OPEN and state.opening and not (cancelled or state.opening.cancelled):
+        # This is asked after the append, since the cleaner may have deleted the id's log just before it.
+        is_open = state.status is LogStatus.OPEN
+        if is_open and await self._has_ended_before(header.tenant, header.id, header.received_at):
+            log.info("the id was used before, so nothing runs")
+            if (await self.peek(header, "admission")).seq == state.seq:
+                await self._delete_up_to(self.subject(header), state.seq)
+            return None
+        if is_open and state.opening and not (refusal or cancelled or state.opening.cancelled):
             return state.seq
         if state.status in (LogStatus.OPEN, LogStatus.ENDED):
-            await self.end(header, "admission")
+            await self.end(header, "admission", refusal)
         elif state.status is LogStatus.OTHER_RUN:
             log.info("the id was used before, so nothing runs")
         return None
@@ -90,6 +117,9 @@ class RequestLog:
     async def cancel(self, tenant: str, id: str) -> None:
         subject = self._tokens.subject(tenant, id)
         opening = await self._find_opening(subject)
+        received_at, run = (opening.ticket.received_at, opening.run) if opening else (time.time(), None)
+        if await self._has_ended_before(tenant, id, received_at, ignoring=run):
+            return  # If there is a log, admission is about to delete it.
         if opening is None and not await self.append(subject, RequestState("", "reaper"), EarlyCancel()):
             opening = await self._find_opening(subject)
         if opening:
@@ -155,6 +185,24 @@ class RequestLog:
         if stored and isinstance(parse_record(stored.data), EarlyCancel):
             stored = await self._tokens.next(subject, stored.seq)
         return record if stored and isinstance(record := parse_record(stored.data), Open) else None
+
+    async def _has_ended_before(self, tenant: str, id: str, received_at: float, ignoring: str | None = None) -> bool:
+        """Whether the id is still used by a request that has ended. Its log may be gone, so its result is read."""
+        results, out = self._streams.results, self._streams.out
+        if result := await results.last(results.subject(tenant, id)):
+            if ignoring and Result.model_validate_json(result.data).result_id == ignoring:
+                return False
+            if received_at - result.stored_at < self._events_retention_s:
+                return True
+        elif self._results_outlive_events:
+            return False
+        last_event = await out.last(out.subject(tenant, id))
+        return last_event is not None and is_terminal(last_event.data)
+
+    async def _delete_up_to(self, subject: str, last_seq: int) -> None:
+        seqs = [stored.seq async for stored in self._tokens.read(subject) if stored.seq < last_seq]
+        await self._tokens.delete_all(seqs)
+        await self._tokens.delete_all([last_seq])
 
     async def _id_is_free_again(self, header: RequestHeader, tail: Stored) -> bool:
         """Whether the log is that of an earlier use of the id, which has ended and whose events have aged out."""

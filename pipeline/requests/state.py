@@ -63,6 +63,7 @@ class RequestState:
         self.run, self.writer, self.status = run, writer, LogStatus.EMPTY
         self.seq = 0
         """The sequence of the last record seen, which the next append must follow."""
+        self.written_bytes = 0
         self.opening: Open | None = None
         self.end: End | None = None
         # The rest is right only for a writer that has seen every record.

@@ -18,7 +18,7 @@ from ...schemas.errors import RequestError, invalid_request, timed_out
 from ...schemas.job import Job
 from ...schemas.request import Request, metadata_of, parse_request
 from ...schemas.results import Metadata
-from ...schemas.status import PROMPT_HEADER, CheckAnswer, Deployment
+from ...schemas.status import PROMPT_HEADER, Alarm, CheckAnswer, Deployment
 from ...schemas.subjects import address_of
 from ...schemas.work import RequestHeader, WorkItem, priority_class_of
 from ...stages.admission import Admission
@@ -27,11 +27,13 @@ from ..broker.fair_scheduler import Partition
 from ..broker.partitions import TenantPartitions
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..config.deployment import check_record
+from ..observability.alarms import alarm
 from ..observability.logging import about
 from ..observability.tracing import traceparent_in
 from ..requests.backpressure import Backpressure
 from ..requests.quarantine import Quarantine
 from ..requests.state import CRASHES_TO_QUARANTINE
+from ..storage.write_probe import WriteProbe
 from .base import Context, StageWorker
 from .checks import ask_compile, serve_checks
 from .reaper import Reaper
@@ -62,6 +64,7 @@ class AdmissionWorker(StageWorker):
             log.info("chat template: %s", line)
         self._recorded = startup.deployment
         self._backpressure = Backpressure(self.streams)
+        self._write_probe = WriteProbe(self.streams)
         self._steps = Steps(_THREADS)
         self._large = TenantTurns(_LARGE_BODIES_OF_A_TENANT, free_up_to=_SMALL_BODY_BYTES)
         self.stall = Stall(self._steps.oldest, max(self.settings.step_timeout, LEAST_TIMEOUT_S))
@@ -81,10 +84,15 @@ class AdmissionWorker(StageWorker):
         await self._backpressure.refresh()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._backpressure.refresh_forever)
+            tasks.start_soon(self._write_probe.serve)
             await tasks.start(Reaper(self.context).serve)
             await tasks.start(serve_checks, self.connection, self.subjects.control("check", "*"), self._check)
             await tasks.start(self._queue.serve)
             task_status.started("")
+
+    def alarms(self) -> list[Alarm]:
+        fault = self._write_probe.fault
+        return [*super().alarms(), *self._backpressure.alarms(), *([alarm("writes_failing", fault)] if fault else [])]
 
     def _room_for(self, partition: Partition, held: Counter[Partition]) -> int:
         return min(_CAPACITY - self.held, _CAPACITY_OF_A_TENANT - held[partition])
@@ -106,9 +114,13 @@ class AdmissionWorker(StageWorker):
         except Exception as error:  # noqa: BLE001 - raised again below, once there is a log to end it in.
             request, metadata = error, None
         header = self._header(tenant, id, run, delivery, request if isinstance(request, Request) else None)
+        refusal = None
+        if delivery.attempt == 1:  # A redelivered request may be running already, and must not be refused now.
+            flood = self._backpressure.refusal_of_flood(delivery.behind, len(delivery.data))
+            refusal = flood or await self._backpressure.refusal(tenant)
         with about(header):
             # Not guarded: a request without a log cannot be ended, so a failure here must leave it in its queue.
-            if (start := await self.request_log.open(header, metadata)) is None:
+            if (start := await self.request_log.open(header, metadata, refusal)) is None:
                 return Disposition.ACK
         return await self.guarded(header, delivery, lambda: self._admit(header, request, delivery, start))
 
@@ -151,8 +163,8 @@ class AdmissionWorker(StageWorker):
         async with self._step("admit", header.tenant, header.run, delivery):
             job = await _on_a_thread(admit)
         encoded = job.encode()
-        if delivery.attempt == 1:  # A redelivered request may be running already, and must not be refused now.
-            self._reserve_room(header.tenant, len(encoded))
+        if delivery.attempt == 1:
+            await self._reserve_room(header.tenant, len(encoded))
         parts = await self.streams.jobs.put_parts(self.streams.jobs.subject(header.tenant, header.id), encoded)
         timer = await self.context.timers.set(header)
         item = WorkItem(
@@ -177,9 +189,9 @@ class AdmissionWorker(StageWorker):
             message = f"`data_parallel_rank` must be below {topology.data_parallel_size}, the deployment's size."
             raise invalid_request(message, "data_parallel_rank")
 
-    def _reserve_room(self, tenant: str, job_bytes: int) -> None:
-        if not self._backpressure.has_room_for(job_bytes):
-            raise RequestError("overloaded", self.stage, "The deployment's storage is nearly full. Try again later.")
+    async def _reserve_room(self, tenant: str, job_bytes: int) -> None:
+        if why := await self._backpressure.refusal(tenant, job_bytes):
+            raise RequestError("overloaded" if why.retryable else "too_large", self.stage, why.message)
         if self._backpressure.queued(tenant) >= self.settings.max_queued:
             message = f"This tenant has {self.settings.max_queued} requests waiting, the limit. Try again later."
             raise RequestError("overloaded", self.stage, message)

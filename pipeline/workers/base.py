@@ -20,6 +20,7 @@ from ...schemas.job import Job
 from ...schemas.status import Alarm, DecodeLoad, Weights
 from ...schemas.work import RequestHeader, WorkItem
 from ..broker.layout import Streams
+from ..broker.room import NoRoom
 from ..broker.timers import Timers
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..observability.alarms import alarm
@@ -113,6 +114,9 @@ class StageWorker(Worker):
             except RequestError as error:
                 why = error.take_failure()
                 log.info("ended with %s", why.code)
+            except NoRoom as error:
+                why = error.failure(self.stage)
+                log.warning("ended with %s, because a stream is full", why.code)
             except Exception:
                 log.exception("ended by an internal error")
                 why = internal_error(self.stage)

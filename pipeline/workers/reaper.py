@@ -1,4 +1,7 @@
-"""Carries out cancels and timeouts, whichever stage holds the request. Admission and detokenize each run one."""
+"""Carries out cancels and timeouts, whichever stage holds the request, and runs the cleaner.
+
+Admission and detokenize each run one.
+"""
 
 import anyio
 from anyio.abc import TaskStatus
@@ -9,6 +12,7 @@ from ...schemas.work import RequestHeader
 from ..broker.partitions import TenantPartitions
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..observability.logging import about
+from ..storage.cleaner import Cleaner
 from .base import Context
 
 _CAPACITY = 32
@@ -24,6 +28,7 @@ class Reaper:
         async with anyio.create_task_group() as tasks:
             await tasks.start(WorkQueue(self._partitions, self._cancel, capacity=_CAPACITY, lease_s=lease_s).serve)
             tasks.start_soon(self._context.timers.sweep_forever, self._is_live, self._expire)
+            tasks.start_soon(Cleaner(self._context.streams, self._context.name).serve)
             task_status.started()
 
     async def _cancel(self, delivery: Delivery) -> Disposition:

@@ -91,6 +91,7 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
         while not streams.connection.closed.is_set():
             with anyio.move_on_after(_RECORD_CHECK_INTERVAL_S):
                 await deployment.check(started.weights)
+                await streams.use()  # Any stage may be asked for the status, whose forecast needs a history.
                 await streams.connection.closed.wait()
         raise SetupError("the broker closed the connection for good; check its log and our credentials")
 
@@ -109,7 +110,7 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
             connect(settings.auth, settings.subjects, name=name, wait_s=settings.nats_wait) as connection,
             anyio.create_task_group() as tasks,
         ):
-            tasks.start_soon(work, Streams(connection))
+            tasks.start_soon(work, Streams(connection, settings.when_full))
             await stop.wait()
             if worker:
                 worker.draining = True
@@ -126,7 +127,11 @@ async def _context(name: str, startup: Startup, streams: Streams, spans: Spans) 
         startup=startup,
         streams=streams,
         request_log=RequestLog(
-            streams, model=startup.settings.model_name, events_retention_s=events_s, log_retention_s=log_s
+            streams,
+            model=startup.settings.model_name,
+            events_retention_s=events_s,
+            log_retention_s=log_s,
+            results_retention_s=await streams.retention_s("results"),
         ),
         timers=Timers(streams.timers),
         spans=spans,

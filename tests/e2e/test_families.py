@@ -21,7 +21,16 @@ def serve(broker_url, folder, name):
     family = FAMILIES[name]
     build_reciter(folder, name, [(ASKED, family.transcript(THOUGHT, ANSWER)), (CALLING, CALLS[name])])
     parsers = {"reasoning_parser": family.reasoning, "tool_call_parser": family.tools}
-    return Cluster(broker_url, folder, **parsers, dtype="float32", max_num_seqs=512, kv_cache_size="128MiB", lease=1)
+    return Cluster(
+        broker_url,
+        folder,
+        keep_logs=True,
+        **parsers,
+        dtype="float32",
+        max_num_seqs=512,
+        kv_cache_size="128MiB",
+        lease=1,
+    )
 
 
 @pytest.mark.parametrize("name", CALLS)

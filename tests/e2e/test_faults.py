@@ -35,7 +35,7 @@ def story(number=0, **fields):
 @pytest.fixture
 def deploy(tiny_model, tmp_path):
     usual = {"load_model": faults.dawdling_model, "data_dir": tmp_path, "lease": LEASE_S, "drafts": False}
-    return lambda url, **settings: Cluster(url, tiny_model, **usual | settings)
+    return lambda url, **settings: Cluster(url, tiny_model, keep_logs=True, **usual | settings)
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ SHORT = {"prompt": "hi", "max_tokens": 2, "temperature": 0}
 
 @pytest.fixture
 def deploy(broker_url, tiny_model):
-    return lambda model=tiny_model, **settings: Cluster(broker_url, model, load_model=faults.instant_model, **settings)
+    usual = {"load_model": faults.instant_model, "keep_logs": True}
+    return lambda model=tiny_model, **settings: Cluster(broker_url, model, **usual | settings)
 
 
 async def submit_many(wire, count, body, tenant):

@@ -28,7 +28,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(broker_url, checkpoint):
     sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2, "device": "cpu", "kv_cache_size": "4MiB"}
-    with Cluster(broker_url, checkpoint.folder, **sizes) as cluster:
+    with Cluster(broker_url, checkpoint.folder, keep_logs=True, **sizes) as cluster:
         cluster.ranks = [cluster.launch("decode", data_parallel_rank=rank) for rank in (0, 1)]
         cluster.start_all("admission", "detokenize")
         for rank in cluster.ranks:

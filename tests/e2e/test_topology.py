@@ -28,7 +28,7 @@ SHORT = {"prompt": "hello", "max_tokens": 20}
 
 
 def deployment(url, model, **settings):
-    return Cluster(url, model, load_model=faults.paced_model, **settings)
+    return Cluster(url, model, load_model=faults.paced_model, keep_logs=True, **settings)
 
 
 async def as_stage(act, cluster, **settings):

@@ -1,6 +1,7 @@
 """Real brokers: a container where a Docker engine answers, and a private nats-server that tests may harm."""
 
 import json
+import resource
 import signal
 import socket
 import subprocess
@@ -64,6 +65,17 @@ class Broker:
         self.process.send_signal(signal.SIGKILL)
         self.process.wait()
 
+    @contextmanager
+    def full_disk(self):
+        """Every write of the server to a file fails meanwhile. It needs Linux."""
+        before = resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, (0, before[1]))
+        try:
+            yield
+        finally:
+            if self.process.poll() is None:
+                resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, before)
+
 
 def docker_answers():
     import docker
@@ -92,14 +104,14 @@ def shared_broker(folder):
 
 
 @contextmanager
-def broker_cluster(folder, size=3):
-    """Yields the nodes once JetStream has a leader."""
+def broker_cluster(folder, size=3, **options):
+    """Yields the nodes once JetStream has a leader. `options` go in each one's `cluster` block."""
     ports = [any_port() for _ in range(size)]
     routes = [f"nats://127.0.0.1:{port}" for port in ports]
     with ExitStack() as stack:
         nodes = []
         for number, port in enumerate(ports):
-            peers = {"name": "test", "listen": f"127.0.0.1:{port}", "routes": routes}
+            peers = {"name": "test", "listen": f"127.0.0.1:{port}", "routes": routes} | options
             config = {"server_name": f"node{number}", "cluster": peers}
             nodes.append(stack.enter_context(Broker(Path(folder) / f"node{number}", config)))
 

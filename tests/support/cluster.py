@@ -34,9 +34,10 @@ def _save_coverage_and_die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _run(stage, settings, load_model, prepare, ready):
+def _run(stage, settings, load_model, prepare, keep_logs, ready):
     from headrace.pipeline.observability.logging import configure_logging
     from headrace.pipeline.startup import start_up
+    from headrace.pipeline.storage import cleaner
     from headrace.pipeline.workers.decode.worker import DecodeWorker
     from headrace.pipeline.workers.runner import run_stage
 
@@ -44,6 +45,8 @@ def _run(stage, settings, load_model, prepare, ready):
     signal.signal(signal.SIGUSR2, _save_coverage_and_die)
     os.dup2(ready.fileno(), sys.stdout.fileno())
     configure_logging(stage, settings.log_level, settings.log_format)
+    if keep_logs:
+        cleaner._GRACE_S = 3600
     if prepare:
         prepare()
     make_worker = partial(DecodeWorker, load_model=load_model) if load_model and stage == "decode" else None
@@ -52,10 +55,10 @@ def _run(stage, settings, load_model, prepare, ready):
 
 
 class Stage:
-    def __init__(self, name, settings, load_model=None, prepare=None):
+    def __init__(self, name, settings, load_model=None, prepare=None, keep_logs=False):
         self.name, self.ready_line = name, None
         self._output, theirs = _processes.Pipe(duplex=False)
-        self._process = _processes.Process(target=_run, args=(name, settings, load_model, prepare, theirs))
+        self._process = _processes.Process(target=_run, args=(name, settings, load_model, prepare, keep_logs, theirs))
         self._process.start()
         theirs.close()
         self.pid = self._process.pid
@@ -92,12 +95,12 @@ class Cluster:
     """A deployment under a prefix of its own.
 
     `load_model(startup)` replaces decode's model, and `prepare()` runs in a stage's process before it starts. Both
-    must be importable, so define them in `support`.
+    must be importable, so define them in `support`. `keep_logs` is for a test that reads an ended request's log.
     """
 
-    def __init__(self, url, model, *, load_model=None, **settings):
+    def __init__(self, url, model, *, load_model=None, keep_logs=False, **settings):
         self.url, self.prefix = url, settings.pop("prefix", f"t{secrets.token_hex(4)}")
-        self.stages, self._load_model = [], load_model
+        self.stages, self._load_model, self._keep_logs = [], load_model, keep_logs
         defaults = {"storage_size": "256MiB", "threads": 1, "log_level": "warning", "port": 0}
         self.settings = defaults | settings | {"nats_url": url, "prefix": self.prefix, "model": str(model)}
 
@@ -110,7 +113,8 @@ class Cluster:
 
     def launch(self, name, *, load_model=None, prepare=None, **settings):
         """Start a stage without waiting for it."""
-        self.stages.append(Stage(name, Settings(**self.settings | settings), load_model or self._load_model, prepare))
+        settings = Settings(**self.settings | settings)
+        self.stages.append(Stage(name, settings, load_model or self._load_model, prepare, self._keep_logs))
         return self.stages[-1]
 
     def start(self, name, **options):

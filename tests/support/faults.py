@@ -78,6 +78,27 @@ def hanging_model(startup):
     return dawdling_model(startup, kind=_Hanging)
 
 
+class _HangingOnDemand(CostFreeModel):
+    def forward(self, rows):
+        if self.hang.exists():
+            threading.Event().wait()
+        return super().forward(rows)
+
+
+def model_that_hangs_on_demand(startup):
+    """Paced, until the file `hang-<its process id>` exists."""
+    model = paced_model(startup, kind=_HangingOnDemand)
+    model.hang = startup.settings.data_dir / f"hang-{os.getpid()}"
+    return model
+
+
+def delete_logs_at_once():
+    """A worker that was frozen for a few seconds then wakes to find its request's log gone."""
+    from headrace.pipeline.storage import cleaner
+
+    cleaner._GRACE_S = 0
+
+
 class _Deep(CostFreeModel):
     """A step takes `wait_s`, spread over its layers."""
 
@@ -200,10 +221,10 @@ def remove_fences():
 
     append = Stream.append
 
-    async def append_unfenced(self, subject, data, *, after, headers=None):
+    async def append_unfenced(self, subject, data, *, after, headers=None, **options):
         if after:
             return await self.add(subject, data, headers)
-        return await append(self, subject, data, after=after, headers=headers)
+        return await append(self, subject, data, after=after, headers=headers, **options)
 
     async def assume_ownership(self):
         pass

@@ -29,6 +29,7 @@ SAFE_TO_IGNORE = {
     "DeploymentRecord": "It is a `Deployment` with `max_model_len`, which the gateway only reports.",
     "Claim.weights": "It describes the worker that made the claim, and no request.",
     "WorkItem.job_bytes": "It only limits how many large jobs a worker loads at once.",
+    "Status.storage.fills_in_s": "It is only shown to an operator.",
     "Status.weights": "It is only shown to an operator.",
     "Status.workers.template": "The same.",
     "WorkerStatus.template": "The same.",

@@ -39,7 +39,7 @@ async def cluster(request, tmp_path_factory):
     settings = {"prefix": "llm", "served_model_name": "tiny", "kv_cache_size": "16MiB", "lease": 2}
     with (
         Broker(tmp_path_factory.mktemp("broker")) as broker,
-        Cluster(broker.url, RELEASE_1 / "model", compute_dtype=request.param, **settings) as cluster,
+        Cluster(broker.url, RELEASE_1 / "model", compute_dtype=request.param, keep_logs=True, **settings) as cluster,
     ):
         async with wire_to(cluster) as wire:
             await snapshot.restore(wire.client, SAVED, downtime_s=DOWNTIME_S)

@@ -140,6 +140,8 @@ class DecodeWorker(ItemWorker):
             message = "The deployment's weights changed while the request ran. Send it again."
             raise RequestError("internal", self.stage, message)
         if not claim:
+            if refusal := await self._backpressure.refusal_to_start(header.tenant):
+                raise RequestError("overloaded", self.stage, refusal.message)
             # This precedes the claim, so that whoever sees a claim can leave the terminal event to detokenize.
             await self.enqueue("detokenize", item)
         async with AsyncExitStack() as quarantine:

@@ -8,6 +8,7 @@ import pytest
 
 from headrace.pipeline.broker.auth import Auth
 from headrace.pipeline.broker.connection import ApiError, connect, retry_until_available
+from headrace.pipeline.broker.stream import Stream
 from headrace.schemas.subjects import Subjects
 from support.proxy import relay_to
 from support.wire import eventually
@@ -49,6 +50,17 @@ async def test_jetstreams_passing_errors_are_retried_and_others_are_not(connecti
     async with connection.subscribe(subject, refuse):
         with pytest.raises(ApiError, match="10059"):
             await retry_until_available(lambda: connection.call(subject, b""))
+
+
+async def test_a_write_that_a_cluster_cannot_log_is_repeated(connection):
+    subject = secrets.token_hex(4)
+    answers = iter([{"error": {"code": 503, "description": "write 1.blk: no space left on device"}}, {"seq": 7}])
+
+    async def answer(message):
+        await connection.publish(message.reply, json.dumps(next(answers)).encode())
+
+    async with connection.subscribe(subject, answer):
+        assert await Stream(connection, "tokens").add(subject, b"") == 7
 
 
 async def test_a_link_that_goes_silent_with_unsent_data_is_left_for_another(broker_url):

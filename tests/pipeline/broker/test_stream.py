@@ -112,7 +112,7 @@ async def test_a_deep_stream_is_listed_only_after_a_missed_notification(broker_u
         requests, listings = Stream(log.connection, "requests"), []
         partitions, counts = TenantPartitions(requests), Stream.counts
         monkeypatch.setattr(
-            Stream, "counts", lambda self, wanted: listings.append(self.connection) or counts(self, wanted)
+            Stream, "counts", lambda self, wanted, **_: listings.append(self.connection) or counts(self, wanted)
         )
 
         async def store(tenant, *, notified):

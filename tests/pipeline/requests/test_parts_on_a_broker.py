@@ -1,32 +1,27 @@
 """`EventWriter`, `Backpressure` and `Quarantine`, each by itself on a real broker."""
 
 import json
-import secrets
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
 import anyio
 import pytest
 
-from headrace.pipeline.broker.auth import Auth
-from headrace.pipeline.broker.connection import connect
-from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.requests.backpressure import Backpressure
 from headrace.pipeline.requests.events import EventWriter
 from headrace.pipeline.requests.quarantine import Quarantine
-from headrace.schemas.errors import RequestError
+from headrace.schemas.errors import RequestError, failure
 from headrace.schemas.events import Accepted, Content, Usage
-from headrace.schemas.results import Result
-from headrace.schemas.subjects import Subjects
+from headrace.schemas.results import Message, Result
 from headrace.schemas.work import RequestHeader
+from support.streams import streams_on
 
 HEADER = RequestHeader(tenant="t", id="a", run="r", request_sha256="0", received_at=0, deadline=60)
 
 
 @pytest.fixture
 async def streams(broker_url):
-    async with connect(Auth(broker_url), Subjects(f"t{secrets.token_hex(4)}"), name="test") as connection:
-        streams = Streams(connection)
-        await streams.create(Storage(2**22, 3600, 3600, 1), replace=False)
+    async with streams_on(broker_url, 2**22) as streams:
         yield streams
 
 
@@ -80,30 +75,75 @@ async def test_a_purged_request_gets_no_more_events_and_no_result(streams):
     assert await stored_in(streams.out) == await stored_in(streams.results) == []
 
 
+@asynccontextmanager
+async def backpressure_on(streams):
+    await (backpressure := Backpressure(streams)).refresh()
+    async with anyio.create_task_group() as tasks:
+        for census in backpressure._censuses.values():
+            tasks.start_soon(census.serve)
+        yield backpressure
+        tasks.cancel_scope.cancel()
+
+
+async def fill(streams, kind, share):
+    stream, limit = streams.by_kind[kind], (await streams.use())[kind].max_bytes
+    for number in range(4):
+        await stream.add(stream.subject("large", number), bytes(int(share * limit / 4)))
+
+
 @pytest.mark.parametrize(
-    ("kind", "share", "room"),
+    ("kind", "share", "refused"),
     [
-        ("out", 0.78, (True, True)),
-        ("out", 0.82, (False, True)),
-        ("out", 0.92, (False, False)),
-        ("jobs", 0.92, (False, True)),
+        ("out", 0.78, []),
+        ("out", 0.82, ["large"]),
+        ("results", 0.88, ["large"]),
+        ("results", 0.92, ["large", "small"]),
+        ("jobs", 0.92, ["large", "small"]),
+        ("parts", 0.92, ["large"]),
     ],
 )
-async def test_new_work_is_refused_while_there_is_still_room_for_endings(streams, kind, share, room):
-    stream, limit = streams.by_kind[kind], (await streams.use())[kind].max_bytes
-    await stream.put_parts(stream.subject("t", "a"), bytes(int(share * limit)))
-    await (backpressure := Backpressure(streams)).refresh()
-    assert (backpressure.has_room_for(100), backpressure.has_room_for_endings()) == room
+async def test_the_tenant_that_fills_a_stream_is_refused_before_the_others(streams, monkeypatch, kind, share, refused):
+    monkeypatch.setattr("headrace.pipeline.storage.census._WAIT_S", 60)
+    await fill(streams, kind, share)
+    async with backpressure_on(streams) as backpressure:
+        assert [tenant for tenant in ("large", "small") if await backpressure.refusal(tenant, 100)] == refused
+
+
+async def test_a_full_stream_pauses_a_worker_only_briefly(streams, monkeypatch):
+    await fill(streams, "out", 0.92)
+    async with backpressure_on(streams) as backpressure:
+        monkeypatch.setattr("headrace.pipeline.requests.backpressure._PAUSE_S", 60)
+        assert not backpressure.has_room_for_endings()
+        monkeypatch.setattr("headrace.pipeline.requests.backpressure._PAUSE_S", -1)
+        assert backpressure.has_room_for_endings()
 
 
 async def test_a_workers_own_admissions_count_before_the_broker_reports_them(streams):
-    await (backpressure := Backpressure(streams)).refresh()
-    half = (await streams.use())["jobs"].max_bytes // 2
-    assert backpressure.has_room_for(half)
-    backpressure.reserve("t", half)
-    assert (backpressure.has_room_for(half), backpressure.queued("t")) == (False, 1)
-    await backpressure.refresh()
-    assert (backpressure.has_room_for(half), backpressure.queued("t")) == (True, 0)
+    async with backpressure_on(streams) as backpressure:
+        half = (await streams.use())["jobs"].max_bytes // 2
+        assert await backpressure.refusal("t", half) is None
+        assert (await backpressure.refusal("t", 2 * half)).code == "too_large"
+        backpressure.reserve("t", half)
+        assert ((await backpressure.refusal("t", half)).code, backpressure.queued("t")) == ("overloaded", 1)
+        await backpressure.refresh()
+        assert (await backpressure.refusal("t", half), backpressure.queued("t")) == (None, 0)
+
+
+@pytest.mark.parametrize(("size", "code"), [(2**19, "overloaded"), (2**21, "too_large")])
+async def test_a_result_that_does_not_fit_becomes_an_error(streams, monkeypatch, size, code):
+    monkeypatch.setattr("headrace.pipeline.broker.room._LARGE_HOLDER_WAITS_S", 0)
+    await fill(streams, "results", 0.9)
+    await EventWriter(streams, HEADER).end(result("stop").model_copy(update={"message": Message(content="x" * size)}))
+    assert await stored_in(streams.out, "type", "code") == [("error", code)]
+    assert Result.model_validate_json((await streams.results.last(streams.results.subject("t", "a"))).data).error
+
+
+async def test_a_refusal_is_told_even_if_its_result_cannot_be_stored(streams, monkeypatch):
+    monkeypatch.setattr("headrace.pipeline.requests.events._REFUSAL_WAITS_S", 0)
+    await streams.results.api("UPDATE", (await streams.results.info())["config"] | {"max_bytes": 100})
+    refusal = result("error").model_copy(update={"error": failure("overloaded", "admission", "Full.")})
+    await EventWriter(streams, HEADER).end(refusal)
+    assert await stored_in(streams.out, "code") == [("overloaded",)]
 
 
 async def test_a_tenants_queue_counts_each_request_once(streams):

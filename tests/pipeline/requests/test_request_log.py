@@ -1,48 +1,25 @@
 """Endings in the windows that a random fault seldom hits, set up step by step against a real broker."""
 
-import json
-import secrets
-import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import anyio
 
-from headrace.pipeline.broker.auth import Auth
-from headrace.pipeline.broker.connection import connect
-from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.broker.timers import Timers
 from headrace.pipeline.requests.events import EventWriter
-from headrace.pipeline.requests.log import RequestLog
 from headrace.pipeline.requests.state import LogStatus
 from headrace.pipeline.workers.reaper import Reaper
 from headrace.schemas.errors import internal_error
 from headrace.schemas.events import Accepted, Content, Reasoning
-from headrace.schemas.subjects import Subjects
 from headrace.schemas.tokens import Claim, ReasoningEnded, Tokens
-from headrace.schemas.work import RequestHeader
+from support.streams import RETENTION_S, header_of, held_by, request_log_of, streams_on
 from support.wire import eventually
-
-RETENTION_S = 3600
-
-
-def header_of(id, age_s=0):
-    received_at = time.time() - age_s
-    return RequestHeader(
-        tenant="t", id=id, run=id, request_sha256="0", received_at=received_at, deadline=received_at + 60
-    )
 
 
 @asynccontextmanager
 async def deployment(url):
-    async with connect(Auth(url), Subjects(f"t{secrets.token_hex(4)}"), name="test") as connection:
-        streams = Streams(connection)
-        await streams.create(Storage(2**26, RETENTION_S, RETENTION_S, 1), replace=False)
-        yield streams, RequestLog(streams, model="m", events_retention_s=RETENTION_S, log_retention_s=RETENTION_S)
-
-
-async def held_by(stream):
-    return [json.loads(stored.data) async for stored in stream.read(f"{stream.connection.subjects.prefix}.>")]
+    async with streams_on(url) as streams:
+        yield streams, request_log_of(streams)
 
 
 async def age_out(*streams):
@@ -89,6 +66,7 @@ async def test_a_request_that_outlives_its_log_is_ended_unless_it_had_ended(brok
 async def reaping(streams, request_log):
     startup = SimpleNamespace(settings=SimpleNamespace(lease=6))
     context = SimpleNamespace(request_log=request_log, streams=streams, timers=Timers(streams.timers), startup=startup)
+    context.name = "reaper"
     async with anyio.create_task_group() as tasks:
         await tasks.start(Reaper(context).serve)
         yield
@@ -107,15 +85,23 @@ async def test_a_timer_left_from_before_a_long_outage_ends_nothing_again(broker_
         assert await held_by(streams.out) == await held_by(streams.results) == []
 
 
-async def test_a_timer_that_fails_stops_no_other(broker_url):
+async def test_timers_that_cannot_be_parsed_are_set_aside_and_stop_no_other(broker_url):
     async with deployment(broker_url) as (streams, request_log):
         late = header_of("late", 61)
         await streams.timers.add(streams.timers.subject(0), b"unreadable")
+        await streams.timers.add(streams.timers.subject("never"), b"{}")
         await request_log.open(late, None)
         await Timers(streams.timers).set(late)
         async with reaping(streams, request_log):
             (ending,) = await eventually(lambda: held_by(streams.out), "the timeout")
+
+            async def none_is_left():
+                return not (await streams.timers.info())["state"]["messages"]
+
+            await eventually(none_is_left, "the timers to go")
         assert ending["code"] == "timeout"
+        copies = {stored.data async for stored in streams.jobs.read(streams.jobs.subject("~aside", ">"))}
+        assert copies == {b"unreadable", b"{}"}
 
 
 async def test_an_early_ending_deletes_every_piece_of_the_job(broker_url):

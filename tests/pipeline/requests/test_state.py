@@ -47,6 +47,7 @@ class PausingStream:
 
     def __init__(self):
         self.messages, self.authors, self.running, self.conflicts = [], [], None, 0
+        self.room = types.SimpleNamespace(take=lambda *_, **__: pause())
 
     def subject(self, *_):
         return SUBJECT
