@@ -13,7 +13,7 @@ import nats
 URL = os.environ.get("HEADRACE_NATS_URL", "nats://127.0.0.1:4222")
 PREFIX = os.environ.get("HEADRACE_PREFIX", "llm")
 TENANT = os.environ.get("HEADRACE_TENANT", "default")
-# Where tenants share a broker, choose a random name and keep it secret: whoever knows it can change the consumer.
+# Whoever may create consumers on the stream, and knows this name, can change the consumer.
 CONSUMER = os.environ.get("CONSUMER_NAME", f"example-{TENANT}")
 
 

@@ -11,6 +11,7 @@ from headrace.schemas import aliases, request
 from headrace.schemas.base import FORMAT_VERSION
 from headrace.schemas.errors import Failure
 from headrace.schemas.events import EVENT_TYPES
+from headrace.schemas.replay import ReplayQuestion
 from headrace.schemas.results import Result
 from headrace.schemas.status import CheckAnswer, Status
 from headrace.schemas.subjects import NAME_RULE, Subjects
@@ -121,6 +122,8 @@ def schemas() -> dict[str, Json]:
         "reasoning-end-record": _reasoning_end_record(),
         "status": _written(Status),
         "check-answer": _written(CheckAnswer),
+        "replay-question": ReplayQuestion.model_json_schema(schema_generator=_Read),
+        "replay-answer": {"description": "A page of stored messages, or what the broker has: see protocol.md."},
         "world-size-question": _closed({"include_dp": {"type": ["boolean", "null"], "default": True}}),
         "world-size-answer": {
             "type": "object",
@@ -151,6 +154,7 @@ def _channels() -> list[tuple[str, str, str, str, str | None, str]]:
         ("tokens", live("tokens", *address), "receive", "reasoning-end-record", None, "Other records are opaque."),
         ("status", control("status"), "send", "empty", "status", "The model, topology, workers and queues."),
         ("worldSize", control("world_size"), "send", "world-size-question", "world-size-answer", "May be empty."),
+        ("replay", control("replay", address[0]), "send", "replay-question", "replay-answer", "Needs no consumer."),
         ("check", control("check", address[0]), "send", "request", "check-answer", "Generates nothing."),
     ]
 

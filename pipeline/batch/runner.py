@@ -81,7 +81,8 @@ class BatchRunner:
         ]
         choices = []
         for number, handle in enumerate(handles):
-            choices.append(events := [event async for event in handle.events()])
+            reading = handle._events_or_result(result_will_do=not call.logprobs)
+            choices.append(events := [event async for event in reading])
             match events[-1]:
                 case Error() as error:
                     why = Failure.model_validate(error.model_dump())

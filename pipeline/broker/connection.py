@@ -28,6 +28,9 @@ REQUEST_TIMEOUT_S = 3.0
 # message with the same id (10158); or it has too many requests (10167).
 _TRANSIENT_API_ERRORS = frozenset({10004, 10008, 10009, 10118, 10119, 10158, 10167})
 _BLANKS = " \t\r\n\v\f"
+_FORBIDDEN = re.compile(r'permissions violation for publish to "(.*)"', re.IGNORECASE)
+# A client tries both, and most have the right to only one. It raises an error of its own if it has neither.
+_WAYS_TO_REPLAY = ("$js.api.consumer.create.", ".control.replay.")
 _INBOX = re.compile(r"(?=.{1,256}$)[\w-]+(\.[\w#/+=-]+)*", re.ASCII)
 
 
@@ -37,6 +40,10 @@ class Unavailable(Exception):
 
 class NoResponders(Unavailable):
     """Nothing listens on the subject."""
+
+
+class Forbidden(Unavailable):
+    """The broker's permissions do not let this user publish to the subject."""
 
 
 class ApiError(Exception):
@@ -276,6 +283,12 @@ class Connection:
             waiting[1].set_result(message)
 
     async def _on_error(self, error: Exception) -> None:
+        if forbidden := _FORBIDDEN.search(str(error)):
+            for subject, answer in self._waiting.values():
+                if subject.lower() == forbidden[1].lower() and not answer.done():
+                    answer.set_exception(Forbidden(subject))
+            if any(way in forbidden[1].lower() for way in _WAYS_TO_REPLAY):
+                return
         is_repeat = type(error) is type(self.last_error)
         self.last_error = error
         if not self._inbox and not isinstance(error, ConnectionError | TimeoutError) and _is_refusal(error):

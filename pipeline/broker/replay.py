@@ -1,22 +1,24 @@
-"""Reads a stream for a client, whose only right is to create a consumer filtered to its own subjects.
+"""Reads a stream for a client: through a consumer if it may create one, and otherwise by asking a stage for pages.
 
 `CONSUMER.CREATE.<stream>.<name>.<filter>` is the only JetStream call whose subject lets a permission tell tenants
 apart. So each consumer here pushes one page to our inbox, stops because nothing is acked, and is deleted by the broker
-once we unsubscribe. No pull, ack, info or delete call is needed.
+once we unsubscribe. No pull, ack, info or delete call is needed, and no stage.
 
 Invariant: `Replay.after` moves only on the consumer's next delivery, so a new consumer repeats and skips nothing.
 """
 
+import json
 import secrets
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import anyio
 
+from ...schemas.replay import Page, Presence, ReplayQuestion
 from ...schemas.subjects import StreamKind
-from .connection import ApiError, Connection, Msg, Unavailable, status_of
+from .connection import ApiError, Connection, Forbidden, Msg, Unavailable, status_of
 from .stream import Stored, Stream, start_after
 from .wakeup import RingBuffer
 
@@ -30,9 +32,14 @@ POLL_S = 0.5
 _RETRY_S = 0.25
 _CREATIONS_AT_ONCE = 16
 _TOO_MANY_CONSUMERS = 10026
+_PRESENCE_S = 1.0
+_FOLLOW_PAUSE_S = 0.05
 
 # Limits concurrent creations, because after a reconnect every reader needs a new consumer at the same moment.
 _creating: WeakKeyDictionary[Connection, anyio.Semaphore] = WeakKeyDictionary()
+# The broker logs each refusal, so a connection remembers which of the two ways it lacks the right to.
+_may_not_create: WeakSet[Connection] = WeakSet()
+_may_not_ask: WeakSet[Connection] = WeakSet()
 
 
 class Denied(Exception):
@@ -44,7 +51,7 @@ class Closed(Exception):
 
 
 def raise_if_hopeless(connection: Connection, subject: str) -> None:
-    """After a request on `subject` got no answer, raise if retrying cannot help. A denied request just times out."""
+    """After a request on `subject` got no answer, raise if retrying cannot help. A denied inbox only times out."""
     if connection.closed.is_set():
         raise Closed
     complaint = str(connection.last_error).lower()
@@ -55,6 +62,20 @@ def raise_if_hopeless(connection: Connection, subject: str) -> None:
             raise Denied(f"subscribe to the inbox prefix {connection.auth.inbox_prefix}")
 
 
+async def presence_of(connection: Connection, tenant: str, id: str) -> Presence | None:
+    """What the broker has of a request, or None if no stage says."""
+    if connection in _may_not_ask:
+        return None
+    subject, question = connection.subjects.control("replay", tenant), ReplayQuestion(id=id).encode()
+    try:
+        answer = await connection.request(subject, question, timeout=_PRESENCE_S)
+    except Unavailable as error:
+        if isinstance(error, Forbidden):
+            _may_not_ask.add(connection)
+        return None
+    return Presence.model_validate_json(answer.data) if answer.data else None
+
+
 class Replay:
     """Reads a subject, which may have wildcards, from a stream: each message once and in order, across outages."""
 
@@ -63,18 +84,52 @@ class Replay:
         """The stream's sequence of the last message read. None starts at the next message to be stored."""
         self._connection, self._stream, self._subject = connection, Stream(connection, kind), subject
         self._page_size = _FIRST_PAGE
-        self._caught_up = False
+        self._caught_up, self._asks = False, connection in _may_not_create
 
     async def read(self, *, follow: bool = False) -> AsyncGenerator[Stored]:
         """Yield what is stored now. With `follow`, go on to yield new messages for ever."""
         self._caught_up = False
         while follow or not self._caught_up:
             try:
-                async with aclosing(self._page(follow)) as page:
+                async with aclosing(self._ask_a_stage(follow) if self._asks else self._page(follow)) as page:
                     async for stored in page:
                         yield stored
             except Unavailable:
                 await anyio.sleep(_RETRY_S)
+            except Denied:
+                if self._asks:
+                    raise
+                self._asks = True
+
+    async def _ask_a_stage(self, follow: bool) -> AsyncGenerator[Stored]:
+        connection, kind, (*_, tenant, id) = self._connection, self._stream.kind, self._subject.split(".")
+        subject, news = connection.subjects.control("replay", tenant), RingBuffer(1)
+        async with AsyncExitStack() as listening:
+            if follow:
+                live = connection.subjects.live(kind, tenant, id)
+                await listening.enter_async_context(connection.listen(live, news.put))
+            while follow or not self._caught_up:
+                news.messages.clear()
+                question = json.dumps({"id": id, "stream": kind, "after": self.after}).encode()
+                try:
+                    answer = await connection.request(subject, question)
+                except Forbidden:
+                    raise Denied(f"publish to {subject}") from None
+                except Unavailable:
+                    raise_if_hopeless(connection, subject)
+                    raise
+                if not answer.data:
+                    raise Unavailable("the stage is busy")
+                _may_not_create.add(connection)
+                page = Page.decode(answer.data)
+                for seq, each, data in page.entries:
+                    self.after = seq
+                    yield Stored(seq, self._stream.subject(tenant, each), data)
+                self.after, self._caught_up = page.after, not page.entries
+                if follow and self._caught_up:
+                    if not news.messages:
+                        await news.wait(_SILENCE_S)
+                    await anyio.sleep(_FOLLOW_PAUSE_S)
 
     async def _page(self, follow: bool) -> AsyncGenerator[Stored]:
         connection, size = self._connection, self._page_size
@@ -126,6 +181,8 @@ class Replay:
         async with _creating.setdefault(self._connection, anyio.Semaphore(_CREATIONS_AT_ONCE)):
             try:
                 return await self._connection.api(path, body)
+            except Forbidden:
+                raise Denied(f"publish to $JS.API.{path}") from None
             except Unavailable:
                 raise_if_hopeless(self._connection, f"$JS.API.{path}")
                 raise

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from ...schemas.events import Accepted, Content, Done, Error, Event, Reasoning, ReasoningEnd, ToolCallDelta
-from ..client import Handle
+from ..client import EventsExpired, Handle
+from ..client.from_result import events_of
 from .common import printable
 from .display import explain, show_request, write, write_json
 from .session import STALL_NOTICE_S, Session, name_option, note, run_connected, tenant_flags
@@ -19,16 +20,17 @@ from .session import STALL_NOTICE_S, Session, name_option, note, run_connected, 
 @click.option("--replay", is_flag=True, help="Begin with all that the tenant has stored, and not from now.")
 @click.option("--results", is_flag=True, help="Print results, one JSON object a line, in place of events.")
 @click.option("--json", "as_json", is_flag=True, help="Print the events, one JSON object a line.")
+@click.option("--wait", is_flag=True, help="Wait for an ID of which the broker has nothing yet.")
 @tenant_flags
-def tail(id: str | None, replay: bool, results: bool, as_json: bool, **flags: Any) -> None:
+def tail(id: str | None, replay: bool, wait: bool, results: bool, as_json: bool, **flags: Any) -> None:
     """Follow one request from its first event to its last, or without ID a whole tenant."""
 
     async def main(session: Session) -> None:
         client = session.client
         if id and results:
-            write_json(await client.attach(id).result(check=False))
+            write_json(await client.attach(id, wait=wait).result(check=False))
         elif id:
-            await show_request(_events_with_notice(client.attach(id)), as_json=as_json)
+            await show_request(_events_with_notice(client.attach(id, wait=wait)), as_json=as_json)
         elif results:
             async for result in client.follow_results(replay=replay):
                 write_json(result)
@@ -46,6 +48,12 @@ async def _events_with_notice(handle: Handle) -> AsyncIterator[Event]:
     try:
         async for event in handle.events():
             notice.cancel()
+            yield event
+    except EventsExpired as error:
+        if error.result is None:
+            raise
+        note(f"{error}, and follows")
+        for event in events_of(error.result):
             yield event
     finally:
         notice.cancel()

@@ -17,6 +17,7 @@ from .errors import (
     NotParsed,
     NotPermitted,
     RequestFailed,
+    UnknownRequest,
 )
 from .handle import Handle
 from .sync import SyncClient, SyncHandle
@@ -48,5 +49,6 @@ __all__ = [
     "SyncHandle",
     "ToolCall",
     "ToolCallDelta",
+    "UnknownRequest",
     "Usage",
 ]

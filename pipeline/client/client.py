@@ -108,9 +108,9 @@ class Client:
         handle._store_again = send
         return handle
 
-    def attach(self, id: str) -> Handle:
-        """A handle for a request that any process has submitted, or will submit."""
-        return Handle(self._connection, self.tenant, checked_name("id", id), None, self._patience_s)
+    def attach(self, id: str, *, wait: bool = False) -> Handle:
+        """A handle for any process's request. Reading an unused id raises `UnknownRequest`, or with `wait` waits."""
+        return Handle(self._connection, self.tenant, checked_name("id", id), None, self._patience_s, wait=wait)
 
     async def ask(self, body: Body, *, id: str | None = None, timeout: float | None = None) -> Result:
         """Submit a request and wait for its result."""

@@ -23,7 +23,19 @@ class IdReused(HeadraceError):
 
 
 class EventsExpired(HeadraceError):
-    """Some of the request's events or its result were purged, expired, or were lost with the broker."""
+    """Some of the request's events or its result were removed to make room, purged, expired, or lost."""
+
+    def __init__(self, message: str = "", result: Result | None = None) -> None:
+        super().__init__(message, result)
+        self.result = result
+        """The request's result, if that is still stored."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class UnknownRequest(EventsExpired):
+    """The broker has nothing under the id: it was never sent, or all of it has gone."""
 
 
 class RequestFailed(HeadraceError):

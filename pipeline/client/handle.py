@@ -1,6 +1,7 @@
 """Reads one request's events and result, or cancels it, from any process."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from typing import Literal
@@ -8,26 +9,34 @@ from typing import Literal
 import anyio
 
 from ...schemas.events import Done, Error, Event, parse_event
+from ...schemas.replay import Presence
 from ...schemas.results import Message, Result
 from ..broker.connection import Connection
 from ..broker.reader import ClientReader
-from ..broker.replay import Replay
+from ..broker.replay import Replay, presence_of
 from .bodies import M, instance_of
 from .calls import as_client_errors, store
-from .errors import EventsExpired, IdReused, error_for
+from .errors import EventsExpired, IdReused, UnknownRequest, error_for
+from .from_result import events_of
 
 Log = Literal["out", "results"]
 
 _EARLY_LISTENING_S = 2.0
 _REPLICA_LAG_S = 5.0
+# Another process may be about to submit the request, so an unused id is looked up once more after this.
+_LATE_SUBMIT_S = 1.0
+# When no stage says, a result this old is taken to be no longer waiting for its terminal event.
+_SETTLED_S = 60.0
 _closing: set[asyncio.Task[None]] = set()
 
 
 class Handle:
     """From `Client.submit` or `Client.attach`. Dropping it leaves the request running."""
 
-    def __init__(self, connection: Connection, tenant: str, id: str, sha256: str | None, patience_s: float) -> None:
-        self.tenant, self.id = tenant, id
+    def __init__(
+        self, connection: Connection, tenant: str, id: str, sha256: str | None, patience_s: float, *, wait: bool = False
+    ) -> None:
+        self.tenant, self.id, self._wait = tenant, id, wait
         self._connection, self._sha256, self._patience_s = connection, sha256, patience_s
         self._early: dict[Log, ClientReader] = {}
         self._reconnects = connection.reconnects
@@ -37,18 +46,24 @@ class Handle:
         return f"Handle(tenant={self.tenant!r}, id={self.id!r})"
 
     async def events(self, after: int = -1) -> AsyncGenerator[Event]:
-        """The events whose `seq` is above `after`, once each and in order. The last is a `Done` or an `Error`."""
-        event = None
+        """The events whose `seq` is above `after`, once each and in order. The last is a `Done` or an `Error`.
+
+        If they are no longer stored, this raises `EventsExpired`, which has the result.
+        """
+        event, is_quiet = None, self._sha256 is None or "out" in self._early
         async with self._reading("out") as feed:
             async for data in feed:
                 if data is None:
                     await self._check_broker_kept_request(had_events=event is not None)
+                    if is_quiet:
+                        await self._check_events_will_come(had_events=event is not None)
+                    is_quiet = True
                     continue
-                event = parse_event(data)
+                event, is_quiet = parse_event(data), False
                 if event.seq == 0:
                     self._check_same_body(event)
                 if event.seq > after + 1:
-                    raise EventsExpired(f"event {after + 1} of {self.id} is no longer stored; its result may still be")
+                    raise await self._expired(f"event {after + 1} of {self.id} is no longer stored")
                 if event.seq > after:
                     after = event.seq
                     yield event
@@ -76,9 +91,23 @@ class Handle:
         subject = self._connection.subjects.stored("cancels", self.tenant, self.id)
         await store(self._connection, subject, b"", None, self._patience_s)
 
+    async def _events_or_result(self, *, result_will_do: bool) -> AsyncGenerator[Event]:
+        """The events. If they had gone before the first was read, they may be rebuilt from the result."""
+        try:
+            async with aclosing(self.events()) as events:
+                async for event in events:
+                    result_will_do = False
+                    yield event
+        except EventsExpired as error:
+            if not (result_will_do and error.result):
+                raise
+            for event in events_of(error.result):
+                yield event
+
     async def _stored_result(self) -> Result:
         # Results outlive events, so a reused id may have older results. Read all that is stored, and take the newest.
         newest, caught_up = None, "results" in self._early
+        is_quiet = caught_up or self._sha256 is None
         async with self._reading("results") as feed:
             while True:
                 data = await anext(feed)
@@ -93,6 +122,46 @@ class Handle:
                         self._check_same_body(first)
                 elif data is None:
                     await self._check_broker_kept_request(had_events=False)
+                if data is None and is_quiet:
+                    await self._check_result_will_come(newest)
+                is_quiet = data is None
+
+    async def _check_events_will_come(self, *, had_events: bool) -> None:
+        if (presence := await self._presence(had_events=had_events)) is None:
+            result = await self._result_so_far()
+            if not result or time.time() - result.finished_at.timestamp() < _SETTLED_S or await self._first_event():
+                return
+            if self._sha256 not in (None, result.request_sha256):
+                return
+        elif presence.is_open or presence.has_terminal_event:
+            return
+        raise await self._expired(f"the events of {self.id} are no longer stored")
+
+    async def _check_result_will_come(self, anothers: Result | None) -> None:
+        """`anothers` is the id's newest result, if that answers another body."""
+        if (presence := await self._presence(had_events=False)) is None or presence.is_open:
+            return
+        if presence.result_id is None:
+            raise EventsExpired(f"the result of {self.id} is no longer stored")
+        if anothers and anothers.result_id == presence.result_id:
+            self._check_same_body(anothers)
+
+    async def _presence(self, *, had_events: bool) -> Presence | None:
+        """None if there is no telling. Raises `UnknownRequest` for an id that is unused, unless we wait for it."""
+        for pause_s in (0, _LATE_SUBMIT_S):
+            await anyio.sleep(pause_s)
+            found = await presence_of(self._connection, self.tenant, self.id)
+            if found is None or had_events or found.is_open or found.has_terminal_event or found.result_id:
+                return found
+            if self._wait or self._connection.reconnects != self._reconnects:
+                return None
+        raise UnknownRequest(f"the broker has nothing under the id {self.id} of the tenant {self.tenant}")
+
+    async def _expired(self, what: str) -> EventsExpired:
+        if (result := await self._result_so_far()) is None:
+            return EventsExpired(what)
+        self._check_same_body(result)
+        return EventsExpired(f"{what}; its result is still stored", await with_full_message(self._connection, result))
 
     async def _result_so_far(self) -> Result | None:
         """The stored result, without waiting. After the terminal event, None means that it was purged or expired."""
@@ -108,7 +177,7 @@ class Handle:
             if had_events:
                 await anyio.sleep(_REPLICA_LAG_S)
                 if await self._first_event() is None:
-                    raise EventsExpired(f"the broker came back without the events of {self.id}; send it again")
+                    raise await self._expired(f"the broker came back without the events of {self.id}")
             elif self._store_again:
                 await self._store_again()  # If the first copy is still queued, the request still runs once.
         self._reconnects = reconnects
@@ -119,7 +188,7 @@ class Handle:
             first = await anext(record, None)
         return parse_event(first.data) if first else None
 
-    def _check_same_body(self, first: Event) -> None:
+    def _check_same_body(self, first: Event | Result) -> None:
         if self._sha256 not in (None, first.request_sha256):
             raise IdReused(f"the id {self.id} was used for a request with another body; choose a new id")
 

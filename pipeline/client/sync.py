@@ -114,8 +114,8 @@ class SyncClient:
         handle = self._loop.run(lambda: self._client.submit(body, id=id, traceparent=traceparent, fresh=fresh))
         return SyncHandle(handle, self._loop)
 
-    def attach(self, id: str) -> SyncHandle:
-        return SyncHandle(self._client.attach(id), self._loop)
+    def attach(self, id: str, *, wait: bool = False) -> SyncHandle:
+        return SyncHandle(self._client.attach(id, wait=wait), self._loop)
 
     def ask(self, body: Body, *, id: str | None = None, timeout: float | None = None) -> Result:
         return self._loop.run(lambda: self._client.ask(body, id=id, timeout=timeout))

@@ -91,7 +91,7 @@ class CompletionHandler:
             self._running.add(choice)
             body, fresh = call.request_body(choice), not call.keyed
             handle = await self._client.submit(body, id=id, traceparent=self._traceparent, fresh=fresh)
-            async with aclosing(handle.events()) as events:
+            async with aclosing(handle._events_or_result(result_will_do=not (call.seen or call.logprobs))) as events:
                 async for event in events:
                     self._quiet_ticks = 0
                     if isinstance(event, Done | Error):

@@ -1,4 +1,4 @@
-"""Carries out cancels and timeouts, whichever stage holds the request, and runs the cleaner.
+"""Carries out cancels and timeouts, whichever stage holds the request, and runs the cleaner and the replay service.
 
 Admission and detokenize each run one.
 """
@@ -12,6 +12,7 @@ from ...schemas.work import RequestHeader
 from ..broker.partitions import TenantPartitions
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..observability.logging import about
+from ..requests.replay_service import ReplayService
 from ..storage.cleaner import Cleaner
 from .base import Context
 
@@ -29,6 +30,7 @@ class Reaper:
             await tasks.start(WorkQueue(self._partitions, self._cancel, capacity=_CAPACITY, lease_s=lease_s).serve)
             tasks.start_soon(self._context.timers.sweep_forever, self._is_live, self._expire)
             tasks.start_soon(Cleaner(self._context.streams, self._context.name).serve)
+            await tasks.start(ReplayService(self._context.streams).serve)
             task_status.started()
 
     async def _cancel(self, delivery: Delivery) -> Disposition:

@@ -217,6 +217,7 @@ async def test_the_broker_refuses_a_tenant_everything_else(shared):
     written = ["llm.log.out.alice.x", "llm.out.bob.x", "llm.roll.here", "llm.cancel.bob.x", "llm.control.check.bob"]
     written += ["llm.check.compile.alice", "_INBOX.bob.x", "$JS.API.STREAM.MSG.GET.LLM_OUT", "$JS.ACK.LLM_OUT.x"]
     written += [f"$JS.API.CONSUMER.CREATE.LLM_OUT{rest}" for rest in ("", ".x", ".x.llm.log.out.*.*")]
+    written += ["llm.control.replay.bob", "$JS.API.CONSUMER.CREATE.LLM_OUT.x.llm.log.out.alice.*"]
     async with plain_nats(shared, "alice") as (alice, refused):
         for subject in heard:
             await alice.subscribe(subject)
@@ -229,16 +230,15 @@ async def test_the_broker_refuses_a_tenant_everything_else(shared):
         await eventually(all_refused, "a refusal of each")
         assert [text.split('"')[1] for text in refused] == [subject.lower() for subject in heard + written]
 
-        for wider in ({}, {"filter_subject": "llm.log.out.bob.*"}, {"filter_subjects": ["llm.log.out.bob.*"]}):
-            body = {"stream_name": "LLM_OUT", "config": {"name": "x", "deliver_subject": "_INBOX.alice.x"} | wider}
-            create = "$JS.API.CONSUMER.CREATE.LLM_OUT.x.llm.log.out.alice.*"
-            assert "error" in json.loads((await alice.request(create, json.dumps(body).encode(), 30)).data)
+        for wider in ({"id": ">"}, {"id": "a.b"}, {"stream": "jobs"}, {"stream": None, "id": "*"}, {"after": -1}):
+            question = json.dumps({"id": "own", "stream": "out"} | wider).encode()
+            assert "error" in json.loads((await alice.request("llm.control.replay.alice", question, 30)).data)
 
 
 async def test_a_stage_answers_to_an_inbox_alone(shared):
     async with plain_nats(shared, "stage") as (operator, _):
         watched = await operator.subscribe("llm.cancel.bob.*")
-        names = ("status", "world_size", "check.alice")
+        names = ("status", "world_size", "check.alice", "replay.alice")
         for name in names:
             for reply in ("llm.cancel.bob.x", "$JS.API.STREAM.DELETE.LLM_PARTS", f"_INBOX.{'x' * 4030}", "_INBOX.>"):
                 await operator.publish(f"llm.control.{name}", reply=reply)
@@ -260,18 +260,33 @@ async def test_a_tenants_reply_subjects_reach_no_other_tenant_and_no_stream(shar
         assert (await bob.attach("kept").result(timeout=30)).finish_reason == "length"
 
 
-async def test_a_tenants_replay_cannot_be_delivered_into_a_stream(shared):
-    async with plain_nats(shared, "alice") as (alice, _), plain_nats(shared, "stage") as (operator, _):
-        streams = operator.jetstream()
+async def test_a_tenant_can_neither_rewrite_a_consumer_nor_have_its_replay_delivered_elsewhere(shared):
+    async with client_of(shared, "alice") as client:
+        await client.ask(SHORT, id="secret")
+    async with plain_nats(shared, "alice") as (alice, refused), plain_nats(shared, "stage") as (operator, _):
+        streams, own = operator.jetstream(), "llm.log.out.alice.*"
+        before = await streams.add_consumer("LLM_OUT", durable_name="audit", filter_subject="llm.log.out.bob.*")
         subjects = [subject for info in await streams.streams_info() for subject in info.config.subjects]
         assert len(subjects) == len(KINDS)
-        for number, subject in enumerate(subjects):
-            own = "llm.log.out.alice.*"
-            config = {"filter_subject": own, "deliver_subject": re.sub(r"[*>]", "record", subject)}
+        targets = ["_INBOX.operator", *(re.sub(r"[*>]", "record", subject) for subject in subjects)]
+        watched = [await operator.subscribe(target) for target in targets]
+        await operator.flush()
+
+        question = json.dumps({"id": "secret", "stream": "out"}).encode()
+        for target in targets:
+            config = {"durable_name": "audit", "filter_subject": own, "deliver_subject": target}
             body = json.dumps({"stream_name": "LLM_OUT", "config": config}).encode()
-            created = await alice.request(f"$JS.API.CONSUMER.CREATE.LLM_OUT.c{number}.{own}", body, 30)
-            # The broker pushes only where someone listens on that very subject, and a wildcard does not count.
-            assert not json.loads(created.data).get("push_bound"), subject
+            await alice.publish(f"$JS.API.CONSUMER.CREATE.LLM_OUT.audit.{own}", body)
+            await alice.publish("llm.control.replay.alice", question, reply=target)
+
+        async def is_answered():
+            return b'"secret"' in (await alice.request("llm.control.replay.alice", question, 30)).data
+
+        await eventually(is_answered, "a replay to her own inbox")
+        await operator.flush()
+        assert len(refused) == len(targets)
+        assert (await streams.consumer_info("LLM_OUT", "audit")).config == before.config
+        assert [each.pending_msgs for each in watched] == [0] * len(targets)
 
 
 @pytest.mark.parametrize("sharing", [False, True])

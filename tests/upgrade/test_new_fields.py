@@ -30,6 +30,7 @@ SAFE_TO_IGNORE = {
     "Claim.weights": "It describes the worker that made the claim, and no request.",
     "WorkItem.job_bytes": "It only limits how many large jobs a worker loads at once.",
     "Status.storage.fills_in_s": "It is only shown to an operator.",
+    "Presence": "It is an answer to a client, on a subject that release 1 does not serve.",
     "Status.weights": "It is only shown to an operator.",
     "Status.workers.template": "The same.",
     "WorkerStatus.template": "The same.",

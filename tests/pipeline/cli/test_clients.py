@@ -220,7 +220,7 @@ def test_tail_says_that_it_waits_for_an_id_and_then_follows_it(cluster, client, 
     monkeypatch.setattr(tail, "STALL_NOTICE_S", 0)
     monkeypatch.setattr(tail, "note", lambda message: (notes.append(message), client.submit(chat("Hi"), id="late")))
     notes = []
-    assert run(cluster, "tail", "late").out == "Hello!\n"
+    assert run(cluster, "tail", "late", "--wait").out == "Hello!\n"
     assert notes == [f"the tenant {client.tenant} has no events for late yet; waiting for them"]
 
 
