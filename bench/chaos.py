@@ -1,6 +1,7 @@
 """Requests under random faults, judged from outside.
 
     python bench/chaos.py                   2,000 requests under 50 faults; exits 1 on any violation
+    python bench/chaos.py --cluster         on three brokers, with leader kills, silent links, full disks and hangs too
     python bench/chaos.py --no-fencing      the same with the fences removed; exits 1 if the checker finds nothing
     python bench/chaos.py --memory          20,000 requests without faults, and each stage's memory along the way
 
@@ -11,12 +12,11 @@ without faults says what every answer must be. The seed fixes the requests and t
 import argparse
 import json
 import random
-import signal
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,16 +26,19 @@ import nats.errors
 import nats.js.api
 import psutil
 from checker import Evidence, violations
+from injector import ON_A_CLUSTER, ON_ONE_BROKER, FaultInjector
 
 from support import faults
-from support.broker import Broker
-from support.cluster import STAGES, Cluster, Stage
-from support.proxy import Relay, relay_to
+from support.broker import Broker, broker_cluster
+from support.cluster import Cluster
 from support.tiny import build_checkpoint
 from support.wire import wire_to
 
 LEASE_S = 2
+STEP_TIMEOUT_S = 4
 FAULT_INTERVAL_S = 2.0
+# The run gives up on the requests that are left once no result has come for this long.
+PATIENCE_S = 90
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -108,68 +111,11 @@ async def consume_results(wire, evidence, online):
 
 
 @dataclass
-class Replica:
-    """One process of a stage, and its successors."""
-
-    name: str
-    relay: Relay
-    stage: Stage | None = None
-    under_fault: bool = False
-
-
-class FaultInjector:
-    """Runs two replicas of each stage, each behind a relay that can be cut."""
-
-    def __init__(self, broker, cluster, prepare):
-        self._broker, self._cluster, self._prepare = broker, cluster, prepare
-        self._replicas, self._one_broker_fault = [], anyio.Lock()
-        self.injected = Counter()
-
-    async def start_stages(self, stack):
-        for name in STAGES * 2:
-            self._replicas.append(Replica(name, await stack.enter_async_context(relay_to(self._broker.url))))
-            await self._start(self._replicas[-1])
-
-    async def inject(self, kind, replica_number, seconds):
-        replica = self._replicas[replica_number]
-        while replica.under_fault:  # noqa: ASYNC110
-            await anyio.sleep(0.1)
-        replica.under_fault = True
-        self.injected[kind if kind == "broker" else f"{kind} {replica.name}"] += 1
-        if kind == "broker":
-            async with self._one_broker_fault:
-                self._broker.kill()
-                await anyio.sleep(seconds / 4)
-                await anyio.to_thread.run_sync(self._broker.start)
-        elif kind == "cut":
-            replica.relay.cut()
-            await anyio.sleep(seconds)
-            replica.relay.mend()
-        elif kind == "freeze":
-            replica.stage.send(signal.SIGSTOP)
-            await anyio.sleep(seconds)
-            replica.stage.send(signal.SIGCONT)
-        else:
-            replica.stage.send(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
-            await anyio.to_thread.run_sync(replica.stage.wait)
-            await self._start(replica)
-        replica.under_fault = False
-
-    def dead_stages(self):
-        """Each stage that a fault ends is started again, so these have died by themselves."""
-        return [replica.name for replica in self._replicas if not replica.stage.alive]
-
-    async def _start(self, replica):
-        replica.stage = self._cluster.launch(replica.name, nats_url=replica.relay.url, prepare=self._prepare)
-        await anyio.to_thread.run_sync(replica.stage.wait_ready)
-
-
-@dataclass
 class Report:
     evidence: Evidence
     faults: Counter
     takeovers: int
-    """How many requests changed decode workers."""
+    """How many requests changed decode workers. A live subscription counts them, so it may miss some."""
 
     @property
     def endings(self):
@@ -177,18 +123,31 @@ class Report:
         return Counter(each.get("error", {}).get("code", each["finish_reason"]) for each in firsts)
 
 
-async def run_with_faults(broker, cluster, evidence, bodies, options):
-    rng = random.Random(options.seed)
-    duration_s = options.faults * FAULT_INTERVAL_S
-    injector = FaultInjector(broker, cluster, faults.remove_fences if options.no_fencing else None)
+async def wait_for_results(evidence, count):
+    done, progressed_at = 0, anyio.current_time()
+    while done < count and anyio.current_time() - progressed_at < PATIENCE_S:
+        await anyio.sleep(0.2)
+        if (now_done := sum(map(bool, evidence.consumed_results.values()))) > done:
+            done, progressed_at = now_done, anyio.current_time()
+
+
+async def run_with_faults(brokers, cluster, evidence, bodies, options):
+    rng, claims = random.Random(options.seed), Counter()
+    duration_s = options.faults * options.interval
+    prepare = faults.remove_fences if options.no_fencing else faults.delete_logs_at_once
+    injector, weights = FaultInjector(brokers, cluster, prepare), ON_A_CLUSTER if len(brokers) > 1 else ON_ONE_BROKER
     # Decode and detokenize hold requests the longest, so they are harmed the most.
     replica_weights = [1, 1, 4, 3] * 2
-    kinds = rng.choices(["kill", "freeze", "cut", "term", "broker"], [6, 6, 3, 2, 2], k=options.faults)
+    kinds = rng.choices(list(weights), list(weights.values()), k=options.faults)
     plan = [(kind, rng.choices(range(8), replica_weights)[0], rng.uniform(0.5, 2.5) * LEASE_S) for kind in kinds]
     evidence.cancelled = set(rng.sample(sorted(bodies), len(bodies) // 50))
 
     async def hear(message):
         evidence.heard[id_of(message)].append(json.loads(message.data))
+
+    async def count_claims(message):
+        if b'"type":"claim"' in message.data:
+            claims[id_of(message)] += 1
 
     async def submit_all():
         for number, id in enumerate(bodies):
@@ -206,6 +165,7 @@ async def run_with_faults(broker, cluster, evidence, bodies, options):
         await injector.start_stages(stack)
         wire = await stack.enter_async_context(wire_to(cluster))
         await wire.client.subscribe(f"{wire.prefix}.out.>", cb=hear)
+        await wire.client.subscribe(f"{wire.prefix}.tokens.>", cb=count_claims)
         started = anyio.current_time()
         async with anyio.create_task_group() as watchers:
             watchers.start_soon(
@@ -214,36 +174,40 @@ async def run_with_faults(broker, cluster, evidence, bodies, options):
             async with anyio.create_task_group() as load:
                 load.start_soon(submit_all)
                 for fault in plan:
-                    await anyio.sleep(FAULT_INTERVAL_S)
+                    await anyio.sleep(options.interval)
                     load.start_soon(injector.inject, *fault)
-            with anyio.move_on_after(90):
-                while sum(map(bool, evidence.consumed_results.values())) < len(bodies):  # noqa: ASYNC110
-                    await anyio.sleep(0.2)
+            print(f"the faults were over after {anyio.current_time() - started:.0f} s", flush=True)
+            await wait_for_results(evidence, len(bodies))
             await anyio.sleep(3 * LEASE_S)  # Time for a second ending, if one is coming.
             watchers.cancel_scope.cancel()
         evidence.replayed, evidence.stored_results = await replay(wire, "out"), await replay(wire, "results")
-        records = [record for log in (await replay(wire, "tokens")).values() for record in log]
-        claims = Counter(record["run"] for record in records if record["type"] == "claim")
         assert not injector.dead_stages(), injector.dead_stages()
     return Report(evidence, injector.injected, sum(count > 1 for count in claims.values()))
 
 
-async def run(broker, model, options):
+async def run(brokers, model, options):
     """The same requests without faults and then with them. `make test` runs a short one."""
     bodies, evidence = make_bodies(random.Random(options.seed), options.requests), Evidence()
     settings = {"lease": LEASE_S, "storage_size": "4GiB", "nats_wait": 60, "log_level": "error"}
-    with Cluster(broker.url, model, load_model=faults.instant_model, **settings) as calm:
+    url = ",".join(broker.url for broker in brokers)
+    with Cluster(url, model, load_model=faults.instant_model, **settings) as calm:
         calm.start_all()
         async with wire_to(calm) as wire:
             await run_without_faults(wire, bodies)
             results = await replay(wire, "results")
             evidence.unbroken_text = {id: result["message"]["content"] or "" for id, (result,) in results.items()}
-    with Cluster(broker.url, model, load_model=faults.paced_model, **settings) as cluster:
-        return await run_with_faults(broker, cluster, evidence, bodies, options)
+            for stage in calm.stages:
+                stage.kill()
+            jetstream = wire.client.jetstream(timeout=30)
+            for stream in await jetstream.streams_info():  # A broker that restarts would have to read them too.
+                await jetstream.delete_stream(stream.config.name)
+    settings |= {"replicas": len(brokers), "data_dir": brokers[0].folder, "step_timeout": STEP_TIMEOUT_S}
+    with Cluster(url, model, load_model=faults.model_that_hangs_on_demand, **settings) as cluster:
+        return await run_with_faults(brokers, cluster, evidence, bodies, options)
 
 
-async def chaos(broker, model, options):
-    report = await run(broker, model, options)
+async def chaos(brokers, model, options):
+    report = await run(brokers, model, options)
     evidence = report.evidence
     print("faults:", dict(sorted(report.faults.items())))
     print("requests that changed decode workers:", report.takeovers)
@@ -255,7 +219,8 @@ async def chaos(broker, model, options):
     return bool(found) != options.no_fencing
 
 
-async def memory(broker, model, options):
+async def memory(brokers, model, options):
+    (broker,) = brokers
     bodies = make_bodies(random.Random(options.seed), 10 * options.requests)
     with Cluster(broker.url, model, load_model=faults.instant_model, storage_size="8GiB", log_level="error") as cluster:
         processes = {name: psutil.Process(stage.pid) for name, stage in cluster.start_all().items()}
@@ -282,12 +247,19 @@ def main():
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--interval", type=float, default=FAULT_INTERVAL_S, help="seconds between faults")
     parser.add_argument("--no-fencing", action="store_true")
-    parser.add_argument("--memory", action="store_true")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--cluster", action="store_true")
+    either.add_argument("--memory", action="store_true")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, Broker(Path(folder) / "broker") as broker:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        if options.cluster:  # A stage that learned the brokers' own addresses would go around its relays.
+            brokers = stack.enter_context(broker_cluster(folder, no_advertise=True))
+        else:
+            brokers = [stack.enter_context(Broker(Path(folder) / "broker"))]
         model = build_checkpoint(Path(folder) / "model").folder
-        return anyio.run(memory if options.memory else chaos, broker, model, options)
+        return anyio.run(memory if options.memory else chaos, brokers, model, options)
 
 
 if __name__ == "__main__":

@@ -68,6 +68,8 @@ def _judge(id, evidence):
         yield "invalid"
     if reason == "cancelled" and id not in evidence.cancelled:
         yield "cancelled unasked"
+    if endings[0].get("code") == "internal":
+        yield "ended by a fault"
     if id in evidence.unbroken_text:
         whole = evidence.unbroken_text[id]
         if not (text == whole if reason in ("stop", "length") else whole.startswith(text)):

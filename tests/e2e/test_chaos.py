@@ -16,7 +16,8 @@ SEED = 1928
 
 async def test_no_promise_is_broken_under_every_kind_of_fault(tiny_model, tmp_path):
     with Broker(tmp_path) as broker:
-        report = await chaos.run(broker, tiny_model, Namespace(requests=150, faults=6, seed=SEED, no_fencing=False))
+        options = Namespace(requests=150, faults=6, interval=chaos.FAULT_INTERVAL_S, seed=SEED, no_fencing=False)
+        report = await chaos.run([broker], tiny_model, options)
 
     assert list(violations(report.evidence)) == []
     assert {"kill decode", "freeze decode", "kill detokenize"} <= report.faults.keys()
@@ -61,6 +62,7 @@ DAMAGE = {
     "consumed but not stored": lambda seen: seen.consumed_results["a"].append({}),
     "another request's answer": lambda seen: seen.replayed["a"][0].update(request_sha256="0"),
     "result differs from events": lambda seen: seen.stored_results["a"][0].update(finish_reason="length"),
+    "ended by a fault": lambda seen: seen.replayed["a"][-1].update(code="internal"),
     "never asked for": lambda seen: seen.stored_results["b"].append({}),
 }
 

@@ -1,0 +1,129 @@
+"""How long one tenant's requests wait, and how much each stage grows, while another tenant floods the deployment.
+
+The tokenizer is SmolLM2's. The model is scripted and takes 20 ms a step, so the waits are the pipeline's own.
+"""
+
+import argparse
+import itertools
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import _paths  # noqa: F401
+import anyio
+import httpx2
+import psutil
+from driver import print_table
+from floods import FLOODS
+
+from headrace import Client
+from headrace.stages.checkpoint import Checkpoint
+from support import SMOL, faults, tiny
+from support.broker import Broker
+from support.cluster import STAGES, Cluster
+from support.wire import wire_to
+
+_PAUSE_S = 0.25
+_KEYS = ("flood:flood-key", "quiet:quiet-key")
+
+
+def load_model(startup):
+    model = faults.paced_model(startup, wait_s=0.02, step_tokens=1024)
+    model.page_count = 4 * startup.max_model_len // model.page_size + 32_768
+    return model
+
+
+def build_model(folder):
+    smol = Checkpoint.open(SMOL, weights=False)
+    tiny.build_checkpoint(folder, vocab_size=len(smol.vocabulary), max_position_embeddings=2**18)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(smol.folder / name, folder)
+    shutil.copy(Path(__file__).parents[1] / "examples" / "smollm2-tools.jinja", folder / "chat_template.jinja")
+
+
+async def send(flood, cluster, url):
+    async def post(body):
+        with suppress(httpx2.TransportError):  # The gateway may refuse a body before it has read it.
+            await http.post("/v1/chat/completions", content=body, headers={"authorization": "Bearer flood-key"})
+
+    limits = httpx2.Limits(max_connections=None)
+    async with (
+        wire_to(cluster) as wire,
+        httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False, limits=limits) as http,
+        anyio.create_task_group() as tasks,
+    ):
+        for body in flood.bodies():
+            if flood.way == "http":
+                tasks.start_soon(post, body)
+            elif flood.way == "checks":
+                await wire.client.publish(f"{wire.prefix}.control.check.flood", body, "_INBOX.unread")
+            else:
+                await wire.submit(body, tenant="flood")
+        await anyio.sleep_forever()
+
+
+async def first_token_s(client, number):
+    """Every other request has a small schema that no cache holds."""
+    schema = {"type": "string", "maxLength": 5 + number}
+    body = {"messages": [{"role": "user", "content": f"Hello {number}"}], "max_tokens": 4}
+    started = time.perf_counter()
+    handle = await client.submit(body | ({"structured_outputs": {"json": schema}} if number % 2 else {}))
+    waits = [time.perf_counter() - started async for event in handle.events() if event.type == "content"]
+    if not waits:
+        raise SystemExit(f"the quiet tenant's request failed: {await handle.result()}")
+    return waits[0]
+
+
+async def measure(flood, cluster, stages, seconds):
+    """Returns the quiet tenant's waits, and by how many bytes each stage grew at most."""
+    processes, waits = {name: psutil.Process(stage.pid) for name, stage in stages.items()}, []
+
+    async def watch_memory():
+        while True:
+            for name, process in processes.items():
+                peaks[name] = max(peaks[name], process.memory_info().rss)
+            await anyio.sleep(0.05)
+
+    async with Client(cluster.url, prefix=cluster.prefix, tenant="quiet") as client, anyio.create_task_group() as tasks:
+        numbers = itertools.count()
+        for _ in range(2):
+            await first_token_s(client, next(numbers))
+        before = {name: process.memory_info().rss for name, process in processes.items()}
+        peaks, until = dict(before), anyio.current_time() + seconds
+        tasks.start_soon(watch_memory)
+        tasks.start_soon(send, flood, cluster, stages["gateway"].ready_line.split()[-1])
+        while anyio.current_time() < until:
+            await anyio.sleep(_PAUSE_S)
+            waits.append(await first_token_s(client, next(numbers)))
+        tasks.cancel_scope.cancel()
+    return waits, {name: peaks[name] - before[name] for name in before}
+
+
+def row_for(flood, folder, seconds):
+    settings = {"max_model_len": flood.context, "storage_size": "4GiB", "api_key": _KEYS, "tool_call_parser": "hermes"}
+    with (
+        tempfile.TemporaryDirectory() as store,
+        Broker(Path(store)) as broker,
+        Cluster(broker.url, folder, load_model=load_model, **settings) as cluster,
+    ):
+        waits, growth = anyio.run(measure, flood, cluster, cluster.start_all(*STAGES, "gateway"), seconds)
+    most = max(growth, key=growth.get)
+    figures = (f"{sorted(waits)[len(waits) // 2]:.2f}", f"{max(waits):.2f}", f"{growth[most] / 1e6:.0f}, {most}")
+    return flood.about, f"{flood.count:,} {'calls' if flood.way == 'http' else flood.way}", *figures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("floods", nargs="*", help=f"any of {', '.join(FLOODS)}; by default all")
+    parser.add_argument("--seconds", type=float, default=30, help="for each flood")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        build_model(Path(folder))
+        header = ["Each body", "Sent", "Median wait, s", "Longest", "Most growth, MB"]
+        print_table(header, (row_for(FLOODS[name], folder, args.seconds) for name in args.floods or FLOODS))
+
+
+if __name__ == "__main__":
+    main()
