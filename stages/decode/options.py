@@ -15,5 +15,5 @@ class EngineOptions:
     """What each output token adds to that budget."""
     mask_patience_s: float = 0.005
     """How long a step waits for one request's grammar before it goes on without that request."""
-    mask_threads: int = 64
+    mask_threads: int = 16
     """When this many mask threads are stuck in the grammars of ended requests, `step` raises `MaskThreadsWedged`."""
