@@ -1,7 +1,7 @@
 """Decides whether a tenant gets more work in, from how full the streams are and how much of that is its own.
 
 A tenant may hold eight times what is left below 90% of a stream. So one that is alone is refused at 80%, and there is
-room for every other until the stream is at 90%.
+room for every other until the stream is at 90%. Work that was admitted goes on longer: such a tenant's until 88%.
 
 Invariant: this worker's own admissions are never missed. Each figure is the broker's last answer plus what was reserved
 since it was asked, so an admission during a refresh may be counted twice.
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 # Work is refused well before a stream is full, because running requests still need room to end.
 _EVERYONE_REFUSED_AT = 0.9
 _TIMES_WHAT_IS_LEFT = REFUSALS_BEGIN_AT / (_EVERYONE_REFUSED_AT - REFUSALS_BEGIN_AT)
+_QUEUED_REFUSED_AT = 0.88
+_TIMES_WHAT_IS_LEFT_IF_QUEUED = _QUEUED_REFUSED_AT / (_EVERYONE_REFUSED_AT - _QUEUED_REFUSED_AT)
 # The cleaner keeps these streams below these levels, so above them a worker first gives it time to catch up.
 _PAUSE_ABOVE: dict[StreamKind, float] = {"tokens": 0.7, "out": 0.77, "results": 0.88}
 _PAUSE_S = 3.0
@@ -105,10 +107,17 @@ class Backpressure:
 
     async def refusal_to_start(self, tenant: str) -> Failure | None:
         """Why decode must not start a request. Admission could not know how long the answers before it would be."""
+        if self._streams.when_full == "refuse":
+            return None
         for kind in _FOR_ANSWERS:
             if why := await self._refusal_by(kind, tenant, "decode", 0, 0):
                 return why
         return None
+
+    def may_start_queued_work(self) -> bool:
+        """With `--when-full refuse`, admitted work stays queued until there is room, in place of being refused."""
+        is_full = any(self._allowed(kind, 0) <= 0 for kind in _PAUSE_ABOVE)
+        return self.has_room_for_endings() and not (is_full and self._streams.when_full == "refuse")
 
     def has_room_for_endings(self) -> bool:
         """False for a few seconds at most, while the cleaner catches up. After that, requests get their refusals."""
@@ -160,7 +169,8 @@ class Backpressure:
     ) -> Failure | None:
         """`own` and `everyones` are bytes that the stream does not hold yet."""
         self._consulted.set()
-        used, allowed = self._bytes[kind], self._allowed(kind, everyones)
+        times = _TIMES_WHAT_IS_LEFT_IF_QUEUED if stage == "decode" else _TIMES_WHAT_IS_LEFT
+        used, allowed = self._bytes[kind], self._allowed(kind, everyones, times)
         if used + own <= allowed:
             return None
         # Few answers need the parts stream, so a tenant that has nothing in it is not refused for it.
@@ -174,8 +184,8 @@ class Backpressure:
             return self._refuse(kind, stage, _OWN_SHARE)
         return None
 
-    def _allowed(self, kind: StreamKind, promised: int) -> float:
-        return _TIMES_WHAT_IS_LEFT * (_EVERYONE_REFUSED_AT * self._limits[kind] - self._bytes[kind] - promised)
+    def _allowed(self, kind: StreamKind, promised: int, times: float = _TIMES_WHAT_IS_LEFT) -> float:
+        return times * (_EVERYONE_REFUSED_AT * self._limits[kind] - self._bytes[kind] - promised)
 
     def _share_of(self, kind: StreamKind, tenant: str) -> float:
         """For the streams that hold one small record for each queued request."""

@@ -5,7 +5,6 @@ the log is in at that moment. Everything else here is idempotent, so any worker 
 """
 
 import logging
-import math
 import time
 from datetime import UTC, datetime
 
@@ -31,18 +30,9 @@ def catch_up(state: RequestState, tail: Stored | None) -> RequestState:
 
 
 class RequestLog:
-    def __init__(
-        self,
-        streams: Streams,
-        *,
-        model: str,
-        events_retention_s: float,
-        log_retention_s: float,
-        results_retention_s: float = math.inf,
-    ) -> None:
+    def __init__(self, streams: Streams, *, model: str, events_retention_s: float, log_retention_s: float) -> None:
         self._streams, self._tokens, self._model = streams, streams.tokens, model
         self._events_retention_s, self._log_retention_s = events_retention_s, log_retention_s
-        self._results_outlive_events = results_retention_s > events_retention_s
 
     def subject(self, header: RequestHeader) -> str:
         return self._tokens.subject(header.tenant, header.id)
@@ -194,8 +184,7 @@ class RequestLog:
                 return False
             if received_at - result.stored_at < self._events_retention_s:
                 return True
-        elif self._results_outlive_events:
-            return False
+        # A refusal's result may have made room for others, or never have been stored.
         last_event = await out.last(out.subject(tenant, id))
         return last_event is not None and is_terminal(last_event.data)
 

@@ -62,7 +62,7 @@ class Cleaner:
             await anyio.sleep(1.25 * _ANNOUNCE_INTERVAL_S)  # Long enough to hear every peer.
             try:
                 if (drops_events := self._role()) is not None:
-                    cleaning = Cleaning(self._streams, await self._streams.retention_s("out"), drops_events)
+                    cleaning = Cleaning(self._streams, drops_events)
                     while self._role() == drops_events:  # noqa: ASYNC110
                         await anyio.sleep(await cleaning.step())
             except Exception:
@@ -96,11 +96,11 @@ class Cleaner:
 class Cleaning:
     """One cleaner's progress through the streams. It is all in memory: a successor starts at the oldest message."""
 
-    def __init__(self, streams: Streams, events_retention_s: float, drops_events: bool) -> None:
+    def __init__(self, streams: Streams, drops_events: bool) -> None:
         self._streams, self._drops_events = streams, drops_events
         self._early_cancels = EarlyCancels()
         self._sweeps: dict[StreamKind, Sweep] = {
-            "tokens": Sweep(streams.tokens, rules.for_logs(streams, events_retention_s, self._early_cancels)),
+            "tokens": Sweep(streams.tokens, rules.for_logs(streams, self._early_cancels)),
             "out": Sweep(streams.out, rules.for_events(streams, only_refusals=not drops_events)),
             "results": Sweep(streams.results, rules.for_refusals(streams)),
         }

@@ -23,14 +23,13 @@ _FIRST_EVENT = re.compile(rb'\{"v":\d+,"id":"[\w-]+","type":"\w+","seq":0\b')
 _SETTLED_S = 60.0
 
 
-def for_logs(streams: Streams, events_retention_s: float, early_cancels: EarlyCancels) -> Rules:
+def for_logs(streams: Streams, early_cancels: EarlyCancels) -> Rules:
     async def may_go(log: Group) -> bool:
         if last_event := await streams.out.last(streams.out.subject(*log.address)):
             return is_terminal(last_event.data)
-        age_s = time.time() - log.ended_at
-        if age_s < min(_SETTLED_S, events_retention_s):
-            return False
-        return age_s >= events_retention_s or bool(await streams.results.last(streams.results.subject(*log.address)))
+        # Without a result the log is the only copy of the answer, however old it is.
+        is_settled = time.time() - log.ended_at >= _SETTLED_S
+        return is_settled and bool(await streams.results.last(streams.results.subject(*log.address)))
 
     return Rules(
         is_first=lambda message: bool(_LOG_START.match(message.data)),

@@ -128,7 +128,7 @@ class AdmissionWorker(StageWorker):
     async def _step(self, name: str, tenant: str, run: str, delivery: Delivery) -> AsyncIterator[None]:
         """A quarantined step takes every thread, so that a crash can have only one cause."""
         alone = delivery.attempt > CRASHES_TO_QUARANTINE
-        async with self._steps.step(tenant, alone=alone), self._quarantine.around(name, run, delivery.attempt):
+        async with self._steps.step(tenant, alone=alone, guard=self._quarantine.around(name, run, delivery.attempt)):
             yield
 
     def _header(self, tenant: str, id: str, run: str, delivery: Delivery, request: Request | None) -> RequestHeader:

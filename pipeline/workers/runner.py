@@ -131,7 +131,6 @@ async def _context(name: str, startup: Startup, streams: Streams, spans: Spans) 
             model=startup.settings.model_name,
             events_retention_s=events_s,
             log_retention_s=log_s,
-            results_retention_s=await streams.retention_s("results"),
         ),
         timers=Timers(streams.timers),
         spans=spans,

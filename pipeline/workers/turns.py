@@ -47,11 +47,15 @@ class Steps:
         return next(iter(self._running), None)
 
     @asynccontextmanager
-    async def step(self, tenant: str, *, alone: bool = False) -> AsyncIterator[None]:
+    async def step(
+        self, tenant: str, *, alone: bool = False, guard: AbstractAsyncContextManager[None] | None = None
+    ) -> AsyncIterator[None]:
+        """The step runs inside `guard`. Entering and leaving it may wait for the broker, so they count as no step."""
         async with self._turns.turn(tenant), AsyncExitStack() as places:
             async with self._entry:  # Two steps that both want every place must not each get one.
                 for _ in range(self._at_once if alone else 1):
                     await places.enter_async_context(self._places)
+            await places.enter_async_context(guard or nullcontext())
             self._started += 1
             self._running.append(self._started)
             places.callback(self._running.remove, self._started)

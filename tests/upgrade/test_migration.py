@@ -14,7 +14,7 @@ from headrace.pipeline.broker.shares import limits_for
 from headrace.pipeline.storage.cleaner import Cleaning
 from headrace.schemas.subjects import Subjects
 from support.broker import Broker
-from support.streams import RETENTION_S, finish, header_of, ids_in
+from support.streams import finish, header_of, ids_in
 from support.wire import wire_to
 from upgrade import snapshot
 
@@ -61,7 +61,7 @@ async def test_a_limit_is_lowered_only_once_the_stream_fits_it(streams, drops_ev
     before, unfinished = await limits_of(streams), await ids_in(streams.jobs)
     for number in range(8):
         await finish(streams, header_of(f"large{number}"), "x" * (before["out"] // 11), answer="short")
-    results, cleaning = await ids_in(streams.results), Cleaning(streams, RETENTION_S, drops_events)
+    results, cleaning = await ids_in(streams.results), Cleaning(streams, drops_events)
     for _ in range(4):
         await cleaning.step()
     assert await limits_of(streams) == before

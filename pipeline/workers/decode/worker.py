@@ -41,6 +41,7 @@ from .token_writer import Fenced, TokenWriter
 
 log = logging.getLogger(__name__)
 
+_STUCK_MASKS_BEFORE_RESTART = 64
 _QUARANTINE_TOKENS = 64
 _RATE_WINDOW_S = 3
 # After this long without progress the worker takes no more requests, since they would only wait for its engine.
@@ -225,6 +226,7 @@ class DecodeWorker(ItemWorker):
             prefix_caching=settings.prefix_caching,
             drafts=settings.drafts,
             jump_forward=settings.jump_forward,
+            mask_threads=_STUCK_MASKS_BEFORE_RESTART,
         )
         return Engine(self._load_model(self.startup), output_format, Matchers(output_format.vocabulary).open, options)
 
@@ -239,7 +241,7 @@ class DecodeWorker(ItemWorker):
 
     def _accepts_work(self) -> bool:
         paused = self.draining or self._quarantine.locked() or self.stall.seconds > _STALLED_S
-        return not paused and self._backpressure.has_room_for_endings()
+        return not paused and self._backpressure.may_start_queued_work()
 
     def _room_for(self, partition: Partition, held: Counter[Partition]) -> int:
         """A full worker still takes a request that the engine would run in place of one that it holds."""

@@ -109,6 +109,27 @@ async def test_the_tenant_that_fills_a_stream_is_refused_before_the_others(strea
         assert [tenant for tenant in ("large", "small") if await backpressure.refusal(tenant, 100)] == refused
 
 
+@pytest.mark.parametrize(
+    ("when_full", "share", "refused", "starts"),
+    [
+        ("drop-events", 0.86, [], True),
+        ("drop-events", 0.89, ["large"], True),
+        ("drop-events", 0.92, ["large", "small"], True),
+        ("refuse", 0.89, [], True),
+        ("refuse", 0.92, [], False),
+    ],
+)
+async def test_admitted_work_goes_on_after_new_work_is_refused(streams, monkeypatch, when_full, share, refused, starts):
+    monkeypatch.setattr("headrace.pipeline.storage.census._WAIT_S", 60)
+    monkeypatch.setattr("headrace.pipeline.requests.backpressure._PAUSE_S", -1)
+    streams.when_full = when_full
+    await fill(streams, "results", share)
+    async with backpressure_on(streams) as backpressure:
+        assert await backpressure.refusal("large")
+        assert [tenant for tenant in ("large", "small") if await backpressure.refusal_to_start(tenant)] == refused
+        assert backpressure.may_start_queued_work() == starts
+
+
 async def test_a_full_stream_pauses_a_worker_only_briefly(streams, monkeypatch):
     await fill(streams, "out", 0.92)
     async with backpressure_on(streams) as backpressure:

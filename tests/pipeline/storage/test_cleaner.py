@@ -1,5 +1,8 @@
 """What the cleaner deletes, and what it must leave, on a real broker."""
 
+import time
+from types import SimpleNamespace
+
 import anyio
 import pytest
 from prometheus_client import REGISTRY
@@ -25,7 +28,7 @@ async def streams(broker_url, monkeypatch):
 
 
 def cleaning_of(streams, *, drops_events=True):
-    cleaning = Cleaning(streams, RETENTION_S, drops_events)
+    cleaning = Cleaning(streams, drops_events)
 
     async def clean():
         for _ in range(4):
@@ -57,6 +60,19 @@ async def test_a_log_goes_only_once_its_terminal_event_is_stored(streams):
     await events.end(request_log.result(untold, None, "cancelled", None, Usage(), Message(content="a")))
     await clean()
     assert await ids_in(streams.tokens) == ["early", "running"]
+
+
+async def test_a_log_that_outlives_its_events_stays_until_it_has_a_result(streams, monkeypatch):
+    monkeypatch.setattr("headrace.pipeline.storage.rules._SETTLED_S", 0)
+    request_log, untold = request_log_of(streams), header_of("untold")
+    await start(streams, untold, "a")
+    await request_log.end(untold, "reaper")
+    await finish(streams, header_of("ended"))
+    await streams.out.purge(streams.out.subject(">"))
+    later = time.time() + 1.1 * RETENTION_S
+    monkeypatch.setattr("headrace.pipeline.storage.rules.time", SimpleNamespace(time=lambda: later))
+    await cleaning_of(streams)()
+    assert await ids_in(streams.tokens) == ["untold"]
 
 
 async def test_a_log_whose_start_the_cleaner_had_to_forget_goes_whole(streams, monkeypatch):
@@ -120,6 +136,7 @@ async def test_refusals_cannot_fill_the_results_stream(streams):
     left = await ids_in(streams.results)
     assert {"answered", "invalid", "refused9"} <= set(left)
     assert "refused0" not in left
+    assert await request_log.open(header_of("refused0", run="retry"), None) is None  # Its ending still stands.
     assert (await streams.results.info())["state"]["bytes"] < 0.85 * limit
 
 

@@ -1,3 +1,5 @@
+from contextlib import asynccontextmanager
+
 import anyio
 
 from headrace.pipeline.workers.turns import Steps, TenantTurns
@@ -35,3 +37,17 @@ async def test_a_tenant_has_one_step_running_and_a_quarantined_step_runs_alone()
     assert await entered({name: steps.step(name[0]) for name in ("a1", "a2", "a3", "b1")}) == ["a1 b1", "a2", "a3"]
     assert await entered({name: steps.step(name, alone=name in "bc") for name in "abcde"}) == ["a", "b", "c", "d e"]
     assert steps.oldest() is None
+
+
+async def test_waiting_in_a_steps_guard_counts_as_no_step():
+    steps, seen = Steps(1), []
+
+    @asynccontextmanager
+    async def guard():
+        seen.append(steps.oldest())
+        yield
+        seen.append(steps.oldest())
+
+    async with steps.step("t", guard=guard()):
+        seen.append(steps.oldest())
+    assert seen == [None, 1, None]
