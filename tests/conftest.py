@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from functools import wraps
 
 import pytest
 from hypothesis import settings
@@ -43,8 +44,9 @@ def _keep_quick_free_of_downloads(pytestconfig):
     """Skips the tests that reach for SmolLM2 or nats-server without the fixtures for them."""
     open_checkpoint = Checkpoint.open
 
-    def open_unless_downloaded(name, **options):
-        return pytest.skip("--quick downloads no model") if name == SMOL else open_checkpoint(name, **options)
+    @wraps(open_checkpoint)
+    def open_unless_downloaded(model, **options):
+        return pytest.skip("--quick downloads no model") if model == SMOL else open_checkpoint(model, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         if pytestconfig.getoption("quick"):

@@ -77,10 +77,15 @@ async def test_bad_constraints_in_either_order_cost_only_themselves(wire):
     assert (await wire.answer(stream)).ending["usage"]["completion_tokens"] == 400
 
 
-async def test_pointers_that_would_outgrow_a_message_are_refused_in_a_check_and_in_a_request(wire):
+async def test_pointers_that_would_outgrow_a_message_are_refused_in_a_check_and_in_a_request(broker_url, tiny_model):
     lists = {f"p{number}": {"type": "array", "uniqueItems": True} for number in range(150)}
     body = wanting("", guided_json={"properties": {"n" * 8000: {"properties": lists}}})
-    for error in ((await wire.control("check.default", body))["error"], (await wire.ask(body)).ending):
+    # The module's cluster has a short deadline, which a busy machine would reach first.
+    with Cluster(broker_url, tiny_model) as cluster:
+        cluster.start_all("admission", "compile")
+        async with wire_to(cluster) as wire:
+            errors = (await wire.control("check.default", body))["error"], (await wire.ask(body)).ending
+    for error in errors:
         assert (error["code"], error["stage"]) == ("grammar_too_complex", "compile")
         assert "checked_at_end" in error["message"]
 

@@ -10,6 +10,7 @@ import pytest
 
 from headrace.parsers.output_format import OutputFormat
 from headrace.parsers.vocabulary import Vocabulary
+from headrace.pipeline.workers.decode.worker import _STUCK_MASKS_BEFORE_RESTART
 from headrace.schemas.grammar import Grammar
 from headrace.schemas.job import Job, Sampling
 from headrace.stages.decode.engine import Engine, EngineOptions, MaskThreadsWedged
@@ -149,7 +150,7 @@ def test_stuck_grammars_end_alone_and_leave_threads_for_the_others(gate):
     hooks = {f"stuck{number}": lambda *_: gate.wait() for number in range(20)}
     with engine_with(hooks) as engine:
         assert healthy_ones_finished(drain(engine, until=healthy_ones_finished))
-    with engine_with(hooks, mask_budget_s=0.2) as engine:
+    with engine_with(hooks, mask_budget_s=0.2, mask_threads=_STUCK_MASKS_BEFORE_RESTART) as engine:
         outcomes = drain(engine)
         assert {outcomes[key].failure.code for key in hooks} == {"grammar_too_complex"}
         engine.add("later", job_with("constrained"))
