@@ -40,7 +40,7 @@ class NoRoom(Exception):
 class Room:
     def __init__(self, info: Callable[[], Awaitable[dict[str, Any]]]) -> None:
         self._info = info
-        self._lock = anyio.Lock(fast_acquire=True)
+        self._answered: anyio.Event | None = None
         self._usable = self._free = self._allowance = 0.0
         self._asked_at = -math.inf
 
@@ -63,13 +63,20 @@ class Room:
         return True
 
     async def _ask_for(self, size: int) -> bool:
-        async with self._lock:
+        # Writers wait for one call and wake together. A lock would pass only one of them in each turn of a busy loop.
+        while self._answered:
+            await self._answered.wait()
             if self._spend(size):
                 return True
-            if size <= self._free or anyio.current_time() - self._asked_at >= _POLL_S:
+        if size <= self._free or anyio.current_time() - self._asked_at >= _POLL_S:
+            self._answered = answered = anyio.Event()
+            try:
                 info = await self._info()
-                limit = info["config"]["max_bytes"]
-                self._usable = _USABLE * limit if limit > 0 else 2.0**63
-                self._free, self._asked_at = self._usable - info["state"]["bytes"], anyio.current_time()
-                self._allowance = max(self._free / _WRITERS, size if size <= self._free else 0)
-            return self._spend(size)
+            finally:
+                self._answered = None
+                answered.set()
+            limit = info["config"]["max_bytes"]
+            self._usable = _USABLE * limit if limit > 0 else 2.0**63
+            self._free, self._asked_at = self._usable - info["state"]["bytes"], anyio.current_time()
+            self._allowance = max(self._free / _WRITERS, size if size <= self._free else 0)
+        return self._spend(size)
