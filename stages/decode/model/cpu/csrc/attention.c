@@ -81,7 +81,7 @@ INLINE void add_products(int rows, int vectors, int format, const Tile *tile) {
             UNROLLED for (int row = 0; row < rows; row++) {
                 Vector factor = splat(tile->factors[row][k]);
                 UNROLLED for (int v = 0; v < vectors; v++)
-                    sums[row][v] = multiply_add(factor, columns[v], sums[row][v]);
+                    sums[row][v] = accumulate(factor, columns[v], sums[row][v]);
             }
         }
     }

@@ -58,6 +58,9 @@ INLINE Span tile_of_row(int64_t rows, int64_t tile_rows, int64_t row) {
 // Zen 5 reads another fifth faster with non-temporal prefetches. On Intel those skip the second cache, and a window
 // does not fit the first.
 enum { BURST = 512, WINDOW_PAGES = 4, WINDOW_LOCALITY = 0 };
+#elif defined(ON_AMD)
+// Zen 3 is the exception: it reads an eighth faster from one page at a time.
+enum { BURST = 256, WINDOW_PAGES = 1, WINDOW_LOCALITY = 2 };
 #else
 enum { BURST = 256, WINDOW_PAGES = 8, WINDOW_LOCALITY = 2 };
 #endif

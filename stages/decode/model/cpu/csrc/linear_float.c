@@ -52,7 +52,7 @@ INLINE void multiply_tile(int rows, int format, Operands at, RowSums *result) {
                     const char *input = at.input + (row * INPUT_GROUP + k) * input_bytes;
                     UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
                         sums[row][v] = paired ? dot_bfloat16(sums[row][v], weights[v], input)
-                                              : multiply_add((Vector)splat_word(input), weights[v], sums[row][v]);
+                                              : accumulate((Vector)splat_word(input), weights[v], sums[row][v]);
                 }
                 __asm__("" : "+r"(at.weights));  // The second input loads its word again, which spares registers.
             }

@@ -85,6 +85,17 @@ INLINE Vector splat(float value) { return value - (Vector){0}; }
 // Spelled out, because a compiler that fused some tiles and not others would make results depend on the batch.
 INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return NATIVE_FMA(a, b, c); }
 
+// `multiply_add` for a tile's sums. AVX2's tiles need all 16 registers, and GCC spills sums if it may choose which
+// operand the instruction overwrites.
+INLINE Vector accumulate(Vector a, Vector b, Vector sum) {
+#if defined(WITH_AVX2) && !defined(EMULATED)
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return multiply_add(a, b, sum);
+#endif
+}
+
 INLINE Vector choose(Integers mask, Vector yes, Vector no) {
     return (Vector)((mask & (Integers)yes) | (~mask & (Integers)no));
 }
