@@ -100,6 +100,13 @@ class GrammarProbe:
             raise too_complex(f"its grammar is over {MAX_GRAMMAR_CHARS} characters long")
         if len(json.dumps(grammar.checked_at_end, ensure_ascii=False).encode()) > _MAX_POINTER_BYTES:
             raise too_complex(f"its `checked_at_end` would take over {_MAX_POINTER_BYTES} bytes. Shorten its names")
+        # A garbage collection or a pause of a virtual machine counts as processor time, and can make any one step slow.
+        # The walk is seeded, so a step that the grammar makes slow is slow on the second walk too.
+        if not any(self._steps_are_fast(grammar, scale, steps, budget_s) for _ in range(2)):
+            raise _too_slow()
+
+    def _steps_are_fast(self, grammar: Grammar, scale: float, steps: int, budget_s: float) -> bool:
+        """Walk once. A slow first mask is refused at once, because a second walk would find it cached."""
         matcher = self._matchers.open(grammar)
         mask = np.empty_like(self._ends)
         chooser = random.Random(0)
@@ -112,7 +119,7 @@ class GrammarProbe:
                 raise invalid("it leads to a point where no token of this model can follow")
             legal = np.flatnonzero(np.unpackbits((mask & ~self._ends).view(np.uint8), bitorder="little"))
             if not len(legal):
-                return
+                break
             if filled - started > _MAX_FIRST_MASK_S * scale:
                 raise _too_slow()
             if filled - started > _MAX_STEP_S * scale:
@@ -121,9 +128,10 @@ class GrammarProbe:
             if not matcher.accept(int(legal[chooser.randrange(len(legal))])):
                 raise BackendError("a token in the mask was refused")
             if time.process_time() - filled > _MAX_STEP_S * scale:
-                raise _too_slow()
+                return False
             if time.process_time() > deadline:
-                return
+                break
+        return True
 
 
 def _too_slow() -> Refusal:

@@ -3,10 +3,12 @@
 import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import llguidance
 import pytest
 
+from headrace.stages.compile import probe
 from headrace.stages.compile.probe import GrammarProbe
 from headrace.stages.grammar import backends
 from headrace.stages.grammar.matchers import Matchers
@@ -247,6 +249,48 @@ def test_requests_that_use_up_a_shared_lexer_do_not_fail_each_other(monkeypatch)
     with pytest.raises(backends.BackendError):
         all(legal_tokens(greedy) and greedy.accept(ord("d")) for _ in range(900))
     assert legal_tokens(matchers.open(grammar)) == list(b"abcd")
+
+
+def charge_for_calls(monkeypatch, method, seconds):
+    """Gives the probe a clock on which the nth call of each matcher's `method` costs `seconds(matcher number, n)`."""
+    clock, numbers, real_open = [0.0], itertools.count(), Matchers.open
+
+    def open_with_costs(self, grammar):
+        matcher, number, calls = real_open(self, grammar), next(numbers), itertools.count()
+        real = getattr(matcher, method)
+
+        def charged(*args):
+            clock[0] += seconds(number, next(calls))
+            return real(*args)
+
+        setattr(matcher, method, charged)
+        return matcher
+
+    monkeypatch.setattr(Matchers, "open", open_with_costs)
+    monkeypatch.setattr(probe, "time", SimpleNamespace(process_time=lambda: clock[0]))
+
+
+LETTERS = {"format": {"type": "regex", "pattern": "[a-z]{20}"}}
+
+
+def test_one_pause_of_the_process_does_not_refuse_a_grammar(monkeypatch):
+    charge_for_calls(monkeypatch, "accept", lambda matcher, call: 0.2 if (matcher, call) == (0, 5) else 0)
+    assert admits(compiled(LETTERS, "structural_tag"), "a" * 20)
+
+
+@pytest.mark.parametrize(
+    ("method", "seconds"),
+    [
+        ("accept", lambda matcher, call: 0.05 if call == 5 else 0),
+        ("fill_mask", lambda matcher, call: 0.05),
+        ("fill_mask", lambda matcher, call: 0.3 if (matcher, call) == (0, 5) else 0),
+    ],
+    ids=["one token on every walk", "every mask", "a state's first mask"],
+)
+def test_a_slow_grammar_is_refused(method, seconds, monkeypatch):
+    charge_for_calls(monkeypatch, method, seconds)
+    with pytest.raises(Refusal, match="too long to check"):
+        compiled(LETTERS, "structural_tag")
 
 
 @pytest.mark.parametrize("tagged", [False, True], ids=["bare", "in a tag"])
