@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
+from anyio.abc import TaskStatus
 
 from ...schemas.errors import SetupError
 from ..broker.connection import Connection, Unavailable, connect
@@ -43,22 +44,25 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 async def run_stage(stage: str, startup: Startup, make_worker: Callable[..., Worker] | None = None) -> None:
     """Serve until SIGTERM or SIGINT."""
+    make_worker = _load(stage, startup, make_worker)
     stop = anyio.Event()
 
-    async def stop_on_signal() -> None:
+    async def stop_on_signal(task_status: TaskStatus[None]) -> None:
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            task_status.started()
             async for _ in signals:
                 stop.set()
 
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(stop_on_signal)
+        # Until the receiver is open, Ctrl-C is a single asyncio cancellation, which an attempt to connect can swallow.
+        await tasks.start(stop_on_signal)
         await _serve(stage, startup, stop, make_worker)
         tasks.cancel_scope.cancel()
 
 
-async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: Callable[..., Worker] | None) -> None:
+def _load(stage: str, startup: Startup, make_worker: Callable[..., Worker] | None) -> Callable[..., Worker]:
+    """The blocking part of a start. SIGTERM still has its default action here, and ends the process at once."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # First, because it speeds up importing torch too.
-    settings, name = startup.settings, f"{stage}-{secrets.token_hex(4)}"
     if stage != "gateway":
         _ = startup.deployment, startup.max_model_len  # A faulty model is reported before any socket opens.
     if stage in ("admission", "compile", "decode"):
@@ -66,6 +70,11 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
     if make_worker is None:
         module, kind = _WORKERS[stage]
         make_worker = getattr(importlib.import_module(module, __package__), kind)
+    return make_worker
+
+
+async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: Callable[..., Worker]) -> None:
+    settings, name = startup.settings, f"{stage}-{secrets.token_hex(4)}"
     export_for(stage)
     spans = Spans(stage)
     connection: Connection | None = None

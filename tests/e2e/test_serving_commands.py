@@ -123,7 +123,7 @@ def test_ctrl_c_stops_a_stage_that_waits_for_its_broker(tiny_model):
     with started("stage", "detokenize", "--model", tiny_model, *flags) as stage:
         wait_until(lambda: accepts(port), "the stage to start")
         os.killpg(stage.pid, signal.SIGINT)
-        assert stage.wait(30) in (0, 130)
+        assert stage.wait(30) == 0
 
 
 def refusal(*arguments, **options):
