@@ -8,6 +8,10 @@ SLOW = [
     "stages/decode/model/test_kernels.py",
     "stages/decode/test_real_model.py",
     "e2e",
+    "stages/decode/model/test_triton_kernels.py",
+    "stages/decode/model/test_graph_steps.py",
+    "stages/decode/model/test_cuda_start.py",
+    "test_gpu_check.py",
 ]
 
 
