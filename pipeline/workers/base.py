@@ -150,7 +150,9 @@ class StageWorker(Worker):
             backend=grammar.backend if grammar else None,
             checked_at_end=grammar.checked_at_end if grammar else None,
         )
-        await EventWriter(self.streams, item.ticket).accept(event)
+        # A worker that froze may wake after the request has ended and its events were removed. Its log went first.
+        if (await self.request_log.peek(item.ticket, self.stage)).has_log:
+            await EventWriter(self.streams, item.ticket).accept(event)
         await self.enqueue("decode", item)
 
 

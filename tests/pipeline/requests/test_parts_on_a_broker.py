@@ -3,17 +3,22 @@
 import json
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import anyio
 import pytest
 
 from headrace.pipeline.requests.backpressure import Backpressure
 from headrace.pipeline.requests.events import EventWriter
+from headrace.pipeline.requests.log import RequestLog
 from headrace.pipeline.requests.quarantine import Quarantine
+from headrace.pipeline.workers.base import StageWorker
 from headrace.schemas.errors import RequestError, failure
 from headrace.schemas.events import Accepted, Content, Usage
+from headrace.schemas.job import Job, Sampling
 from headrace.schemas.results import Message, Result
-from headrace.schemas.work import RequestHeader
+from headrace.schemas.work import RequestHeader, WorkItem
 from support.streams import streams_on
 
 HEADER = RequestHeader(tenant="t", id="a", run="r", request_sha256="0", received_at=0, deadline=60)
@@ -201,3 +206,14 @@ async def test_a_quarantined_step_holds_back_the_others_and_leaves_no_marker(str
         assert await stored_in(streams.jobs, "deaths") == [(0,)]
         order.append("quarantined")
     assert (order, await stored_in(streams.jobs)) == (["quarantined", "healthy"], [])
+
+
+async def test_a_worker_that_wakes_after_its_request_was_cleaned_away_writes_no_event(streams):
+    log = RequestLog(streams, model="m", events_retention_s=60, log_retention_s=60)
+    worker = SimpleNamespace(streams=streams, request_log=log, stage="admission", enqueue=AsyncMock())
+    item, job = WorkItem(ticket=HEADER, fingerprint="", job=()), Job(prompt=(1,), sampling=Sampling(max_tokens=1))
+    await StageWorker.accept(worker, item, job)
+    assert await stored_in(streams.out, "type") == []
+    await log.open(HEADER, None)
+    await StageWorker.accept(worker, item, job)
+    assert await stored_in(streams.out, "type") == [("accepted",)]
