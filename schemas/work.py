@@ -3,12 +3,20 @@
 The field names are stored, and so are fixed: `ticket` is the request header, and `band` is the priority class.
 """
 
+from collections.abc import Mapping
+
 from .base import Record, Value
 
 
 def priority_class_of(priority: int) -> int:
     """Class 0 runs first, then 1, then 2."""
     return 1 + (priority > 0) - (priority < 0)
+
+
+def dominant_tenant(counts: Mapping[str, int]) -> str | None:
+    """The tenant that has several of a worker's requests, and over half. Its priority cannot shut the others out."""
+    half = sum(counts.values()) / 2
+    return next((tenant for tenant, count in counts.items() if count > max(half, 1)), None)
 
 
 class RequestHeader(Value):

@@ -1,8 +1,12 @@
 """Chooses the partition to pull from: the lowest priority class first, and tenants round-robin within a class."""
 
+from collections import Counter
 from collections.abc import Mapping
 from itertools import islice
 from typing import NamedTuple
+
+from ...schemas.subjects import last_token_of
+from ...schemas.work import dominant_tenant
 
 
 class Partition(NamedTuple):
@@ -27,8 +31,20 @@ class FairScheduler:
 
     def next(self, held: Mapping[Partition, int]) -> Partition:
         """In the most urgent class, the first of the partitions from which the worker holds the fewest messages."""
+        if len(self._classes) > 1 and (shut_out := self._shut_out(held)):
+            return shut_out
         queue = self._classes[min(self._classes)]
         return min(islice(queue, len(held) + 1), key=lambda partition: held.get(partition, 0))
+
+    def _shut_out(self, held: Mapping[Partition, int]) -> Partition | None:
+        """While one tenant is dominant, the most urgent partition of a tenant that has nothing on the worker."""
+        tenants: Counter[str] = Counter()
+        for partition, count in held.items():
+            tenants[last_token_of(partition.subject)] += count
+        if dominant_tenant(tenants) is None:
+            return None
+        waiting = (partition for _, queue in sorted(self._classes.items()) for partition in queue)
+        return next((partition for partition in waiting if not tenants[last_token_of(partition.subject)]), None)
 
     def take(self, room: int, partition: Partition | None = None) -> tuple[Partition, int]:
         """Remove a partition, by default the next, and return it with its share of `room`. Add it if it holds more."""

@@ -145,7 +145,7 @@ class WorkQueue:
                 asyncio.get_running_loop().call_later(_PULL_AGAIN_S, self._schedule, partition)
 
     def _next_with_room(self) -> tuple[Partition, int] | None:
-        partition = self._scheduler.next(self._held_from if self._room_for else {})
+        partition = self._scheduler.next(self._held_from)
         room = self._room_for(partition, self._held_from) if self._room_for else self._capacity - self.held
         return (partition, room) if room > 0 else None
 

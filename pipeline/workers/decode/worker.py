@@ -23,7 +23,7 @@ from ....schemas.tokens import Claim, Cleared, Release
 from ....schemas.work import RequestHeader, WorkItem
 from ....stages.decode.batch import Model
 from ....stages.decode.engine import Engine, EngineOptions, MaskThreadsWedged, Update
-from ....stages.decode.scheduling.priority import Group, ahead_of
+from ....stages.decode.scheduling.priority import Group, ahead_of, is_shut_out
 from ....stages.grammar.matchers import Matchers
 from ...broker.fair_scheduler import Partition
 from ...broker.partitions import StagePartitions
@@ -253,7 +253,8 @@ class DecodeWorker(ItemWorker):
         groups: Counter[Group] = Counter()
         for each, count in held.items():
             groups[_group_of(each)] += count
-        return places - ahead_of(_group_of(partition), groups)
+        newcomer = _group_of(partition)
+        return 1 if is_shut_out(newcomer.tenant, groups) else places - ahead_of(newcomer, groups)
 
     def _flush_interval_s(self) -> float:
         """The interval grows with the number of requests, to keep the writes a second within what Python can do."""

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from ..batch import Row
 from .pages import PagePool, PrefixId
-from .priority import DEFAULT_GROUP, Group, displaceable, in_turns, next_to_run
+from .priority import DEFAULT_GROUP, Group, beside_dominant, displaceable, in_turns, next_to_run
 from .status import ADMIT, BLOCK, FINISH, PREEMPT, RUNNING, UNBLOCK, WAITING_BLOCKED
 
 _RECOVERY_STEPS = 100  # Limits that were lowered for lack of memory grow by a quarter every so many steps.
@@ -198,9 +198,11 @@ class Scheduler(Generic[S]):
             return budget
         oldest, *others = prefills
         others.sort(key=_backlog)
+        owed: list[S] = []
         if len(self._groups) > 1:
-            others = in_turns([oldest, *others])[1:]
-        peers = (each for each in others if each.group.priority_class == oldest.group.priority_class)
+            owed = beside_dominant(others, self.running)
+            others = list(dict.fromkeys([*owed, *in_turns([oldest, *others])[1:]]))
+        peers = {*owed, *(each for each in others if each.group.priority_class == oldest.group.priority_class)}
         limit = max((budget + 1) // 2, budget - sum(map(_backlog, peers)))
         for sequence in (oldest, *others):
             if budget <= 0:

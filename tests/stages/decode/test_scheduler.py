@@ -218,6 +218,21 @@ def test_tenants_of_one_class_get_equal_shares_and_then_displace_nobody():
     assert bench.scheduler.preemptions == 3
 
 
+@pytest.mark.parametrize("limits", [{"max_num_seqs": 2}, {"max_num_seqs": 8}, {"page_count": 40}])
+@pytest.mark.parametrize("other_class", [1, 2])
+def test_one_tenants_urgent_requests_leave_another_tenant_one_place(limits, other_class):
+    bench = Bench(**{"page_count": 400} | limits)
+    for number in range(1, 30):
+        bench.add(range(number * 1000, number * 1000 + 40), group=URGENT)
+    bench.step()
+    first, second = (bench.add(range(start, start + 12), group=Group(other_class, "b")) for start in (0, 100))
+    for _ in range(4):
+        bench.step()
+    assert len(first.tokens) > first.prompt_length
+    assert (first in bench.scheduler.running, second in bench.scheduler.running) == (True, False)
+    assert bench.scheduler.preemptions <= 1
+
+
 def test_nobody_is_displaced_for_a_sequence_that_would_still_not_fit():
     bench = Bench(page_count=16)
     bench.add(range(30), group=URGENT)
