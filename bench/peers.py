@@ -112,6 +112,8 @@ def main():
     for server, start in (ours | peers).items():
         print(f"Measuring {server}", file=sys.stderr)
         showings[server] = try_server(start, args.model, workloads)
+        # A run on a large model takes half an hour, and a later server may fail.
+        print(*(f"  {name}: {score.rate:.3g}" for name, score in showings[server].scores.items()), file=sys.stderr)
     report(showings, args.workloads)
     if args.chart:
         panels = {
