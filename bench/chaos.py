@@ -18,6 +18,7 @@ import time
 from collections import Counter
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import _paths  # noqa: F401
@@ -37,6 +38,9 @@ from support.wire import wire_to
 LEASE_S = 2
 STEP_TIMEOUT_S = 4
 FAULT_INTERVAL_S = 2.0
+ANSWER_TOKENS = (100, 300)
+# Further requests repeat these bodies, so that the run without faults need not be as long.
+DISTINCT_BODIES = 2000
 # The run gives up on the requests that are left once no result has come for this long.
 PATIENCE_S = 90
 SCHEMA = {
@@ -50,14 +54,17 @@ SCHEMA = {
 }
 
 
-def make_bodies(rng, count):
+def make_bodies(rng, count, answer_tokens=ANSWER_TOKENS):
     constraints = [None, None, {"json": SCHEMA}, {"json": SCHEMA}, {"regex": "[a-z]{40,90}!"}]
     bodies = {}
     for number in range(count):
+        if number >= DISTINCT_BODIES:
+            bodies[f"r{number}"] = bodies[f"r{number % DISTINCT_BODIES}"]
+            continue
         constraint = {"grammar": "root ::= missing"} if rng.random() < 0.02 else rng.choice(constraints)
         body = {
             "prompt": "x" * rng.randint(1, 200),
-            "max_tokens": rng.randint(100, 300),
+            "max_tokens": rng.randint(*answer_tokens),
             "priority": rng.randint(-1, 1),
         }
         body |= rng.choice([{"temperature": 0}, {"temperature": 1, "seed": number}])
@@ -187,15 +194,16 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
 
 async def run(brokers, model, options):
     """The same requests without faults and then with them. `make test` runs a short one."""
-    bodies, evidence = make_bodies(random.Random(options.seed), options.requests), Evidence()
+    bodies, evidence = make_bodies(random.Random(options.seed), options.requests, options.answer_tokens), Evidence()
     settings = {"lease": LEASE_S, "storage_size": "4GiB", "nats_wait": 60, "log_level": "error"}
     url = ",".join(broker.url for broker in brokers)
     with Cluster(url, model, load_model=faults.instant_model, **settings) as calm:
         calm.start_all()
         async with wire_to(calm) as wire:
-            await run_without_faults(wire, bodies)
+            await run_without_faults(wire, dict(islice(bodies.items(), DISTINCT_BODIES)))
             results = await replay(wire, "results")
-            evidence.unbroken_text = {id: result["message"]["content"] or "" for id, (result,) in results.items()}
+            texts = {bodies[id]: result["message"]["content"] or "" for id, (result,) in results.items()}
+            evidence.unbroken_text = {id: texts[body] for id, body in bodies.items()}
             for stage in calm.stages:
                 stage.kill()
             jetstream = wire.client.jetstream(timeout=30)
@@ -248,6 +256,7 @@ def main():
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--interval", type=float, default=FAULT_INTERVAL_S, help="seconds between faults")
+    parser.add_argument("--answer-tokens", type=int, nargs=2, default=ANSWER_TOKENS, metavar=("LEAST", "MOST"))
     parser.add_argument("--no-fencing", action="store_true")
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--cluster", action="store_true")

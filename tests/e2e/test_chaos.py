@@ -17,6 +17,7 @@ SEED = 1928
 async def test_no_promise_is_broken_under_every_kind_of_fault(tiny_model, tmp_path):
     with Broker(tmp_path) as broker:
         options = Namespace(requests=150, faults=6, interval=chaos.FAULT_INTERVAL_S, seed=SEED, no_fencing=False)
+        options.answer_tokens = chaos.ANSWER_TOKENS
         report = await chaos.run([broker], tiny_model, options)
 
     assert list(violations(report.evidence)) == []
