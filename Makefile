@@ -29,6 +29,7 @@ coverage: setup
 test-models: setup
 	$(BIN)/python bench/model_check.py $(if $(GGUF),--gguf $(GGUF))
 	$(BIN)/python bench/tool_loops.py
+	$(BIN)/python bench/sdk_check.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -41,7 +41,9 @@ def is_cut_marker(held: str, *, in_answer: bool) -> bool:
 
 
 class ReasoningMachine:
-    def __init__(self, table: PhaseTable, turn: Turn, *, max_tokens: int, verbatim: bool) -> None:
+    def __init__(
+        self, table: PhaseTable, turn: Turn, *, max_tokens: int, verbatim: bool, skip_special_tokens: bool = True
+    ) -> None:
         """With `verbatim`, the answer is not trimmed, so it is exactly the text that the grammar matched."""
         self.table = table
         self.rules = table.rules[_STARTS[turn.start] if table.format else Phase.ANSWER]
@@ -57,6 +59,7 @@ class ReasoningMachine:
         self.forced: tuple[int, ...] = ()
         """The closing tokens that the model must still write, once the thinking budget has run out."""
         self._verbatim = verbatim
+        self._shown = table.alphabet.visible if skip_special_tokens else table.alphabet.spelled
         self._trim = turn.trim_start or turn.start == "closed"
         self._thinking = self.rules.phase is Phase.REASONING
         self._waited = 0
@@ -87,7 +90,7 @@ class ReasoningMachine:
     def text_of_skipped(self, tokens: list[int]) -> Text:
         """The text of the tokens that were skipped. Call it before the next `feed`, which may change the phase."""
         alphabet = self.table.alphabet
-        symbols = alphabet.visible("".join(map(alphabet.of_token, tokens)))
+        symbols = self._shown("".join(map(alphabet.of_token, tokens)))
         return Text("answer" if self.rules.phase is Phase.ANSWER else "reasoning", symbols)
 
     def feed(self, token: int) -> list[Part]:
@@ -161,12 +164,12 @@ class ReasoningMachine:
         alphabet = self.table.alphabet
         if self.rules.phase is Phase.REASONING:
             self.reasoning_tokens += sum(token not in alphabet.end_tokens for token in tokens)
-            if text := alphabet.visible(symbols):
+            if text := self._shown(symbols):
                 parts.append(Text("reasoning", text))
         elif self.rules.phase is Phase.ANSWER:
             self.released += tokens
             # A grammar allows only the control tokens that it names, so under one they are part of the text.
-            text = alphabet.spelled(symbols) if self.table.has_grammar else alphabet.visible(symbols)
+            text = alphabet.spelled(symbols) if self.table.has_grammar else self._shown(symbols)
             if self._trim and not self._verbatim:
                 text = text.lstrip(BLANKS)
                 self._trim = not text

@@ -4,7 +4,7 @@ import copy
 from typing import Literal, Self
 
 from ..schemas.job import Job
-from .alphabet import as_symbols
+from .alphabet import as_bytes, as_symbols
 from .machine import Part, ReasoningMachine, Text, is_cut_marker
 from .output_format import OutputFormat
 from .phases import THINKING
@@ -19,8 +19,16 @@ class TurnReader:
         self.free_text = not self.has_grammar or bool(turn.tools and not turn.answer and not turn.tool_required)
         """Whether the answer may be any text. Only then can a stop string or stop token cut it."""
         table = output_format.table(gated=self.has_grammar, tools=bool(turn.tools))
-        self.machine = ReasoningMachine(table, turn, max_tokens=job.sampling.max_tokens, verbatim=not self.free_text)
+        self.machine = ReasoningMachine(
+            table,
+            turn,
+            max_tokens=job.sampling.max_tokens,
+            verbatim=not self.free_text,
+            skip_special_tokens=job.sampling.skip_special_tokens,
+        )
         self.finish: Literal["stop", "length"] | None = None
+        self.stop_reason: str | int | None = None
+        """The stop string or stop token that ended the turn."""
         self.calling = False
         names = [tool.name for tool in turn.tools]
         openers = output_format.tools.openers(names) if output_format.tools and names else ()
@@ -52,7 +60,7 @@ class TurnReader:
         if token in self._stop_tokens and not is_end and self._stop_token_counts():
             machine.generated += 1
             machine.released = ()
-            self.finish = "stop"
+            self.finish, self.stop_reason = "stop", token
             return []
         parts = self._split(machine.feed(token))
         if is_end and (self.has_grammar or not self._sampling.ignore_eos or token in self._stop_tokens):
@@ -123,7 +131,8 @@ class TurnReader:
                 answer, text = answer + before + stop, rest
                 continue
             else:
-                self.finish, self._cut = "stop", True
+                self.finish, self._cut, self.stop_reason = "stop", True, as_bytes(stop).decode()
+                before += stop if self._sampling.include_stop_str_in_output else ""
             return answer + before
 
     def _read_constrained(self, text: str) -> list[Text]:

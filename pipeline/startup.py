@@ -15,6 +15,7 @@ from ..parsers.output_format import OutputFormat, check_parser_names, resolve_ou
 from ..parsers.tool_formats import TOOL_FORMATS
 from ..schemas.errors import SetupError
 from ..schemas.status import Deployment, Weights
+from ..schemas.subjects import Subjects
 from .config.plugins import load_plugins
 from .config.settings import Settings
 from .topology import Topology
@@ -145,7 +146,7 @@ def start_up(settings: Settings) -> Startup:
     """Load plugins, then resolve the parsers' names, then check the topology. Raises `SetupError`."""
     load_plugins([*settings.reasoning_parser_plugin, *settings.tool_parser_plugin])
     check_parser_names(settings.reasoning_parser, settings.tool_call_parser)
-    _ = settings.subjects
+    _ = settings.subjects, list(map(Subjects, settings.serve_prefix))
     settings.timeout_limit_s(settings.events_retention)
     topology = Topology(
         data_parallel_size=settings.data_parallel_size,

@@ -1,7 +1,4 @@
-"""Reduces the aliases of a constraint, and those of a thinking budget, to one form each.
-
-Both functions remove what they understand from the body, so that the rest is reported as unknown.
-"""
+"""Reduces other servers' spellings of a constraint, a thinking budget or a setting to one form each, in place."""
 
 import difflib
 import json
@@ -26,9 +23,36 @@ _STRUCTURED: tuple[ConstraintKind, ...] = ("json", "regex", "choice", "grammar",
 _BUDGETS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
 _NESTED_BUDGETS = {"custom_params": "thinking_budget", "nvext": "max_thinking_tokens"}
 _ANY_OBJECT = {"type": "object"}
+_RENAMED = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "n_probs": "top_logprobs"}
 
 CONSTRAINT_ALIASES = frozenset({*_TOP_LEVEL, "response_format", "structured_outputs"})
 BUDGET_ALIASES = frozenset({*_BUDGETS, *_NESTED_BUDGETS})
+
+
+def respell(fields: dict[str, Any]) -> None:
+    """A value that is wrong in any spelling is left as it is, for validation to name."""
+    if (count := fields.get("n_probs")) == 0:
+        del fields["n_probs"]
+    elif count is not None:
+        fields.setdefault("logprobs", True)
+    for alias, name in _RENAMED.items():
+        if alias in fields and fields.setdefault(name, value := fields.pop(alias)) != value:
+            raise invalid_request(f"`{alias}` and `{name}` differ. Give one.", alias)
+    fields |= {name: None for name in ("max_tokens", "max_completion_tokens") if fields.get(name) == -1}
+    if type(fields.get("top_p")) is not bool and fields.get("top_p") == 0:
+        fields |= {"top_p": 1, "top_k": 1}
+    match fields.get("stop"):
+        case "":
+            del fields["stop"]
+        case list(stops):
+            fields["stop"] = [each for each in stops if each != ""]
+    match fields.get("logit_bias"):
+        case list(pairs) if all(type(each) is list and len(each) == 2 for each in pairs):
+            fields["logit_bias"] = {str(token): -100 if bias is False else bias for token, bias in pairs}
+        case dict(biases):
+            fields["logit_bias"] = {token: -100 if bias is False else bias for token, bias in biases.items()}
+    if "documents" in fields and type(variables := fields.get("chat_template_kwargs", {})) is dict:
+        fields["chat_template_kwargs"] = {"documents": fields.pop("documents")} | variables
 
 
 def take_constraint(fields: dict[str, Any]) -> Constraint | None:

@@ -1,5 +1,6 @@
 """Why a request failed, in words that are safe to send to its author."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from .base import Value
@@ -75,5 +76,20 @@ def invalid_request(message: str, param: str | None = None) -> RequestError:
     return RequestError("invalid_request", "admission", message, param)
 
 
+def over_context(max_model_len: int, detail: str, param: str) -> RequestError:
+    # LiteLLM and LangChain look for this opening before they trim a prompt or fall back to another model.
+    message = f"This model's maximum context length is {max_model_len} tokens, the answer's included. {detail}"
+    return RequestError("context_length", "admission", message, param)
+
+
 class SetupError(Exception):
     """Stops start-up. The message is one line that tells the operator what to change."""
+
+
+def leaves_of(error: BaseException) -> Iterator[BaseException]:
+    """The exceptions inside the nested groups that task groups raise."""
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from leaves_of(inner)
+    else:
+        yield error

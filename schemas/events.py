@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import Literal
 
+from pydantic import SerializerFunctionWrapHandler, model_serializer
+
 from .base import Record, Value
 from .errors import Failure
 
@@ -17,6 +19,20 @@ class Usage(Value):
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     cached_tokens: int = 0
+
+
+class Timings(Value):
+    """Milliseconds from the broker's receipt of the request."""
+
+    queued_ms: float
+    """Until a decode worker first took it, or until its ending if none did."""
+    first_token_ms: float | None = None
+    """Null if it got no token."""
+    total_ms: float
+
+    @model_serializer(mode="wrap")
+    def _keep_every_key(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        return dict.fromkeys(type(self).model_fields) | serialize(self)
 
 
 class TopLogprob(Value):
@@ -79,6 +95,9 @@ class Done(Event):
     type: Literal["done"] = "done"
     finish_reason: str
     usage: Usage
+    stop_reason: str | int | None = None
+    """The stop string or stop token that ended the answer."""
+    timings: Timings | None = None
 
 
 class Error(Failure, Event):

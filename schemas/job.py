@@ -1,5 +1,7 @@
 """An admitted request: all that the later stages need, with every default filled in."""
 
+import hashlib
+
 from .base import Record, Value
 from .grammar import Constraint, Grammar
 from .turn import Turn
@@ -24,6 +26,13 @@ class Sampling(Value):
     ignore_eos: bool = False
     top_logprobs: int | None = None
     """None reports nothing; 0 reports the sampled token alone."""
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    include_reasoning: bool = True
+
+
+# Fields that change an answer, and that release 1 lacks. It must refuse a job that sets one.
+_NEWER_FIELDS = ("include_reasoning", "include_stop_str_in_output", "skip_special_tokens")
 
 
 class Job(Record):
@@ -36,3 +45,8 @@ class Job(Record):
     """Set by compile."""
     cache_scope: str = ""
     """Jobs share cached prefixes only within one scope."""
+
+    def fingerprint(self, of_deployment: str) -> str:
+        """The deployment's, mixed with the names of the newer fields that this job sets."""
+        used = [name for name in _NEWER_FIELDS if getattr(self.sampling, name) != Sampling.model_fields[name].default]
+        return hashlib.sha256(" ".join([of_deployment, *used]).encode()).hexdigest()[:16] if used else of_deployment

@@ -1,38 +1,22 @@
 """The request body: OpenAI's chat-completions body, checked strictly and with other servers' aliases accepted."""
 
-import difflib
 import json
 import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
-from .aliases import CONSTRAINT_ALIASES, take_constraint, take_thinking_budget
+from .aliases import CONSTRAINT_ALIASES, respell, take_constraint, take_thinking_budget
 from .errors import RequestError, invalid_request
+from .fields import CHAT, screen, unknown_field
 from .grammar import Constraint, JsonLayout
 from .limits import check_counts, check_parts
+from .messages import AllowedTools, AllowedToolsChoice, Body, ChatMessage, FunctionName, NamedToolChoice, ToolDefinition
 
 MAX_METADATA_BYTES = 16 * 1024
 MAX_JSON_DEPTH = 200
 
-# OpenAI's fields that change nothing here.
-_INERT = frozenset(
-    {
-        "user",
-        "store",
-        "service_tier",
-        "stream_options",
-        "safety_identifier",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "prediction",
-        "verbosity",
-    }
-)
-# Fields that are accepted at the one value that changes nothing; client libraries send them unasked.
-_ONLY_VALUE: dict[str, Any] = {"n": 1, "best_of": 1, "echo": False, "modalities": ["text"]}
 _LARGEST_EXACT_FLOAT = 2**53
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -41,82 +25,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, fields: Any) -> Any:
-        return {name: value for name, value in fields.items() if value is not None} if type(fields) is dict else fields
-
-
-class TextPart(_Body):
-    type: Literal["text"]
-    text: str
-    prompt_cache_breakpoint: Any = Field(None, exclude=True)  # The prefix cache needs no marks.
-
-
-class CalledFunction(_Body):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-    parsed_arguments: Any = Field(None, exclude=True)  # The openai package adds it to the messages it returns.
-
-
-class PastToolCall(_Body):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: CalledFunction
-    index: int | None = Field(None, exclude=True)
-
-
-class ChatMessage(_Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Annotated[list[PastToolCall], Field(fail_fast=True)] | None = None
-    tool_call_id: str | None = None
-    # The openai package adds these to the messages it returns, and agents send those back.
-    refusal: str | None = Field(None, exclude=True)
-    annotations: list[Any] | None = Field(None, exclude=True)
-    parsed: Any = Field(None, exclude=True)
-
-
-class FunctionDefinition(_Body):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class ToolDefinition(_Body):
-    type: Literal["function"] = "function"
-    function: FunctionDefinition
-
-
-class FunctionName(_Body):
-    name: str
-
-
-class NamedToolChoice(_Body):
-    type: Literal["function"] = "function"
-    function: FunctionName
-
-
-class AllowedTools(_Body):
-    mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list[NamedToolChoice], Field(max_length=256)]
-
-
-class AllowedToolsChoice(_Body):
-    """Limits which tools may be called. All of them stay in the prompt, so its prefix stays cached."""
-
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
-
-
-class Request(_Body):
+class Request(Body):
     model: str | None = None
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)] | None = None
     prompt: Annotated[str, Field(min_length=1)] | Annotated[list[Count], Field(min_length=1, fail_fast=True)] | None = (
@@ -124,9 +33,13 @@ class Request(_Body):
     )
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Literal[-1] | Annotated[Count, Field(ge=1)] | None = None
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
 
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
+    fit_max_tokens: bool = False
     min_tokens: Count = 0
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -145,6 +58,8 @@ class Request(_Body):
     ignore_eos: bool = False
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
     json_layout: JsonLayout = "spaced"
     tools: Annotated[list[ToolDefinition], Field(max_length=256)] = []
@@ -154,6 +69,7 @@ class Request(_Body):
     thinking_token_budget: Count | None = None
     min_answer_tokens: Count | None = None
     reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
 
     priority: int = 0
     timeout_s: Annotated[float, Field(gt=0)] | None = None
@@ -178,6 +94,8 @@ class Request(_Body):
             raise invalid_request("Give `messages` or `prompt`.", "messages")
         if self.messages is not None and self.prompt is not None:
             raise invalid_request("Give `messages` or `prompt`, not both.", "prompt")
+        if self.messages is not None and self.add_special_tokens:
+            raise invalid_request("`add_special_tokens` must be false: the template adds them.", "add_special_tokens")
         if self.max_tokens and self.max_completion_tokens and self.max_tokens != self.max_completion_tokens:
             raise invalid_request("`max_tokens` and `max_completion_tokens` differ. Give one.", "max_tokens")
         if self.token_limit and self.min_tokens > self.token_limit:
@@ -191,12 +109,8 @@ class Request(_Body):
 
 def parse_request(body: bytes) -> Request:
     """Read a request, or raise a `RequestError` that names the field to change."""
-    fields = {name: value for name, value in load_body(body).items() if value is not None and name not in _INERT}
-    check_counts(fields)
-    for name, only in _ONLY_VALUE.items():
-        if fields.pop(name, only) != only:
-            hint = " Publish one request for each answer, or use the HTTP gateway." if name == "n" else ""
-            raise invalid_request(f"`{name}` can only be {json.dumps(only)}.{hint}", name)
+    check_counts(fields := load_body(body))
+    respell(fields := screen(fields, CHAT))
     _take_generation_prompt(fields)
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
@@ -285,6 +199,8 @@ def _check_storable(name: str, value: Any) -> None:
 
 _WANTED = {
     "missing": "is required",
+    "none_required": "is not supported. Give text, or `tool_calls`",
+    "value_error": "{error}",
     "string_type": "must be a string",
     "int_type": "must be an integer",
     "float_type": "must be a number",
@@ -303,17 +219,9 @@ _WANTED = {
     "string_too_long": "must have at most {max_length} characters",
     "string_pattern_mismatch": "must match {pattern}",
 }
-# Fields of OpenAI's older and newer APIs, whose nearest known one is not the nearest in spelling.
-_COUNTERPARTS = {"functions": "tools", "function_call": "tool_choice", "input": "messages"}
 # Pydantic puts the name of a union's branch in the path.
-_BRANCH = re.compile(r"str|constrained-str|NamedToolChoice|AllowedToolsChoice|\[key\]|[a-z-]+\[.*\]")
-_MODEL_OF: dict[str, type[_Body]] = {
-    "messages": ChatMessage,
-    "messages.content": TextPart,
-    "messages.tool_calls": PastToolCall,
-    "messages.tool_calls.function": CalledFunction,
-    "tools": ToolDefinition,
-    "tools.function": FunctionDefinition,
+_BRANCH = re.compile(r"str|constrained-(str|int)|NamedToolChoice|AllowedToolsChoice|\[key\]|[a-z-]+\[.*\]")
+_MODEL_OF: dict[str, type[Body]] = {
     "tool_choice": NamedToolChoice,
     "tool_choice.function": FunctionName,
     "tool_choice.allowed_tools": AllowedTools,
@@ -338,16 +246,9 @@ def _explain(error: ValidationError) -> RequestError:
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
     if unknown:
         owners = [step for step in steps[:-1] if isinstance(step, str)]
-        known = _MODEL_OF.get(".".join(owners), Request).model_fields if owners else _top_level_names()
-        meant = _COUNTERPARTS.get(param) or str(last)[:64]
-        nearest = difflib.get_close_matches(meant, known, n=1, cutoff=0)[0]
-        return invalid_request(f"Unknown field `{param}`. The nearest known one is `{nearest}`.", param)
+        return unknown_field(param, _MODEL_OF.get(".".join(owners), Request).model_fields)
     wanted = _WANTED.get(problem["type"], "has a wrong value").format(**problem.get("ctx", {}))
     return invalid_request(f"`{param}` {wanted}.", param)
-
-
-def _top_level_names() -> list[str]:
-    return [*Request.model_fields, *CONSTRAINT_ALIASES, *_INERT, *_ONLY_VALUE, "add_generation_prompt"]
 
 
 def metadata_of(body: bytes) -> dict[str, Any] | None:

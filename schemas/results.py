@@ -7,7 +7,7 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from .base import Record, Value
 from .errors import Failure
-from .events import Usage
+from .events import Done, Event, Timings, Usage
 
 Metadata = dict[str, Any] | None
 
@@ -48,8 +48,14 @@ class Result(Record):
     finished_at: datetime
     finish_reason: str
     usage: Usage
+    stop_reason: str | int | None = None
+    timings: Timings | None = None
+    """Absent only in a result that release 1 stored."""
     error: Failure | None = None
     message: Message | None = None
     """Absent only where the message is too large for one broker message, and then stored in pieces."""
     message_parts: tuple[int, ...] | None = None
     """The sequences of those pieces in the parts stream."""
+
+    def as_done(self) -> Done:
+        return Done(**{name: value for name, value in self if name in Done.model_fields.keys() - Event.model_fields})

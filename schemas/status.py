@@ -64,6 +64,8 @@ class WorkerStatus(Record):
     template: tuple[str, ...] | None = None
     """What an admission worker's probes found in its chat template, as lines for a person."""
     alarms: tuple[Alarm, ...] | None = None
+    dropped: dict[str, int] | None = None
+    """What it has dropped since it started: `request` and `cancel` for an illegal tenant or id, and `reused_id`."""
 
 
 class TopologyStatus(Value):

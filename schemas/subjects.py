@@ -6,14 +6,17 @@ from typing import Literal, NamedTuple
 
 from .errors import SetupError
 
-StreamKind = Literal["requests", "cancels", "work", "jobs", "timers", "tokens", "out", "results", "parts", "deployment"]
+StreamKind = Literal[
+    "requests", "cancels", "work", "jobs", "timers", "tokens", "out", "results", "parts", "objects", "deployment"
+]
 
 NAME_RULE = "1 to 128 of A-Z a-z 0-9 _ -"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _PREFIX = re.compile(r"[a-z0-9_]{1,64}")
 _LOGS = ("tokens", "out", "results", "parts")
 # What follows the prefix in a stream's subjects, where that is not the stream's kind.
-_ROOTS = {"cancels": "cancel", "jobs": "job", "timers": "due"} | {kind: f"log.{kind}" for kind in _LOGS}
+_ROOTS = {"cancels": "cancel", "jobs": "job", "timers": "due", "objects": "object"}
+_ROOTS |= {kind: f"log.{kind}" for kind in _LOGS}
 
 
 def is_name(text: str) -> bool:
@@ -79,6 +82,10 @@ class Subjects:
     def work(self, stage: str, rank: int | None, priority_class: int, tenant: str) -> str:
         return self.stored("work", stage, "any" if rank is None else rank, priority_class, tenant)
 
+    def batches(self, tenant: str) -> str:
+        """The tenant's batches that have not ended. Gateways work on them."""
+        return self.work("gateway", None, 2, tenant)
+
     def quarantine_marker(self, run: str, stage: str, step: str) -> str:
         return self.stored("jobs", "trial", run, stage, step)  # Release 1's workers use this subject too.
 
@@ -97,3 +104,6 @@ class Subjects:
 
     def compile_check(self, tenant: str) -> str:
         return self.of("check", "compile", tenant)
+
+    def token_question(self, tenant: str) -> str:
+        return self.of("check", "tokens", tenant)

@@ -45,6 +45,8 @@ class Claim(Record):
     """The request is in quarantine, and runs with no other on its worker."""
     weights: str | None = None
     """A hash of the worker's weights and arithmetic. Only a worker with the same hash may resume the request."""
+    at: float | None = None
+    """When it was made, in seconds since 1970."""
 
 
 class Release(Record):
@@ -70,6 +72,8 @@ class Tokens(Record):
     ids: tuple[int, ...]
     logprobs: tuple[TokenLogprobs, ...] | None = None
     cached_tokens: int | None = None
+    at: float | None = None
+    """In a claim's first record: when it was written, in seconds since 1970."""
 
 
 class ReasoningEnded(Record):

@@ -1,4 +1,4 @@
-"""Write docs/asyncapi.json and docs/schemas/ from the models in schemas/. Run it after changing one of them."""
+"""Write docs/asyncapi.json, docs/schemas/ and docs/fields.md from schemas/. Run it after a change there."""
 
 import json
 from pathlib import Path
@@ -11,6 +11,7 @@ from headrace.schemas import aliases, request
 from headrace.schemas.base import FORMAT_VERSION
 from headrace.schemas.errors import Failure
 from headrace.schemas.events import EVENT_TYPES
+from headrace.schemas.fields import CHAT, MESSAGES, RESPONSES, Rule, Table
 from headrace.schemas.replay import ReplayQuestion
 from headrace.schemas.results import Result
 from headrace.schemas.status import CheckAnswer, Status
@@ -20,6 +21,14 @@ from headrace.schemas.tokens import ReasoningEnded
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 Json = dict[str, Any]
 
+_FIELDS_INTRODUCTION = """\
+These are the top-level fields that the `openai` and `anthropic` packages, vLLM and llama.cpp know. Nothing that would
+change the answer is ignored: a hint changes nothing, and any other value of a field marked "Only" is refused by name.
+Null means absent. A field that is not listed is an error that names the nearest one. Unknown keys in a message, a
+content part, a call, a tool or `stream_options` are ignored.
+
+`scripts/generate_spec.py` writes this page from `schemas/fields.py`, which the parsers use.\
+"""
 _TEXT = {"type": "string", "minLength": 1}
 _FLAG = {"type": "boolean"}
 _BUDGET = {"type": "integer", "minimum": -1}
@@ -75,8 +84,16 @@ def _request() -> Json:
     fields |= dict.fromkeys(aliases._BUDGETS, _BUDGET | {"description": "The thinking budget, or -1 for none."})
     fields |= {outer: _closed({inner: _BUDGET}) for outer, inner in aliases._NESTED_BUDGETS.items()}
     fields["add_generation_prompt"] = _FLAG | {"description": "Only as the opposite of `continue_final_message`."}
-    fields |= {name: {"const": only} for name, only in request._ONLY_VALUE.items()}
-    fields |= {name: {"description": "Accepted, and changes nothing."} for name in sorted(request._INERT)}
+    fields |= {alias: {"description": f"The same as `{name}`."} for alias, name in aliases._RENAMED.items()}
+    fields["documents"] = {"description": CHAT["documents"].note}
+    also = {"top_p": {"const": 0}, "logit_bias": {"type": "array"}, "stop": {"const": ""}}
+    also |= {name: {"const": -1} for name in ("max_tokens", "max_completion_tokens")}
+    fields |= {name: {"anyOf": [fields[name], other], "description": CHAT[name].note} for name, other in also.items()}
+    for name, rule in CHAT.items():
+        if rule.treatment == "hint":
+            fields[name] = {"description": "Accepted, and changes nothing."}
+        elif rule.neutral:
+            fields[name] = {"enum": list(rule.neutral), "description": rule.note}
     schema["oneOf"] = [
         {"required": [name], "properties": {name: {"not": {"type": "null"}}}} for name in ("messages", "prompt")
     ]
@@ -213,6 +230,28 @@ def documents() -> dict[Path, Json]:
     return files | {DOCS / "asyncapi.json": asyncapi()}
 
 
+def _rows(table: Table) -> list[str]:
+    names: dict[tuple[str, str], list[str]] = {}
+    for name, rule in table.items():
+        names.setdefault((_treatment(rule), rule.note), []).append(f"`{name}`")
+    ordered = sorted(names.items(), key=lambda row: ("Honoured", "Hint", "Only", "Refused").index(row[0][0].split()[0]))
+    return [f"| {', '.join(fields)} | {treatment} | {note} |" for (treatment, note), fields in ordered]
+
+
+def _treatment(rule: Rule) -> str:
+    if rule.neutral:
+        return "Only " + " or ".join(f"`{json.dumps(value)}`" for value in rule.neutral)
+    return rule.treatment.capitalize()
+
+
+def fields_page() -> str:
+    lines = ["# Request fields", "", _FIELDS_INTRODUCTION]
+    for title, table in {"Chat, completions and NATS": CHAT, "Responses": RESPONSES, "Messages": MESSAGES}.items():
+        lines += ["", f"## {title}", "", "| Field | Treatment | Note |", "|---|---|---|", *_rows(table)]
+    return "\n".join(lines) + "\n"
+
+
 if __name__ == "__main__":
+    (DOCS / "fields.md").write_text(fields_page())
     for path, document in documents().items():
         path.write_text(json.dumps(document, indent=2) + "\n")

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from ...schemas.errors import Failure, RequestError, invalid_request
 from ...schemas.request import load_body
@@ -14,7 +14,9 @@ from .splitting import MAX_ENTRY_CHARS, Piece, pieces_of
 
 KEY_PREFIX = "batch_line_"
 
-_ENDPOINTS: dict[str, Endpoint] = {"/chat/completions": "chat", "/completions": "text"}
+LineEndpoint = Endpoint | Literal["responses"]
+
+_ENDPOINTS: dict[str, LineEndpoint] = {"/chat/completions": "chat", "/completions": "text", "/responses": "responses"}
 _ENVELOPE = ("custom_id", "method", "url", "body")
 _MAX_CUSTOM_ID_CHARS = 1024
 
@@ -23,10 +25,12 @@ _MAX_CUSTOM_ID_CHARS = 1024
 class Entry:
     line: int
     custom_id: str | int | None
-    endpoint: Endpoint | None = None
+    endpoint: LineEndpoint | None = None
     """None for a bare body."""
     body: bytes = b""
     problem: Failure | None = None
+    choices: int = 1
+    """About how many requests it makes."""
 
     @property
     def key(self) -> str:
@@ -64,7 +68,8 @@ def entries_in(file: BinaryIO, *, any_model: bool = False) -> Iterator[Entry]:
         else:
             if any_model:
                 body.pop("model", None)
-            yield Entry(piece.line, custom_id, endpoint, to_json(body))
+            n = body.get("n")
+            yield Entry(piece.line, custom_id, endpoint, to_json(body), choices=max(n, 1) if type(n) is int else 1)
 
 
 def _parse(piece: Piece) -> dict[str, Any]:
@@ -97,7 +102,7 @@ def _custom_id(fields: dict[str, Any], default: str) -> str | int:
     return custom_id
 
 
-def _request(fields: dict[str, Any]) -> tuple[Endpoint | None, dict[str, Any]]:
+def _request(fields: dict[str, Any]) -> tuple[LineEndpoint | None, dict[str, Any]]:
     if fields.keys().isdisjoint(("body", "url", "method")):
         return None, {name: value for name, value in fields.items() if name != "custom_id"}
     if unknown := [name for name in fields if name not in _ENVELOPE]:

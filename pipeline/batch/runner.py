@@ -10,19 +10,17 @@ from datetime import UTC, datetime
 import anyio
 
 from ...schemas.errors import Failure, failure
-from ...schemas.events import Done, Error
 from ..api.openai.encoder import ResponseEncoder
-from ..api.openai.errors import HttpError
+from ..api.openai.errors import HttpError, bad_request
 from ..api.openai.parser import Call, parse_call, to_json
 from ..client import Client, EventsExpired, Handle, RequestFailed
+from .choices import CANCELLED, run_choices
 from .entries import Entry
 from .output import OutputFile
 from .table import EntryTable, Pending
 
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30.0
-# A cancel was deliberate, so this run does not retry the entry. The next run does.
-_CANCELLED = Failure(code="cancelled", stage="decode", message="The request was cancelled.", retryable=True)
 
 
 class BatchRunner:
@@ -65,7 +63,7 @@ class BatchRunner:
                     continue
             except EventsExpired:
                 why = failure("internal", "detokenize", "The answer expired before the batch could collect it.")
-            if not why.retryable or why is _CANCELLED or attempt == self._retries:
+            if not why.retryable or why is CANCELLED or attempt == self._retries:
                 return entry.failed(why), True
             await anyio.sleep(min(_FIRST_PAUSE_S * 2**attempt, _LONGEST_PAUSE_S))
             attempt += 1
@@ -75,24 +73,7 @@ class BatchRunner:
         return error.retryable and error.result is not None and error.result.finished_at < self._started_at
 
     async def _reply(self, call: Call, *, fresh: bool) -> bytes:
-        handles = [
-            await self._client.submit(call.request_body(choice), id=call.request_id(choice), fresh=fresh)
-            for choice in call.choices
-        ]
-        choices = []
-        for number, handle in enumerate(handles):
-            reading = handle._events_or_result(result_will_do=not call.logprobs)
-            choices.append(events := [event async for event in reading])
-            match events[-1]:
-                case Error() as error:
-                    why = Failure.model_validate(error.model_dump())
-                case Done(finish_reason="cancelled"):
-                    why = _CANCELLED
-                case _:
-                    continue
-            for other in handles[number + 1 :]:
-                await other.cancel()
-            raise RequestFailed(why, await handle._result_so_far() if why.retryable else None)
+        handles, choices = await run_choices(self._client, call, fresh=fresh)
         encoder = ResponseEncoder(call, await self._model_of(handles[0]), int(time.time()))
         for choice, events in enumerate(choices):
             for event in events:
@@ -114,6 +95,10 @@ def _call(entry: Entry, id: str) -> Call:
     fields = json.loads(entry.body) | {"stream": False}
     endpoint = entry.endpoint or ("chat" if fields.get("prompt") is None else "text")
     try:
+        if endpoint == "responses":
+            raise bad_request(
+                "`url` must be /v1/chat/completions or /v1/completions. The gateway runs this one.", "url"
+            )
         call = parse_call(endpoint, to_json(fields), {}, model=None)
     except HttpError as error:
         why = Failure(code=error.code, stage="admission", message=str(error), retryable=False, param=error.param)

@@ -3,7 +3,7 @@
 import logging
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from ...schemas.errors import SetupError
@@ -11,7 +11,7 @@ from ...schemas.status import StreamUse
 from ...schemas.subjects import StreamKind, Subjects
 from .connection import ApiError, Connection, NoResponders, retry_until_available
 from .forecast import Forecast
-from .shares import fits, limits_for, pending_migration, release_1_limits_for
+from .shares import fits, limits_for, pending_migration, release_1_limits_for, total_beside
 from .stream import Stream
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ MIN_PAYLOAD_BYTES = 2**20
 
 # Since 2.15 a broker allows a stream 1,000 consumers unless it names a limit. Each busy tenant and replay has some.
 _MAX_CONSUMERS = 1_000_000
-_NO_STREAM = 10059
+NO_STREAM = 10059
 # Of two stages that create a stream at once, one is told that its name is in use, or that its subjects overlap.
 _ALREADY_THERE = frozenset({10058, 10065})
 _NO_ROOM = frozenset({10023, 10028, 10047})
@@ -45,11 +45,12 @@ class Streams:
         self.work, self.jobs, self.timers = self.by_kind["work"], self.by_kind["jobs"], self.by_kind["timers"]
         self.tokens, self.out = self.by_kind["tokens"], self.by_kind["out"]
         self.results, self.parts = self.by_kind["results"], self.by_kind["parts"]
-        self.deployment = self.by_kind["deployment"]
+        self.objects, self.deployment = self.by_kind["objects"], self.by_kind["deployment"]
 
     async def create(self, storage: Storage, *, replace: bool) -> None:
         """Create what is missing. Only with `replace` are an existing stream's settings changed."""
         await self._check_broker()
+        await self._add_objects_stream(storage)
         limits = await self._limits_to_set(storage.total_bytes) if replace else limits_for(storage.total_bytes)
         for kind, config in _configs(self.connection.subjects, storage, limits).items():
             try:
@@ -64,9 +65,13 @@ class Streams:
         for kind, info in (await self.infos()).items():
             used, limit, max_age_s = info["state"]["bytes"], info["config"]["max_bytes"], _max_age_s(info)
             fills_in_s = self._forecasts[kind].update(time.monotonic(), used, limit, max_age_s)
-            is_reclaimed = kind == "tokens" or (kind == "out" and self.when_full == "drop-events")
-            found[kind] = StreamUse(bytes=used, max_bytes=limit, fills_in_s=None if is_reclaimed else fills_in_s)
+            fills_in_s = None if self.is_reclaimed(kind) else fills_in_s
+            found[kind] = StreamUse(bytes=used, max_bytes=limit, fills_in_s=fills_in_s)
         return found
+
+    def is_reclaimed(self, kind: StreamKind) -> bool:
+        """Whether the cleaner makes room in the stream."""
+        return kind == "tokens" or (kind == "out" and self.when_full == "drop-events")
 
     async def infos(self) -> dict[StreamKind, dict[str, Any]]:
         return {kind: await stream.info() for kind, stream in self.by_kind.items() if kind != "deployment"}
@@ -75,7 +80,8 @@ class Streams:
         """Divide release 1's storage as it is divided today. Returns the limits that still wait for room to be made."""
         infos = await self.infos()
         pending = pending_migration({kind: info["config"]["max_bytes"] for kind, info in infos.items()})
-        if not all(fits(infos[kind]["state"]["bytes"], limit) for kind, limit in pending.items() if kind != "results"):
+        shrinking = {kind: limit for kind, limit in pending.items() if limit < infos[kind]["config"]["max_bytes"]}
+        if not all(fits(infos[kind]["state"]["bytes"], limit) for kind, limit in shrinking.items()):
             return pending
         for kind, limit in pending.items():
             await self.by_kind[kind].api("UPDATE", infos[kind]["config"] | {"max_bytes": limit})
@@ -87,6 +93,22 @@ class Streams:
     async def retention_s(self, kind: StreamKind) -> float:
         """The stream's age limit. It is read from the broker, because an operator may have changed it."""
         return _max_age_s(await self.by_kind[kind].info())
+
+    async def _add_objects_stream(self, storage: Storage) -> None:
+        """Release 1 had none. It follows the other streams' settings, and not this process's flags."""
+        try:
+            work, results = await self.work.info(), await self.results.info()
+        except ApiError:
+            return  # The deployment is new.
+        kept = replace(
+            storage, results_retention_s=results["config"]["max_age"] / 1e9, replicas=results["config"]["num_replicas"]
+        )
+        total_bytes = total_beside(work["config"]["max_bytes"]) if work["config"]["max_bytes"] > 0 else kept.total_bytes
+        # If the broker has no room for its share yet, it starts empty, and `migrate` raises its limit.
+        for limits in (limits_for(total_bytes), release_1_limits_for(total_bytes)):
+            with suppress(ApiError):
+                await self._create(self.objects, _configs(self.connection.subjects, kept, limits)["objects"], False)
+                break
 
     async def _limits_to_set(self, total_bytes: int) -> dict[StreamKind, int]:
         """Today's shares, or release 1's if the streams hold too much for those. `migrate` goes on from the latter."""
@@ -117,7 +139,7 @@ class Streams:
         try:
             existing = await stream.info()
         except ApiError as error:
-            if error.code != _NO_STREAM:
+            if error.code != NO_STREAM:
                 raise
             try:
                 await stream.api("CREATE", config, timeout=10)
@@ -170,6 +192,7 @@ def _configs(subjects: Subjects, storage: Storage, limits: dict[StreamKind, int]
         "out": log("out", storage.events_retention_s),
         "results": log("results", storage.results_retention_s),
         "parts": kept("parts", ">", storage.results_retention_s + 60),
+        "objects": kept("objects", ">", storage.results_retention_s),
         "deployment": kept("deployment", "*", 0) | {"max_msgs_per_subject": 1},
     }
     return {

@@ -122,12 +122,15 @@ class Stream:
                         yield stored
                     after = batch[-1].seq
 
-    async def delete(self, seq: int) -> None:
+    async def delete(self, seq: int) -> bool:
+        """Says whether this call was the one that deleted the message."""
         try:
             await self.api("MSG.DELETE", {"seq": seq, "no_erase": True})
         except ApiError as error:
             if error.code not in (_NO_SEQUENCE, _DELETE_FAILED):
                 raise
+            return False
+        return True
 
     async def delete_all(self, seqs: Sequence[int]) -> None:
         """Delete messages, and return only when the broker has said of each that it is gone.

@@ -5,9 +5,9 @@ from typing import NoReturn
 
 import click
 
-from ...schemas.errors import SetupError
+from ...schemas.errors import SetupError, leaves_of
 from . import ask, batch, check, demo, manage, serving, status, tail
-from .common import leaves_of, printable
+from .common import printable
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

@@ -1,6 +1,8 @@
 """`headrace ask`."""
 
+import io
 import secrets
+import select
 import sys
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -9,12 +11,13 @@ import anyio
 import click
 
 from ...schemas.aliases import BUDGET_ALIASES, CONSTRAINT_ALIASES, take_constraint
+from ...schemas.errors import leaves_of
 from ..client import HeadraceError
-from .common import leaves_of
-from .display import show_request
+from .display import show_request, summary_of, write
 from .inputs import is_request, name_of, read_json, read_text, under_schema
 from .session import CannotStart, Session, name_option, note, note_missing_stages, run_connected, tenant_flags
 
+_INPUT_WAIT_S = 3
 _BODY_FLAGS = ("max_tokens", "temperature", "seed", "thinking_token_budget", "timeout_s")
 _ALIASES_OF = {
     "max_tokens": {"max_completion_tokens"},
@@ -39,9 +42,11 @@ _ALIASES_OF = {
 @click.option("--body", type=click.File("rb"), help="A file with any other fields of the request, or all of them.")
 @click.option("--id", callback=name_option, help="Asking again under it replays the answer. Default: a new one.")
 @click.option("--json", "as_json", is_flag=True, help="Print the events, one JSON object a line.")
+@click.option("--verbose", "-v", is_flag=True, help="Show the counts of tokens and the timings after the answer.")
+@click.option("--stdin/--no-stdin", default=None, help="Wait for standard input to follow PROMPT, or leave it unread.")
 @tenant_flags
 def ask(prompt: str | None, system: str | None, id: str | None, as_json: bool, **flags: Any) -> None:
-    """Stream the answer to PROMPT, or to standard input.
+    """Stream the answer to PROMPT. A file or a pipe on standard input follows the prompt, or is the prompt.
 
     The answer goes to standard output, and reasoning to standard error. Ctrl-C cancels the request, unless it has
     an --id to come back to.
@@ -49,7 +54,10 @@ def ask(prompt: str | None, system: str | None, id: str | None, as_json: bool, *
     given = _constraint(flags["schema"], flags["regex"], flags["choice"], flags["grammar"])
     given |= {name: flags[name] for name in _BODY_FLAGS if flags[name] is not None}
     overridden = {other for name in given for other in _ALIASES_OF.get(name, ())}
-    fields = _conversation(_fields_in(flags["body"]), prompt, system)
+    fields = _fields_in(flags["body"])
+    if prompt not in (None, "-") and _has_input(flags["stdin"]):
+        prompt = "\n\n".join(filter(None, [prompt, read_text(sys.stdin.buffer, may_be_empty=True).rstrip("\n")]))
+    fields = _conversation(fields, prompt, system)
     body = {name: value for name, value in fields.items() if value is not None and name not in overridden} | given
 
     async def main(session: Session) -> None:
@@ -66,6 +74,8 @@ def ask(prompt: str | None, system: str | None, id: str | None, as_json: bool, *
                 with anyio.move_on_after(2, shield=True), suppress(HeadraceError):
                     await client.attach(name).cancel()
             raise
+        if flags["verbose"]:
+            write(summary_of(done) + "\n", sys.stderr)
         if done.finish_reason == "length":
             cut = f"the answer was cut off at {done.usage.completion_tokens} tokens, by --max-tokens or the context"
             if take_constraint(dict(body)):
@@ -73,6 +83,17 @@ def ask(prompt: str | None, system: str | None, id: str | None, as_json: bool, *
             note(cut)
 
     run_connected(flags, main)
+
+
+def _has_input(asked: bool | None) -> bool:
+    if asked is not None or sys.stdin is None or sys.stdin.isatty():
+        return bool(asked)
+    # A parent process may leave a pipe open and never write to it.
+    with suppress(io.UnsupportedOperation):
+        if not select.select([sys.stdin], [], [], _INPUT_WAIT_S)[0]:
+            note(f"nothing came on standard input in {_INPUT_WAIT_S} s, so it is not read; --stdin waits for it")
+            return False
+    return True
 
 
 def _fields_in(file: BinaryIO | None) -> dict[str, Any]:

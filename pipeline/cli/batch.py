@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 import anyio
 import click
 
+from ...schemas.errors import leaves_of
 from ..batch.entries import entries_in
 from ..batch.output import open_output
 from ..batch.runner import BatchRunner
 from ..batch.table import EntryTable
-from .common import leaves_of
 from .inputs import name_of
 from .session import CannotStart, Session, note, note_missing_stages, run_connected, tenant_flags
 

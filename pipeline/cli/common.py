@@ -1,7 +1,7 @@
 """What the commands share: flags made from the settings, and text that is safe on a terminal."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
@@ -39,12 +39,3 @@ def flags_of(kind: type[BrokerSettings]) -> Callable[[F], F]:
         return command
 
     return decorate
-
-
-def leaves_of(error: BaseException) -> Iterator[BaseException]:
-    """The exceptions inside the nested groups that task groups raise."""
-    if isinstance(error, BaseExceptionGroup):
-        for inner in error.exceptions:
-            yield from leaves_of(inner)
-    else:
-        yield error

@@ -1,5 +1,6 @@
 """Draws the deployment's status as tables."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,6 +16,11 @@ from ...schemas.status import Status, Weights, WorkerStatus
 from .common import printable
 
 _PIPE_WIDTH = 160
+_DROPPED = {
+    "request": "requests with an illegal tenant or id",
+    "cancel": "cancels with an illegal tenant or id",
+    "reused_id": "requests whose id was used for another body",
+}
 
 
 @contextmanager
@@ -72,6 +78,10 @@ def _health_lines(status: Status) -> Iterator[str]:
         yield "healthy" if status.healthy else "NOT HEALTHY: a new request would not be served"
     for alarm in status.alarms:
         yield f"{'alarm' if alarm.blocking else 'warning'} {alarm.name}: {alarm.message}"
+    dropped = sum((Counter(worker.dropped) for worker in status.workers), Counter[str]())
+    for kind, what in _DROPPED.items():
+        if dropped[kind]:
+            yield f"dropped {what}: {dropped[kind]:,}; the stages' logs name them"
 
 
 def _weights_line(weights: Weights | None) -> str:

@@ -33,6 +33,18 @@ def explain(why: Failure) -> str:
     return f"{why.code} in {why.stage}: {why.message}"
 
 
+def summary_of(done: Done) -> str:
+    usage, timings = done.usage, done.timings
+    lines = [
+        f"prompt: {usage.prompt_tokens:,} tokens, {usage.cached_tokens:,} of them cached",
+        f"answer: {usage.completion_tokens:,} tokens, {usage.reasoning_tokens:,} of them reasoning",
+    ]
+    if timings:
+        first_token = "" if timings.first_token_ms is None else f"first token {timings.first_token_ms:,.0f} ms, "
+        lines.append(f"timings: queued {timings.queued_ms:,.0f} ms, {first_token}total {timings.total_ms:,.0f} ms")
+    return "\n".join(lines)
+
+
 class Transcript:
     """The answer goes to standard output. Reasoning goes to standard error, dimmed."""
 

@@ -28,7 +28,7 @@ def name_of(file: BinaryIO) -> str:
     return "standard input" if file.name == "<stdin>" else str(file.name)
 
 
-def read_text(file: BinaryIO) -> str:
+def read_text(file: BinaryIO, *, may_be_empty: bool = False) -> str:
     text = ""
     for chunk in chunks_of(file):
         text += chunk
@@ -37,7 +37,7 @@ def read_text(file: BinaryIO) -> str:
     if not is_readable(text):
         line = next(number for number, line in enumerate(text.split("\n"), 1) if not is_readable(line))
         raise CannotStart(f"line {line} of {name_of(file)} is not UTF-8 or UTF-16; save the file as UTF-8")
-    if not text.strip():
+    if not (text.strip() or may_be_empty):
         raise CannotStart(f"{name_of(file)} is empty")
     return text
 

@@ -34,7 +34,7 @@ def cancel(ids: tuple[str, ...], whole_tenant: bool, **flags: Any) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before purging a whole tenant.")
 @tenant_flags
 def purge(ids: tuple[str, ...], whole_tenant: bool, yes: bool, **flags: Any) -> None:
-    """Delete requests from the broker: prompts, tokens, events and results. Open ones are cancelled first."""
+    """Delete requests, stored responses, files and batches from the broker. Open ones are cancelled first."""
     _check_targets(ids, whole_tenant)
     tenant = flags["tenant"]
     if whole_tenant and not yes:

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import anyio
 import click
 
-from ...schemas.errors import SetupError
+from ...schemas.errors import SetupError, leaves_of
 from ..config.settings import Settings, resolve
 from ..observability.logging import configure_logging
-from .common import flags_of, leaves_of
+from .common import flags_of
 
 if TYPE_CHECKING:
     from ..startup import Startup
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 STAGES = ("admission", "compile", "decode", "detokenize", "gateway")
 _PACKAGES_OF_EXTRA = {
-    "http": ("starlette", "uvicorn", "prometheus_client"),
+    "http": ("starlette", "uvicorn", "prometheus_client", "python_multipart"),
     "server": ("tokenizers", "torch", "xgrammar", "prometheus_client"),
 }
 _EPILOG = "Each flag is also an environment variable: --max-model-len is HEADRACE_MAX_MODEL_LEN."

@@ -9,12 +9,12 @@ from typing import Any, get_args
 import anyio
 import click
 
-from ...schemas.errors import Stage
+from ...schemas.errors import Stage, leaves_of
 from ..broker.connection import Connection, connect
 from ..client import Client, HeadraceError, NoCluster, NotPermitted
 from ..client.bodies import checked_name
 from ..config.settings import BrokerSettings, resolve
-from .common import F, flags_of, leaves_of, printable
+from .common import F, flags_of, printable
 from .serving import run_until_signal
 
 STALL_NOTICE_S = 3.0

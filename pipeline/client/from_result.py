@@ -1,6 +1,6 @@
 """Rebuilds a request's events from its result, for a reader that needs only the answer. No I/O."""
 
-from ...schemas.events import Accepted, Content, Done, Error, Event, Reasoning, ToolCallDelta
+from ...schemas.events import Accepted, Content, Error, Event, Reasoning, ToolCallDelta
 from ...schemas.results import Message, Result
 
 
@@ -19,5 +19,5 @@ def events_of(result: Result) -> list[Event]:
     if result.error:
         events.append(Error(**result.error.model_dump()))
     else:
-        events.append(Done(**{name: value for name, value in result if name in Done.model_fields}))
+        events.append(result.as_done())
     return [event.model_copy(update={"id": result.id, "seq": seq}) for seq, event in enumerate(events)]

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import anyio
 
-from ...schemas.subjects import StreamKind, address_of
-from ..broker.connection import Connection
-from ..broker.layout import Streams
+from ...schemas.objects import batch_file_ids
+from ...schemas.subjects import StreamKind, address_of, last_token_of
+from ..broker.connection import ApiError, Connection
+from ..broker.layout import NO_STREAM, Streams
 from .bodies import checked_name
 from .calls import as_client_errors, check_api_access
 from .client import PATIENCE_S, Client
@@ -15,6 +16,8 @@ from .errors import NoCluster
 _CANCELS_AT_ONCE = 32
 _POLL_S = 0.1
 _STALLED_S = 10.0
+# A gateway looks at a running batch's record once a second, and until then it goes on submitting lines.
+_BATCH_STOPS_WITHIN_S = 3.0
 
 
 class Operator:
@@ -43,12 +46,54 @@ class Operator:
 
         Open requests are cancelled first, so that their readers get a terminal event and their workers drop them.
         """
+        await check_api_access(self._connection, f"STREAM.INFO.{self._streams.requests.name}", PATIENCE_S)
+        count = await self._purge_objects(id)
         if cancelled := await self.cancel_open(id):
             await self._wait_until_ended(cancelled, id)
         # Purge the queues, then the request log, then the events. A worker that still runs is then fenced out.
         kinds: tuple[StreamKind, ...] = ("requests", "cancels", "tokens", "jobs", "out", "results", "parts")
         with as_client_errors(self._connection):
-            return sum([await self._streams.by_kind[kind].purge(self._subject(kind, id)) for kind in kinds])
+            return count + sum([await self._streams.by_kind[kind].purge(self._subject(kind, id)) for kind in kinds])
+
+    async def _purge_objects(self, id: str | None) -> int:
+        """Erase stored responses, files and batches. A batch takes its output files and its lines' requests with it."""
+        objects, tenant = self._streams.objects, self._client.tenant
+        names = ["*"] if id is None else [checked_name("id", id)]
+        with as_client_errors(self._connection):
+            try:
+                has_batches = bool(await objects.counts(objects.subject(tenant, "batch", names[0]), timeout=30))
+            except ApiError as error:
+                if error.code == NO_STREAM:
+                    return 0  # Release 1's stages still run the deployment.
+                raise
+            count = await objects.purge(objects.subject(tenant, "*", names[0]))
+            if not has_batches:
+                return count
+            await anyio.sleep(_BATCH_STOPS_WITHIN_S)
+            for name in batch_file_ids(id) if id else names:
+                count += await objects.purge(objects.subject(tenant, "*", name))
+            return count + (await self._delete_lines(id) if id else 0)
+
+    async def _delete_lines(self, batch_id: str) -> int:
+        """A batch has up to 50,000 requests, and a purge of each would scan a whole stream."""
+        still_open = {id for id in await self._open_ids(None) if id.startswith(f"{batch_id}-")}
+        for id in still_open:
+            await self._client.attach(id).cancel()
+        await self._wait_until_ended(still_open, None)
+        ended = map(last_token_of, await self._streams.results.counts(self._subject("results", None), timeout=30))
+        ids, count = (id for id in ended if id.startswith(f"{batch_id}-")), 0
+
+        async def delete_some() -> None:
+            nonlocal count
+            for id in ids:
+                for stream in (self._streams.tokens, self._streams.out, self._streams.results, self._streams.parts):
+                    deleted = await stream.delete_subject(stream.subject(self._client.tenant, id))
+                    count += len(deleted)
+
+        async with anyio.create_task_group() as tasks:
+            for _ in range(_CANCELS_AT_ONCE):
+                tasks.start_soon(delete_some)
+        return count
 
     async def _wait_until_ended(self, ids: set[str], id: str | None) -> None:
         try:

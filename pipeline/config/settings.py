@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
 
@@ -92,6 +92,7 @@ class Settings(BrokerSettings):
     host: str = _flag("127.0.0.1", "Where HTTP listens.")
     port: Port = _flag(8000, "The gateway's port. 0 picks a free one.")
     api_key: tuple[SecretStr, ...] = _flag((), "A key that the gateway accepts: KEY, or TENANT:KEY. Repeatable.")
+    serve_prefix: tuple[str, ...] = _flag((), "A deployment that the gateway serves, chosen by `model`. Repeatable.")
     cors_origin: tuple[str, ...] = _flag((), "An origin whose pages may call the gateway. Repeatable.")
 
     nats_port: Port = _flag(4222, "The private broker's port, without --nats-url. 0 picks a free one.")
@@ -114,6 +115,12 @@ class Settings(BrokerSettings):
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    def for_gateway(self) -> Self:
+        """A gateway that is given only --serve-prefix belongs to the first of those, and not to the default prefix."""
+        if self.serve_prefix and "prefix" not in self.model_fields_set:
+            return self.model_copy(update={"prefix": self.serve_prefix[0]})
+        return self
 
     @property
     def storage(self) -> Storage:

@@ -29,7 +29,7 @@ class Authenticator:
     def tenant_of(self, headers: Mapping[str, str]) -> str:
         """Raises `HttpError` if the caller is not allowed. Header names are in lower case."""
         if self.has_keys:
-            return self._owner_of(headers.get("authorization", ""))
+            return self._owner_of(headers)
         # Any web page can make a browser post to loopback with no preflight, so check the origin that it reports.
         origin = headers.get("origin")
         if origin is not None and origin not in self.origins and "*" not in self.origins:
@@ -37,13 +37,14 @@ class Authenticator:
             raise HttpError(403, "origin_not_allowed", message)
         return _DEFAULT_TENANT
 
-    def _owner_of(self, authorization: str) -> str:
-        scheme, _, key = authorization.partition(" ")
-        offered = _digest(key.strip())
-        owners = [tenant for known, tenant in self._tenants.items() if hmac.compare_digest(known, offered)]
-        if scheme.lower() != "bearer" or not owners:
-            raise HttpError(401, "invalid_api_key", "Send a valid key in the header `Authorization: Bearer KEY`.")
-        return owners[0]
+    def _owner_of(self, headers: Mapping[str, str]) -> str:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            offered = _digest(key.strip())
+            if owners := [tenant for known, tenant in self._tenants.items() if hmac.compare_digest(known, offered)]:
+                return owners[0]
+        message = "Send a valid key in the header `Authorization: Bearer KEY`, or in `x-api-key`."
+        raise HttpError(401, "invalid_api_key", message)
 
 
 def _digest(key: str) -> bytes:

@@ -6,8 +6,6 @@ status, and the response is finished once, after every task of the call has stop
 
 import asyncio
 import logging
-import time
-from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
 import anyio
@@ -15,12 +13,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from ...schemas.events import Done, Error, Event
-from ..api.openai.encoder import ResponseEncoder, StreamEncoder, error_chunk
 from ..api.openai.errors import CLIENT_CLOSED, HttpError, hung_up, internal, unavailable
-from ..api.openai.parser import Call
-from ..broker.layout import Streams
-from ..client import Client, EventsExpired, HeadraceError, IdReused, NoCluster, RequestFailed
-from .discovery import BROKER, WorkerRegistry, describe_missing
+from ..api.translation import Translation
+from ..client import EventsExpired, Handle, HeadraceError, IdReused, NoCluster, RequestFailed
+from .deployments import Deployment
+from .discovery import BROKER, describe_missing
 
 log = logging.getLogger(__name__)
 
@@ -37,21 +34,13 @@ _STREAM_HEADERS = [
 
 
 class CompletionHandler:
-    def __init__(
-        self,
-        call: Call,
-        client: Client,
-        streams: Streams,
-        registry: WorkerRegistry,
-        served_model: Callable[[], Awaitable[str]],
-        traceparent: str | None,
-    ) -> None:
-        self._call, self._client, self._streams, self._registry = call, client, streams, registry
-        self._served_model, self._traceparent, self._created = served_model, traceparent, int(time.time())
+    def __init__(self, translation: Translation, deployment: Deployment, tenant: str, traceparent: str | None) -> None:
+        self._translation, self._call, self._deployment = translation, translation.call, deployment
+        self._client, self._traceparent = deployment.client(tenant), traceparent
         self._scope = anyio.CancelScope()
         self._first_events: dict[int, Event] = {}
         self._accepted = anyio.Event()
-        self._unfinished, self._running = len(call.choices), set[int]()
+        self._unfinished, self._running = len(self._call.choices), set[int]()
         self._quiet_ticks = 0
         self._streaming = False
         self._writing = asyncio.Lock()  # An SSE id promises that all earlier events were written.
@@ -77,20 +66,16 @@ class CompletionHandler:
             log.exception("the call ended with an internal error")
             self._error, self.status = internal(), 500
         async with anyio.create_task_group() as tasks:
-            if self._choice_failed or not self._call.keyed:
+            if not self._call.is_stored and (self._choice_failed or not self._call.keyed):
                 for choice in self._running:
                     tasks.start_soon(self._cancel, choice)
             if self.status != CLIENT_CLOSED:
                 await self._finish_response(scope, receive, send)
 
     async def _follow(self, choice: int) -> None:
-        call, id = self._call, self._call.request_id(choice)
+        call = self._call
         try:
-            if call.seen and not await self._is_stored(id):
-                raise EventsExpired  # Submitting again would append another answer to what the caller has.
-            self._running.add(choice)
-            body, fresh = call.request_body(choice), not call.keyed
-            handle = await self._client.submit(body, id=id, traceparent=self._traceparent, fresh=fresh)
+            handle = await self._open(choice)
             async with aclosing(handle._events_or_result(result_will_do=not (call.seen or call.logprobs))) as events:
                 async for event in events:
                     self._quiet_ticks = 0
@@ -103,11 +88,32 @@ class CompletionHandler:
         except HeadraceError as error:
             if isinstance(error, RequestFailed):
                 self._running.remove(choice)  # The request was never stored.
-            self.end(_http_error(error))
+            self.end(http_error(error))
             return
         self._unfinished -= 1
         if not self._unfinished:
             self._scope.cancel()
+
+    async def _open(self, choice: int) -> Handle:
+        call, id = self._call, self._call.request_id(choice)
+        if call.is_stored:
+            self._running.add(choice)
+            await self._begin_response()
+            return self._client.attach(id)
+        if call.seen and not await self._has_events(id):
+            raise EventsExpired  # Submitting again would append another answer to what the caller has.
+        self._running.add(choice)
+        body, fresh = call.request_body(choice), not call.keyed
+        return await self._client.submit(body, id=id, traceparent=self._traceparent, fresh=fresh)
+
+    async def _begin_response(self) -> None:
+        self._encoder = self._translation.encoder(await self._deployment.served_model())
+        opening = self._encoder.start()
+        if self._call.stream:
+            self._streaming = True
+            headers = [*_STREAM_HEADERS, (b"x-request-id", self._call.id.encode())]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send({"type": "http.response.body", "body": opening, "more_body": True})
 
     async def _on_accepted(self, choice: int, first: Event) -> None:
         """No header goes out until every choice is accepted, so that any refusal can still be the status."""
@@ -119,13 +125,8 @@ class CompletionHandler:
         if len(self._first_events) < len(self._call.choices):
             await self._accepted.wait()
             return
-        # A stage has accepted the requests, so by now the deployment's record names the model.
-        encoder = StreamEncoder if self._call.stream else ResponseEncoder
-        self._encoder = encoder(self._call, await self._served_model(), self._created)
-        if self._call.stream:
-            self._streaming = True
-            headers = [*_STREAM_HEADERS, (b"x-request-id", self._call.id.encode())]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        if not self._call.is_stored:
+            await self._begin_response()  # A stage has accepted the requests, so the record names the model by now.
         for each in self._call.choices:  # In order, because the openai package builds its list as choices appear.
             await self._write_event(each, self._first_events[each])
         self._accepted.set()
@@ -144,9 +145,10 @@ class CompletionHandler:
         self.end(error)
 
     async def _finish_response(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error, headers = self._error, {"x-request-id": self._call.id}
+        error, headers = self._error and self._translation.reword(self._error), {"x-request-id": self._call.id}
         if self._streaming:
-            await send({"type": "http.response.body", "body": error_chunk(error) if error else self._encoder.finish()})
+            ending = self._encoder.fail(error) if error else self._encoder.finish()
+            await send({"type": "http.response.body", "body": ending})
         elif error:
             await JSONResponse(error.body, error.status, headers | error.headers)(scope, receive, send)
         else:
@@ -165,7 +167,8 @@ class CompletionHandler:
             self._quiet_ticks += 1
             missing = await self._missing_dependency() if self._quiet_ticks > 1 else None
             missing_since = (missing_since or anyio.current_time()) if missing else None
-            limit_s = _MISSING_AFTER_ACCEPTED_S if self._accepted.is_set() else _MISSING_BEFORE_ACCEPTED_S
+            is_under_way = self._accepted.is_set() or self._call.is_stored
+            limit_s = _MISSING_AFTER_ACCEPTED_S if is_under_way else _MISSING_BEFORE_ACCEPTED_S
             if missing and missing_since and anyio.current_time() - missing_since >= limit_s:
                 self.end(unavailable(describe_missing(missing)))
                 return
@@ -177,11 +180,12 @@ class CompletionHandler:
         awaited = [BROKER, "decode", "detokenize"]
         if not self._accepted.is_set():
             awaited = [BROKER, "admission", *(["compile"] if self._call.constrained else [])]
-        return next((part for part in await self._registry.missing(max_age_s=2 * _TICK_S) if part in awaited), None)
+        missing = await self._deployment.registry.missing(max_age_s=2 * _TICK_S)
+        return next((part for part in missing if part in awaited), None)
 
-    async def _is_stored(self, id: str) -> bool:
-        subject = self._streams.connection.subjects.stored("out", self._client.tenant, id)
-        return await self._streams.out.last(subject) is not None
+    async def _has_events(self, id: str) -> bool:
+        out = self._deployment.streams.out
+        return await out.last(out.subject(self._client.tenant, id)) is not None
 
     async def _cancel(self, choice: int) -> None:
         try:
@@ -190,7 +194,7 @@ class CompletionHandler:
             log.warning("could not cancel the request, so it keeps running: %s", error)
 
 
-def _http_error(error: HeadraceError) -> HttpError:
+def http_error(error: HeadraceError) -> HttpError:
     match error:
         case RequestFailed():
             return HttpError.of(error.failure)

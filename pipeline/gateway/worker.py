@@ -14,8 +14,11 @@ from anyio.abc import TaskStatus
 from ..config.deployment import GatewayView
 from ..supervisor.process import listen
 from ..workers.base import Context, Worker
-from .app import Gateway
+from .app import application
 from .auth import Authenticator
+from .batches.runner import batch_queue
+from .calls import Calls
+from .deployments import Deployments
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +38,11 @@ class GatewayWorker(Worker):
     def __init__(self, context: Context, deployment: GatewayView) -> None:
         super().__init__(context)
         self._auth = Authenticator((key.get_secret_value() for key in self.settings.api_key), self.settings.cors_origin)
-        self._gateway = Gateway(context, self._auth, deployment)
+        self._deployments = Deployments(context, deployment)
+        self._calls = Calls(self._deployments, context.spans)
+        self._batches = batch_queue(self._deployments, self.settings.lease)
         config = uvicorn.Config(
-            self._gateway.application(),
+            application(self._calls, self._auth, context.name),
             http="h11",  # It bounds the size of a request's head, and httptools does not.
             ws="none",
             lifespan="off",
@@ -52,7 +57,7 @@ class GatewayWorker(Worker):
 
     @property
     def held(self) -> int:
-        return len(self._gateway.handlers)
+        return len(self._calls.handlers) + self._batches.held
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
         _allow_many_connections()
@@ -62,13 +67,16 @@ class GatewayWorker(Worker):
             address, port = listener.getsockname()[:2]
             if not (self._auth.has_keys or ipaddress.ip_address(address).is_loopback):
                 log.warning("listening on %s with no --api-key: whoever reaches it can use the model", address)
-            task_status.started(self.settings.http_url(port))
-            await self._server.serve([listener])
+            async with self._deployments.connected(), anyio.create_task_group() as tasks:
+                await tasks.start(self._batches.serve)
+                task_status.started(self.settings.http_url(port))
+                await self._server.serve([listener])
+                tasks.cancel_scope.cancel()
         self._stopped.set()
 
     async def drain(self) -> None:
         self._server.should_exit = True
-        self._gateway.end_calls()
+        self._calls.end_all()
         await self._stopped.wait()
 
 

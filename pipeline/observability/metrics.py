@@ -21,7 +21,7 @@ KV_USE = Gauge("headrace_kv_cache_usage_ratio", "The share of KV pages in use.")
 HELD = Gauge("headrace_requests_held", "Requests in this worker's hands.", ["stage"])
 TAKEOVERS = Counter("headrace_takeovers", "Requests resumed from another owner.", ["cause"])
 ENDINGS = Counter("headrace_endings", "Results stored, by finish reason or error code.", ["code"])
-DROPPED = Counter("headrace_dropped_messages", "Stored messages with an illegal tenant or id.", ["kind"])
+DROPPED = Counter("headrace_dropped_messages", "Stored messages with an illegal tenant or id, or a used id.", ["kind"])
 SET_ASIDE = Counter("headrace_set_aside_messages", "Stored messages that could not be parsed.", ["stream"])
 EVICTED = Counter("headrace_evicted_requests", "Requests that lost something stored, to make room.", ["what"])
 HTTP_CALLS = Counter("headrace_http_calls", "Completion calls, by the status that they ended with.", ["status"])
@@ -33,7 +33,12 @@ _ONLY_IN: dict[str, tuple[Collector, ...]] = {
     "decode": (FIRST_TOKEN, BETWEEN_TOKENS, PROMPT_TOKENS, CACHED_TOKENS, GENERATED_TOKENS, KV_USE),
 }
 # These counters start at zero, because `increase` cannot see the first step of a series that was absent.
-_FROM_ZERO = {"decode": (TAKEOVERS, ("death", "handover")), "admission": (DROPPED, ("request", "cancel"))}
+_FROM_ZERO = {"decode": (TAKEOVERS, ("death", "handover")), "admission": (DROPPED, ("request", "cancel", "reused_id"))}
+
+
+def dropped_counts() -> dict[str, int]:
+    samples = (each for family in DROPPED.collect() for each in family.samples if each.name.endswith("_total"))
+    return {each.labels["kind"]: int(each.value) for each in samples if each.value}
 
 
 def export_for(stage: str) -> None:

@@ -32,6 +32,9 @@ _TIMES_WHAT_IS_LEFT_IF_QUEUED = _QUEUED_REFUSED_AT / (_EVERYONE_REFUSED_AT - _QU
 # The cleaner keeps these streams below these levels, so above them a worker first gives it time to catch up.
 _PAUSE_ABOVE: dict[StreamKind, float] = {"tokens": 0.7, "out": 0.77, "results": 0.88}
 _PAUSE_S = 3.0
+# A delete costs the broker several writes, so on a busy machine the cleaner can fall behind. The pause starts again
+# each time that it has deleted this many messages.
+_DELETES_TO_PAUSE_AGAIN = 500
 _PAUSE_AGAIN_AFTER_FALLING_BY = 0.03
 _BUSY_INTERVAL_S = 0.5
 _IDLE_INTERVAL_S = 10.0
@@ -46,6 +49,11 @@ _OWN_SHARE = "This tenant has used its share of the storage. Try again later."
 _PROMISED_BYTES: dict[StreamKind, int] = {"results": 700, "out": 400}
 
 
+def tenants_allowance(limit: float, used: float, times: float = _TIMES_WHAT_IS_LEFT) -> float:
+    """How many bytes one tenant may hold of a stream."""
+    return times * (_EVERYONE_REFUSED_AT * limit - used)
+
+
 class Backpressure:
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
@@ -57,6 +65,7 @@ class Backpressure:
         self._newly_queued: Counter[str] = Counter()
         self._censuses = {kind: Census(streams.by_kind[kind]) for kind in _COUNTED}
         self._paused_at: dict[StreamKind, float] = {}
+        self._deleted: int | None = None
         self._consulted = anyio.Event()
         self._log_at = -math.inf
 
@@ -120,7 +129,7 @@ class Backpressure:
         return self.has_room_for_endings() and not (is_full and self._streams.when_full == "refuse")
 
     def has_room_for_endings(self) -> bool:
-        """False for a few seconds at most, while the cleaner catches up. After that, requests get their refusals."""
+        """False while the cleaner catches up. A few seconds after it has stopped, requests get their refusals."""
         self._consulted.set()
         return all(anyio.current_time() - since > _PAUSE_S for since in self._paused_at.values())
 
@@ -152,6 +161,20 @@ class Backpressure:
                 self._paused_at.setdefault(kind, anyio.current_time())
             elif share < level - _PAUSE_AGAIN_AFTER_FALLING_BY:
                 self._paused_at.pop(kind, None)
+        await self._wait_for_cleaner()
+
+    async def _wait_for_cleaner(self) -> None:
+        paused = [kind for kind in self._paused_at if self._streams.is_reclaimed(kind)]
+        if not paused:
+            self._deleted = None
+            return
+        states = [(await stream.info())["state"] for stream in (self._streams.tokens, self._streams.out)]
+        deleted = sum(state["last_seq"] - state["messages"] for state in states)
+        if self._deleted is None:
+            self._deleted = deleted
+        elif deleted - self._deleted >= _DELETES_TO_PAUSE_AGAIN:
+            self._deleted = deleted
+            self._paused_at |= dict.fromkeys(paused, anyio.current_time())
 
     async def refresh_forever(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -185,7 +208,7 @@ class Backpressure:
         return None
 
     def _allowed(self, kind: StreamKind, promised: int, times: float = _TIMES_WHAT_IS_LEFT) -> float:
-        return times * (_EVERYONE_REFUSED_AT * self._limits[kind] - self._bytes[kind] - promised)
+        return tenants_allowance(self._limits[kind], self._bytes[kind] + promised, times)
 
     def _share_of(self, kind: StreamKind, tenant: str) -> float:
         """For the streams that hold one small record for each queued request."""

@@ -99,7 +99,7 @@ class EventWriter:
         if not self._is_open:
             return  # The result may have aged out or been purged, and must not be stored again.
         result = await self._store(result)
-        terminal: Event = Done(finish_reason=result.finish_reason, usage=result.usage)
+        terminal: Event = result.as_done()
         if result.error:
             terminal = Error(**result.error.model_dump())
         while self._is_open:

@@ -4,17 +4,20 @@ Invariant: every record goes through `RequestLog.append`, which stores it only i
 the log is in at that moment. Everything else here is idempotent, so any worker can redo it after another has crashed.
 """
 
+import json
 import logging
 import time
 from datetime import UTC, datetime
+from itertools import accumulate
 
 from ...schemas.errors import Failure, timed_out
-from ...schemas.events import Usage
+from ...schemas.events import Timings, Usage
 from ...schemas.results import Message, Metadata, Result
 from ...schemas.tokens import EarlyCancel, End, LogRecord, Open, Tokens, parse_record
 from ...schemas.work import RequestHeader
 from ..broker.layout import Streams
 from ..broker.stream import Conflict, Stored
+from ..observability.metrics import DROPPED
 from .events import EventWriter, is_terminal
 from .jobs import clean_up
 from .state import LogStatus, RequestState, Writer
@@ -27,6 +30,13 @@ def catch_up(state: RequestState, tail: Stored | None) -> RequestState:
     if (seq := tail.seq if tail else 0) != state.seq:
         state.skip_to(parse_record(tail.data) if tail else None, seq)
     return state
+
+
+def _timings(received_at: float, claimed_at: float | None, first_token_at: float | None, now: float) -> Timings:
+    """The times come from several machines' clocks, so each is kept from falling before the one before it."""
+    moments = accumulate((received_at, claimed_at or first_token_at or now, first_token_at or now, now), max)
+    _, queued, first_token, total = (round(1000 * (each - received_at), 1) for each in moments)
+    return Timings(queued_ms=queued, first_token_ms=first_token if first_token_at else None, total_ms=total)
 
 
 class RequestLog:
@@ -92,7 +102,7 @@ class RequestLog:
         # This is asked after the append, since the cleaner may have deleted the id's log just before it.
         is_open = state.status is LogStatus.OPEN
         if is_open and await self._has_ended_before(header.tenant, header.id, header.received_at):
-            log.info("the id was used before, so nothing runs")
+            await self._report_reuse(header)
             if (await self.peek(header, "admission")).seq == state.seq:
                 await self._delete_up_to(self.subject(header), state.seq)
             return None
@@ -101,8 +111,22 @@ class RequestLog:
         if state.status in (LogStatus.OPEN, LogStatus.ENDED):
             await self.end(header, "admission", refusal)
         elif state.status is LogStatus.OTHER_RUN:
-            log.info("the id was used before, so nothing runs")
+            await self._report_reuse(header)
         return None
+
+    async def _report_reuse(self, header: RequestHeader) -> None:
+        """The same body again is a retry. Another body is lost, and its publisher has only had a receipt."""
+        results = self._streams.results
+        if (opening := await self._find_opening(self.subject(header))) and opening.run != header.run:
+            first_sha256 = opening.ticket.request_sha256
+        else:
+            stored = await results.last(results.subject(header.tenant, header.id))
+            first_sha256 = json.loads(stored.data)["request_sha256"] if stored else header.request_sha256
+        if first_sha256 == header.request_sha256:
+            log.info("the id was used before, so nothing runs")
+        else:
+            log.warning("dropped a request, because its id was used for another body")
+            DROPPED.labels("reused_id").inc()
 
     async def cancel(self, tenant: str, id: str) -> None:
         subject = self._tokens.subject(tenant, id)
@@ -134,8 +158,17 @@ class RequestLog:
             await self._write_terminal_event(header, "error", timed_out("decode"), None)
 
     def result(
-        self, header: RequestHeader, metadata: Metadata, reason: str, why: Failure | None, usage: Usage, reply: Message
+        self,
+        header: RequestHeader,
+        metadata: Metadata,
+        reason: str,
+        why: Failure | None,
+        usage: Usage,
+        reply: Message,
+        claimed_at: float | None = None,
+        first_token_at: float | None = None,
     ) -> Result:
+        now = time.time()
         return Result(
             tenant=header.tenant,
             id=header.id,
@@ -144,9 +177,10 @@ class RequestLog:
             model=self._model,
             metadata=metadata,
             received_at=datetime.fromtimestamp(header.received_at, UTC),
-            finished_at=datetime.now(UTC),
+            finished_at=datetime.fromtimestamp(now, UTC),
             finish_reason="error" if why else reason,
             usage=usage,
+            timings=_timings(header.received_at, claimed_at, first_token_at, now),
             error=why,
             message=reply,
         )

@@ -94,7 +94,8 @@ def _processes(startup: Startup, gateway: bool) -> list[tuple[str, dict[str, Any
         ("decode", {"data_parallel_rank": rank, "threads": threads} | share)
         for rank, share in zip(ranks, shares, strict=True)
     ]
-    plan += [(stage, {}) for stage in ("admission", "compile", "detokenize", *["gateway"] * gateway)]
+    plan += [(stage, {}) for stage in ("admission", "compile", "detokenize")]
+    plan += [("gateway", {"prefix": settings.prefix})] * gateway
     if settings.metrics_port:
         plan = [
             (stage, changes | {"metrics_port": port})

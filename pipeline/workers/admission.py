@@ -20,6 +20,7 @@ from ...schemas.request import Request, metadata_of, parse_request
 from ...schemas.results import Metadata
 from ...schemas.status import PROMPT_HEADER, Alarm, CheckAnswer, Deployment
 from ...schemas.subjects import address_of
+from ...schemas.tokenizing import TokenQuestion
 from ...schemas.work import RequestHeader, WorkItem, priority_class_of
 from ...stages.admission import Admission
 from ..broker.connection import Msg
@@ -87,6 +88,7 @@ class AdmissionWorker(StageWorker):
             tasks.start_soon(self._write_probe.serve)
             await tasks.start(Reaper(self.context).serve)
             await tasks.start(serve_checks, self.connection, self.subjects.control("check", "*"), self._check)
+            await tasks.start(serve_checks, self.connection, self.subjects.token_question("*"), self._tokenize)
             await tasks.start(self._queue.serve)
             task_status.started("")
 
@@ -158,7 +160,10 @@ class AdmissionWorker(StageWorker):
         def admit() -> Job:
             scope = "" if self.settings.share_prefix_cache else header.tenant
             job = self._admission.admit(request, seed=int(header.run[:16], 16))
-            return job.model_copy(update={"cache_scope": scope})
+            # No tenant's name holds a space, so a salt cannot reach into another tenant's scope.
+            return job.model_copy(
+                update={"cache_scope": f"{scope} {request.cache_salt}" if request.cache_salt else scope}
+            )
 
         async with self._step("admit", header.tenant, header.run, delivery):
             job = await _on_a_thread(admit)
@@ -167,9 +172,10 @@ class AdmissionWorker(StageWorker):
             await self._reserve_room(header.tenant, len(encoded))
         parts = await self.streams.jobs.put_parts(self.streams.jobs.subject(header.tenant, header.id), encoded)
         timer = await self.context.timers.set(header)
+        fingerprint = self.startup.fingerprint_beside(self._recorded, has_tools=bool(job.turn.tools))
         item = WorkItem(
             ticket=header,
-            fingerprint=self.startup.fingerprint_beside(self._recorded, has_tools=bool(job.turn.tools)),
+            fingerprint=job.fingerprint(fingerprint),
             job=parts,
             job_bytes=len(encoded),
             timer=timer,
@@ -215,6 +221,12 @@ class AdmissionWorker(StageWorker):
             if len(answer.encode()) > self.connection.max_payload:
                 raise RequestError("too_large", self.stage, "The prompt is too large to show in one broker message.")
         return answer
+
+    async def _tokenize(self, tenant: str, question: Msg) -> CheckAnswer:
+        async with self._steps.step(tenant):
+            return await _on_a_thread(
+                lambda: self._admission.tokenize(TokenQuestion.model_validate_json(question.data))
+            )
 
 
 async def _on_a_thread(work: Callable[[], T]) -> T:

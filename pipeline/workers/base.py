@@ -125,16 +125,17 @@ class StageWorker(Worker):
 
     async def load_job(self, item: WorkItem) -> Job:
         """Raises `RequestError` if the job is gone. That is harmless if the request has ended: its ending stands."""
-        if item.fingerprint not in self.startup.readable_fingerprints:
-            message = "The deployment's model or format changed while the request waited. Send it again."
-            raise RequestError("internal", self.stage, message)
         subject = self.streams.jobs.subject(item.ticket.tenant, item.ticket.id)
         job = await self.streams.jobs.get_parts(subject, item.job)
         grammar = await self.streams.jobs.get_parts(subject, item.grammar)
         if job is None or grammar is None:
             raise RequestError("internal", self.stage, "The broker no longer has the request. Send it again.")
         compiled = Grammar.model_validate_json(grammar) if grammar else None
-        return Job.model_validate_json(job).model_copy(update={"grammar": compiled})
+        loaded = Job.model_validate_json(job).model_copy(update={"grammar": compiled})
+        if item.fingerprint not in map(loaded.fingerprint, self.startup.readable_fingerprints):
+            message = "The deployment's model or format changed while the request waited. Send it again."
+            raise RequestError("internal", self.stage, message)
+        return loaded
 
     async def enqueue(self, stage: Stage, item: WorkItem) -> None:
         header = item.ticket

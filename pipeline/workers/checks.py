@@ -73,7 +73,7 @@ async def serve_checks(
 async def _reply(connection: Connection, question: Msg, answer: CheckAnswer) -> None:
     try:
         if len(data := answer.encode()) > connection.max_payload:
-            why = failure("too_large", "admission", "The answer to this check is too large for one broker message.")
+            why = failure("too_large", "admission", "The answer is too large for one broker message.")
             data = CheckAnswer(ok=False, error=why).encode()
         await connection.publish(question.reply, data)
     except Exception:

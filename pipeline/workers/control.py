@@ -29,7 +29,7 @@ from ...schemas.subjects import work_address_of
 from ..broker.connection import ApiError, Msg
 from ..config.deployment import GatewayView, StageView, recorded_weights
 from ..observability.alarms import alarm, diagnosed
-from ..observability.metrics import DROPPED
+from ..observability.metrics import DROPPED, dropped_counts
 from .base import Worker
 
 log = logging.getLogger(__name__)
@@ -147,6 +147,7 @@ class ControlService:
             leaving=leaving,
             template=self._worker.template_findings,
             alarms=tuple(self._worker.alarms()) or None,
+            dropped=dropped_counts() or None,
         )
 
     async def _on_discovery(self, _: Msg) -> None:

@@ -11,7 +11,7 @@ from anyio.abc import TaskStatus
 from ...parsers.output_format import OutputFormat
 from ...schemas.events import Event, Usage
 from ...schemas.job import Job
-from ...schemas.tokens import End, LogRecord, Tokens, parse_record
+from ...schemas.tokens import Claim, End, LogRecord, Tokens, parse_record
 from ...schemas.work import WorkItem
 from ...stages.detokenize import Detokenizer
 from ...stages.grammar.validator import SchemaValidator
@@ -39,6 +39,8 @@ class ResponseBuilder:
         self.job, self.state, self._interrupter = job, RequestState(run, "detokenize"), interrupter
         self.detokenizer = interrupter.call(lambda: Detokenizer(job, output_format, call_id_seed=run))
         self._cached_tokens: int | None = None
+        self.claimed_at: float | None = None
+        self.first_token_at: float | None = None
 
     @property
     def usage(self) -> Usage:
@@ -61,7 +63,10 @@ class ResponseBuilder:
         return events
 
     def _feed(self, record: LogRecord) -> list[Event]:
+        if isinstance(record, Claim):
+            self.claimed_at = self.claimed_at or record.at
         if isinstance(record, Tokens):
+            self.first_token_at = self.first_token_at or record.at
             self._cached_tokens = record.cached_tokens if self._cached_tokens is None else self._cached_tokens
             return self.detokenizer.feed(record.ids, record.logprobs)
         return self.detokenizer.flush() if isinstance(record, End) else []
@@ -128,4 +133,6 @@ class DetokenizeWorker(ItemWorker):
         reason = "error" if end.reason == "error" else response.detokenizer.finish_reason(end.reason)
         if reason in ("stop", "tool_calls"):
             why = await self._validator.verify(response.job.turn, message, tenant=header.tenant)
-        await writer.end(self.request_log.result(header, opening.metadata, reason, why, response.usage, message))
+        times = response.claimed_at, response.first_token_at
+        result = self.request_log.result(header, opening.metadata, reason, why, response.usage, message, *times)
+        await writer.end(result.model_copy(update={"stop_reason": response.detokenizer.stop_reason}))

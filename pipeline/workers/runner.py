@@ -7,6 +7,7 @@ import secrets
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import anyio
 from anyio.abc import TaskStatus
@@ -44,6 +45,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 async def run_stage(stage: str, startup: Startup, make_worker: Callable[..., Worker] | None = None) -> None:
     """Serve until SIGTERM or SIGINT."""
+    if stage == "gateway":
+        startup = replace(startup, settings=startup.settings.for_gateway())
     make_worker = _load(stage, startup, make_worker)
     stop = anyio.Event()
 

@@ -2,13 +2,16 @@
 
 from ...parsers.output_format import OutputFormat
 from ...parsers.tool_grammar import turn_constraint
-from ...schemas.errors import RequestError, invalid_request
+from ...schemas.errors import invalid_request, over_context
 from ...schemas.job import Job
-from ...schemas.request import NamedToolChoice, Request
+from ...schemas.messages import NamedToolChoice
+from ...schemas.request import Request
+from ...schemas.tokenizing import TokenAnswer, TokenQuestion
 from ...schemas.turn import Turn
 from ..checkpoint import Checkpoint
 from .prompt import Prompt, PromptBuilder
 from .sampling import resolve_sampling, sampling_defaults
+from .tokenizing import answer_about_tokens
 from .tools import callable_tools, requires_call
 
 _MOST_DEFAULT_ANSWER_TOKENS = 1024
@@ -16,7 +19,7 @@ _MOST_DEFAULT_ANSWER_TOKENS = 1024
 
 class Admission:
     def __init__(self, checkpoint: Checkpoint, output_format: OutputFormat, *, max_model_len: int) -> None:
-        self._output_format = output_format
+        self._checkpoint, self._output_format = checkpoint, output_format
         self._max_model_len = max_model_len
         self._prompts = PromptBuilder(checkpoint, output_format, max_model_len=max_model_len)
         self._defaults = sampling_defaults(checkpoint.generation_config)
@@ -25,6 +28,9 @@ class Admission:
 
     def template_findings(self) -> tuple[str, ...]:
         return self._prompts.template.findings()
+
+    def tokenize(self, question: TokenQuestion) -> TokenAnswer:
+        return answer_about_tokens(question, self._prompts, self._checkpoint, self._output_format.vocabulary)
 
     def admit(self, request: Request, *, seed: int) -> Job:
         """`seed` is used if the request has none. Raises `RequestError`."""
@@ -59,17 +65,14 @@ class Admission:
     def _max_tokens(self, request: Request, prompt_tokens: int) -> int:
         room = self._max_model_len - prompt_tokens
         limit = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
-        wanted = {limit: request.token_limit, "min_tokens": request.min_tokens}
+        wanted = {limit: None if request.fit_max_tokens else request.token_limit, "min_tokens": request.min_tokens}
         for param, count in wanted.items():
             if count and count > room:
-                message = (
-                    f"The prompt has {prompt_tokens} tokens and the context holds {self._max_model_len}, "
-                    f"so `{param}` can be {room} at most."
-                )
-                raise RequestError("context_length", "admission", message, param)
+                detail = f"The prompt has {prompt_tokens}, so `{param}` can be {room} at most."
+                raise over_context(self._max_model_len, detail, param)
         if request.token_limit and (request.min_answer_tokens or 0) > request.token_limit:
             raise invalid_request(f"`min_answer_tokens` is above `{limit}`.", "min_answer_tokens")
-        return request.token_limit or room
+        return min(request.token_limit or room, room)
 
     def _answer_room(self, request: Request, budget: int | None, max_tokens: int) -> int:
         """How many of `max_tokens` are kept for the answer, by closing reasoning early."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...schemas.errors import invalid_request
-from ...schemas.request import ChatMessage, PastToolCall
+from ...schemas.messages import ChatMessage, PastToolCall
 
 Shaped = dict[str, Any]
 History = list[Shaped]

@@ -1,12 +1,14 @@
 """A request's prompt as tokens, and the state in which it leaves the model's turn."""
 
+import copy
 from typing import NamedTuple
 
 from ...parsers.output_format import OutputFormat
 from ...parsers.scanner import BLANKS
 from ...parsers.start import read_start
-from ...schemas.errors import RequestError, invalid_request
-from ...schemas.request import ChatMessage, Request
+from ...schemas.errors import RequestError, invalid_request, over_context
+from ...schemas.messages import ChatMessage
+from ...schemas.request import Request
 from ...schemas.turn import Start
 from ..checkpoint import Checkpoint
 from ..checkpoint.tokenizer_table import token_ids
@@ -18,6 +20,7 @@ _USUAL_CHARS_PER_TOKEN = 4
 _CHUNK_CHARS = 16 * 1024
 # Cutting a text changes its tokens only around the cut, by far fewer than this.
 _TOKENS_PER_CUT = 64
+_MOST_TOKENS_BEYOND_CONTEXT = 2**17
 
 
 class Prompt(NamedTuple):
@@ -36,8 +39,8 @@ class PromptBuilder:
         self.template = ChatTemplate(checkpoint, output_format)
         self._format = output_format.reasoning
         self._vocabulary = vocabulary = output_format.vocabulary
-        self._max_model_len = max_model_len
-        self._max_characters = max_model_len * max(map(len, vocabulary.pieces))
+        self.max_model_len = max_model_len
+        self._longest_piece = max(map(len, vocabulary.pieces))
         markers = self._format.markers if self._format else ()
         self._boundaries = vocabulary.end_tokens | {
             token
@@ -46,6 +49,27 @@ class PromptBuilder:
         }
 
     def build(self, request: Request) -> Prompt:
+        if (kept := request.truncate_prompt_tokens) is None:
+            return self._build(request)
+        if kept == -1:
+            kept = max(self.max_model_len - (request.token_limit or 1), 1)
+        prompt = self.build_beyond_context(request)
+        self._check_tokens(list(prompt.tokens[-kept:]), "truncate_prompt_tokens")
+        return prompt._replace(tokens=prompt.tokens[-kept:])
+
+    def build_beyond_context(self, request: Request) -> Prompt:
+        """The whole prompt, for a caller who counts or cuts it."""
+        wider = copy.copy(self)
+        wider.max_model_len += _MOST_TOKENS_BEYOND_CONTEXT
+        try:
+            return wider._build(request)
+        except RequestError as error:
+            if error.failure.code != "context_length":
+                raise
+            detail = f"The prompt has over {wider.max_model_len}, which is too many to count or cut."
+            raise over_context(self.max_model_len, detail, error.failure.param or "prompt") from None
+
+    def _build(self, request: Request) -> Prompt:
         if request.messages is not None:
             return self._from_messages(request, request.messages)
         for param in ("chat_template_kwargs", "continue_final_message"):
@@ -54,7 +78,7 @@ class PromptBuilder:
         tokens = request.prompt or []
         if isinstance(tokens, str):
             self._check_size(tokens, "prompt")
-            tokens = token_ids(self._tokenizer, tokens, add_special_tokens=True)
+            tokens = token_ids(self._tokenizer, tokens, add_special_tokens=request.add_special_tokens is not False)
         self._check_tokens(tokens, "prompt")
         prompt = self._from_tokens(tokens)
         if request.reasoning_effort not in (None, "none") and prompt.start != "reasoning":
@@ -63,14 +87,14 @@ class PromptBuilder:
         return prompt._replace(thinking_off=request.reasoning_effort == "none")
 
     def _from_messages(self, request: Request, messages: list[ChatMessage]) -> Prompt:
-        if len(messages) >= self._max_model_len:
+        if len(messages) >= self.max_model_len:
             self._refuse("more messages than that", "messages")
         text, prefilled, thinking_off, stop = self.template.render(request, messages)
         first, *others = text.split(BREAK)
         self._check_size("".join([first, *others]), "messages")
         tokens = token_ids(self._tokenizer, first)
         for piece in others:
-            if len(tokens) >= self._max_model_len:
+            if len(tokens) >= self.max_model_len:
                 self._refuse("more tokens than that", "messages")
             tokens += self._vocabulary.encode(piece)
         self._check_tokens(tokens, "messages")
@@ -98,25 +122,21 @@ class PromptBuilder:
 
     def _check_size(self, text: str, param: str) -> None:
         """Refuse a text that is far too long for the context, having tokenized no more of it than the context holds."""
-        if len(text) > self._max_characters:
+        if len(text) > self.max_model_len * self._longest_piece:
             self._refuse("more tokens than that", param)
-        if len(text) > max(2 * _CHUNK_CHARS, _USUAL_CHARS_PER_TOKEN * self._max_model_len):
+        if len(text) > max(2 * _CHUNK_CHARS, _USUAL_CHARS_PER_TOKEN * self.max_model_len):
             at_least = 0
             for at in range(0, len(text), _CHUNK_CHARS):
                 at_least += len(self._vocabulary.encode(text[at : at + _CHUNK_CHARS])) - _TOKENS_PER_CUT
-                if at_least >= self._max_model_len:
+                if at_least >= self.max_model_len:
                     self._refuse("more tokens than that", param)
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
         if not tokens:
             raise invalid_request(f"`{param}` gives no tokens.", param)
-        if len(tokens) >= self._max_model_len:
+        if len(tokens) >= self.max_model_len:
             self._refuse(str(len(tokens)), param)
         check_token_ids(tokens, len(self._vocabulary), param)
 
     def _refuse(self, count: str, param: str) -> None:
-        message = (
-            f"The context holds {self._max_model_len} tokens, the answer's included, and the prompt has {count}. "
-            f"Shorten `{param}`."
-        )
-        raise RequestError("context_length", "admission", message, param)
+        raise over_context(self.max_model_len, f"The prompt has {count}. Shorten `{param}`.", param)

@@ -50,6 +50,9 @@ def resolve_sampling(
         stop_token_ids=tuple(request.stop_token_ids),
         ignore_eos=request.ignore_eos,
         top_logprobs=(request.top_logprobs or 0) if request.logprobs else None,
+        include_stop_str_in_output=request.include_stop_str_in_output,
+        skip_special_tokens=request.skip_special_tokens,
+        include_reasoning=request.include_reasoning,
     )
 
 

@@ -11,7 +11,8 @@ from ...parsers.output_format import OutputFormat
 from ...parsers.start import read_start
 from ...parsers.tool_formats import ToolFormat
 from ...schemas.errors import RequestError, invalid_request
-from ...schemas.request import ChatMessage, Request
+from ...schemas.messages import ChatMessage
+from ...schemas.request import Request
 from ..checkpoint import Checkpoint
 from ..checkpoint.model_folder import SERVED_TEMPLATES
 from ..checkpoint.turn_end import after_answer, end_token

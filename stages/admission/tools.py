@@ -3,7 +3,8 @@
 from typing import Any
 
 from ...schemas.errors import invalid_request
-from ...schemas.request import AllowedToolsChoice, NamedToolChoice, Request
+from ...schemas.messages import AllowedToolsChoice, NamedToolChoice
+from ...schemas.request import Request
 from ...schemas.turn import Tool
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}

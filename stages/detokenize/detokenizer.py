@@ -54,6 +54,7 @@ class Detokenizer:
         self._pieces = output_format.vocabulary.pieces
         self._end_tokens = output_format.vocabulary.end_tokens
         self._call_id_seed = call_id_seed
+        self._hidden = None if job.sampling.include_reasoning else "reasoning"
         turn = job.turn
         # A prompt may end in the middle of reasoning, and then a leading space is part of the text.
         self._reasoning = Channel(trim_start="\n" if turn.start == "reasoning" else BLANKS, hold_end=True)
@@ -75,6 +76,10 @@ class Detokenizer:
     @property
     def reasoning_tokens(self) -> int:
         return self._reader.machine.reasoning_tokens
+
+    @property
+    def stop_reason(self) -> str | int | None:
+        return self._reader.stop_reason
 
     def feed(self, tokens: Iterable[int], logprobs: Sequence[TokenLogprobs] | None = None) -> list[Event]:
         events: list[Event] = []
@@ -115,7 +120,7 @@ class Detokenizer:
         content = self._content.text
         return Message(
             content=content if content or not calls else None,
-            reasoning=self._reasoning.text or None,
+            reasoning=None if self._hidden else self._reasoning.text or None,
             tool_calls=calls or None,
         )
 
@@ -147,6 +152,8 @@ class Detokenizer:
         kept = (segment for segment in segments if segment.text or not isinstance(segment.target, str))
         for target, group in groupby(kept, key=lambda segment: segment.target):
             texts = [segment.text for segment in group]
+            if target == self._hidden:
+                continue
             if isinstance(target, Transition):
                 events += [ReasoningEnd(reasoning_tokens=target.reasoning_tokens, cause=target.cause)] * len(texts)
             elif isinstance(target, int):

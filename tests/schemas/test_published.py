@@ -13,13 +13,15 @@ from headrace.schemas.errors import RequestError
 from headrace.schemas.request import parse_request
 
 ROOT = Path(__file__).parents[2]
-DOCUMENTS = runpy.run_path(str(ROOT / "scripts" / "generate_spec.py"))["documents"]()
+GENERATOR = runpy.run_path(str(ROOT / "scripts" / "generate_spec.py"))
+DOCUMENTS = GENERATOR["documents"]()
 
 
 def test_they_are_current():
     published = [ROOT / "docs" / "asyncapi.json", *(ROOT / "docs" / "schemas").iterdir()]
     stored = {path.resolve(): json.loads(path.read_text()) for path in published}
     assert stored == DOCUMENTS, "run scripts/generate_spec.py"
+    assert (ROOT / "docs" / "fields.md").read_text() == GENERATOR["fields_page"](), "run scripts/generate_spec.py"
 
 
 @pytest.mark.parametrize("path", DOCUMENTS, ids=lambda path: path.name)
@@ -47,7 +49,9 @@ def test_each_is_well_formed_and_its_references_lead_somewhere(path):
         ({"messages": [{"role": "user", "content": "x"}]}, False),
         ({"max_token": 1}, False),
         ({"n": 2}, False),
-        ({"top_p": 0}, False),
+        ({"top_p": 0, "stop": "", "max_tokens": -1, "repeat_penalty": 1.1, "mirostat": 0, "id_slot": 3}, True),
+        ({"top_p": -1}, False),
+        ({"mirostat": 2}, False),
         ({"structured_outputs": {"choice": []}}, False),
         ({"response_format": {"type": "yaml"}}, False),
     ],

@@ -9,7 +9,7 @@ import pytest
 from headrace.pipeline.broker.auth import Auth
 from headrace.pipeline.broker.connection import connect
 from headrace.pipeline.broker.consumers import delete_abandoned
-from headrace.pipeline.broker.layout import Streams
+from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.broker.shares import limits_for
 from headrace.pipeline.storage.cleaner import Cleaning
 from headrace.schemas.subjects import Subjects
@@ -28,7 +28,10 @@ async def streams(tmp_path):
         async with wire_to(SimpleNamespace(url=broker.url, prefix="llm")) as wire:
             await snapshot.restore(wire.client, SAVED, downtime_s=0)
         async with connect(Auth(broker.url), Subjects("llm"), name="test") as connection:
-            yield Streams(connection)
+            streams = Streams(connection)
+            # A stage does this first. Its flags are not the deployment's, and must not size the stream that it adds.
+            await streams.create(Storage(2**20, 60, 60, 1), replace=False)
+            yield streams
 
 
 async def limits_of(streams):
@@ -45,6 +48,10 @@ async def test_the_same_total_is_divided_anew_with_every_message_kept(streams):
     assert {kind: info["state"]["messages"] for kind, info in (await streams.infos()).items()} == before
     todays = limits_for(TOTAL_BYTES)
     assert await limits_of(streams) == pytest.approx({kind: todays[kind] for kind in before}, abs=100)
+
+
+async def test_the_new_stream_keeps_things_as_long_as_the_results(streams):
+    assert await streams.retention_s("objects") == await streams.retention_s("results") != 60
 
 
 async def test_an_operators_own_limit_stops_the_migration(streams):

@@ -31,12 +31,24 @@ SAFE_TO_IGNORE = {
     "WorkItem.job_bytes": "It only limits how many large jobs a worker loads at once.",
     "Status.storage.fills_in_s": "It is only shown to an operator.",
     "Presence": "It is an answer to a client, on a subject that release 1 does not serve.",
+    **dict.fromkeys(("Claim.at", "Tokens.at"), "It is only for the timings."),
+    **dict.fromkeys(
+        ("Result.timings", "Done.timings", "Result.stop_reason", "Done.stop_reason"), "It only describes the ending."
+    ),
+    **dict.fromkeys(("Status.workers.dropped", "WorkerStatus.dropped"), "It is only shown to an operator."),
+    **dict.fromkeys(("StoredResponse", "StoredFile", "StoredBatch"), "It is in a stream that release 1 does not read."),
+    "BatchItem": "It is in the gateway's part of the work stream, from which release 1 takes nothing.",
+    "TokenQuestion": "It is a question from the gateway, on a subject that release 1 does not serve.",
     "Status.weights": "It is only shown to an operator.",
     "Status.workers.template": "The same.",
     "WorkerStatus.template": "The same.",
 }
 # Fields that change an answer, each with the fields of a request body that set it.
-IN_THE_FINGERPRINT = {}
+IN_THE_FINGERPRINT = {
+    "Job.sampling.include_reasoning": {"include_reasoning": False},
+    "Job.sampling.include_stop_str_in_output": {"include_stop_str_in_output": True},
+    "Job.sampling.skip_special_tokens": {"skip_special_tokens": False},
+}
 # Any other change, with the format from which it is written.
 IN_A_NEW_FORMAT = {}
 

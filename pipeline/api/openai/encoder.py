@@ -16,11 +16,15 @@ def data_line(value: Any) -> bytes:
     return b"data: %b\n\n" % to_json_line(value)
 
 
-def error_chunk(error: HttpError) -> bytes:
-    return data_line(error.body) + END_OF_STREAM
+class _Encoder:
+    def start(self) -> bytes:
+        return b""
+
+    def fail(self, error: HttpError) -> bytes:
+        return data_line(error.body) + END_OF_STREAM
 
 
-class StreamEncoder:
+class StreamEncoder(_Encoder):
     """Server-sent events. For speed, a plain text delta is put between a precomputed prefix and suffix."""
 
     def __init__(self, call: Call, model: str, created: int) -> None:
@@ -32,7 +36,7 @@ class StreamEncoder:
         self._around_text = [template.rpartition(marker)[::2] for template in templates]
         self._has_output = [False for _ in call.choices]
         self._text_offsets = [0 for _ in call.choices]
-        self._usages: dict[int, Usage] = {}
+        self._endings: dict[int, Done] = {}
         self._counts = list(call.seen or (0 for _ in call.choices))
 
     def take(self, choice: int, event: Event) -> bytes:
@@ -48,7 +52,7 @@ class StreamEncoder:
     def finish(self) -> bytes:
         if not self._call.include_usage:
             return END_OF_STREAM
-        return data_line(self._head | {"choices": [], "usage": _usage(self._call, self._usages)}) + END_OF_STREAM
+        return data_line(self._head | {"choices": []} | _figures(self._call, self._endings)) + END_OF_STREAM
 
     def _encode(self, choice: int, event: Event) -> bytes:
         if type(event) is Content:
@@ -65,18 +69,18 @@ class StreamEncoder:
                 return self._line(choice, {"tool_calls": [{"index": event.index, **_tool_call(event)}]})
             case Accepted() if self._chat:
                 return self._line(choice, {"role": "assistant"})
+            case Accepted() if self._call.echoes:
+                return self._line(choice, {"content": self._call.own_fields[choice]["prompt"]})
             case Done():
-                self._usages[choice] = event.usage
+                self._endings[choice] = event
                 delta = {} if self._has_output[choice] else {"content": ""}
-                return self._line(choice, delta, finish_reason=event.finish_reason)
+                return self._line(choice, delta, done=event)
         return b""
 
-    def _line(
-        self, choice: int, delta: dict[str, Any], *, logprobs: Any = None, finish_reason: str | None = None
-    ) -> bytes:
+    def _line(self, choice: int, delta: dict[str, Any], *, logprobs: Any = None, done: Done | None = None) -> bytes:
         output = {"delta": delta} if self._chat else _as_text(delta)
-        fields = {"index": choice, **output, "logprobs": logprobs, "finish_reason": finish_reason}
-        return data_line(self._head | {"choices": [fields]})
+        fields = {"index": choice, **output, "logprobs": logprobs, **_ending(done)}
+        return data_line(self._head | {"choices": [fields]} | _timings(done))
 
     def _logprobs(self, choice: int, entries: Sequence[Logprob]) -> dict[str, Any]:
         if self._chat:
@@ -92,7 +96,6 @@ class _Choice:
     reasoning: list[str] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     tool_calls: dict[int, list[ToolCallDelta]] = field(default_factory=dict)
-    finish_reason: str | None = None
 
     def message(self) -> dict[str, Any]:
         content = "".join(self.content)
@@ -104,13 +107,13 @@ class _Choice:
         return message | _reasoning("".join(self.reasoning) or None) | ({"tool_calls": calls} if calls else {})
 
 
-class ResponseEncoder:
+class ResponseEncoder(_Encoder):
     def __init__(self, call: Call, model: str, created: int) -> None:
         self._call, self._chat = call, call.endpoint == "chat"
         kind = "chat.completion" if self._chat else "text_completion"
         self._head = {"id": call.id, "object": kind, "created": created, "model": model}
         self._choices = [_Choice() for _ in call.choices]
-        self._usages: dict[int, Usage] = {}
+        self._endings: dict[int, Done] = {}
 
     def take(self, choice: int, event: Event) -> bytes:
         """Collect the event. This returns no bytes: `finish` returns the whole response."""
@@ -123,20 +126,39 @@ class ResponseEncoder:
                 kept.reasoning.append(event.text)
             case ToolCallDelta():
                 kept.tool_calls.setdefault(event.index, []).append(event)
+            case Accepted() if self._call.echoes:
+                kept.content.append(self._call.own_fields[choice]["prompt"])
             case Done():
-                kept.finish_reason, self._usages[choice] = event.finish_reason, event.usage
+                self._endings[choice] = event
         return b""
 
     def finish(self) -> bytes:
         choices = [self._describe(index, choice) for index, choice in enumerate(self._choices)]
-        return to_json(self._head | {"choices": choices, "usage": _usage(self._call, self._usages)})
+        return to_json(self._head | {"choices": choices} | _figures(self._call, self._endings))
 
     def _describe(self, index: int, choice: _Choice) -> dict[str, Any]:
         output = {"message": {"role": "assistant"} | choice.message()} if self._chat else _as_text(choice.message())
         logprobs = None
         if self._call.logprobs:
             logprobs = _chat_logprobs(choice.logprobs) if self._chat else _legacy_logprobs(choice.logprobs, 0)
-        return {"index": index, **output, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+        return {"index": index, **output, "logprobs": logprobs, **_ending(self._endings[index])}
+
+
+def _ending(done: Done | None) -> dict[str, Any]:
+    """The fields of a choice that say how it ended."""
+    if done is None:
+        return {"finish_reason": None}
+    return done.model_dump(include={"finish_reason", "stop_reason"}, exclude_none=True)
+
+
+def _timings(done: Done | None) -> dict[str, Any]:
+    return {"timings": done.timings.model_dump()} if done and done.timings else {}
+
+
+def _figures(call: Call, endings: dict[int, Done]) -> dict[str, Any]:
+    """The usage of all choices, and the timings of the one that took longest."""
+    slowest = max(endings.values(), key=lambda done: done.timings.total_ms if done.timings else 0)
+    return {"usage": _usage(call, {choice: done.usage for choice, done in endings.items()})} | _timings(slowest)
 
 
 def _reasoning(text: str | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Failures in OpenAI's shape, each with the status that picks the right exception in a client."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 from ....schemas.errors import Failure
@@ -42,6 +43,9 @@ class HttpError(Exception):
             status, failure.code, failure.message, failure.param, stage=failure.stage, retryable=failure.retryable
         )
 
+    def as_failure(self) -> Failure:
+        return Failure(code=self.code, stage=self.stage, message=str(self), retryable=self.retryable, param=self.param)
+
     @property
     def body(self) -> dict[str, Any]:
         kind = _TYPE_OF.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
@@ -54,7 +58,7 @@ class HttpError(Exception):
         headers = {"x-should-retry": "true" if self.retryable else "false"}
         if self.status == 401:
             headers["www-authenticate"] = "Bearer"
-        if self.retryable and self.status in (429, 503):
+        if self.retryable and self.status in (429, 503, 529):
             headers["retry-after"] = "1"
         return headers
 
@@ -63,8 +67,14 @@ def bad_request(message: str, param: str | None = None) -> HttpError:
     return HttpError(400, "invalid_request", message, param)
 
 
-def unknown_model(served: str) -> HttpError:
-    return HttpError(404, "model_not_found", f"This deployment serves `{served}` and no other model.", "model")
+def unknown_model(served: Iterable[str]) -> HttpError:
+    names = ", ".join(f"`{name}`" for name in served) or "no model yet"
+    return HttpError(404, "model_not_found", f"This deployment serves {names} and no other model.", "model")
+
+
+def not_found(what: str, param: str | None = None, code: str = "not_found") -> HttpError:
+    """Another tenant's id gets the same answer as one that never was."""
+    return HttpError(404, code, f"No {what} has this id. It may have expired, or been deleted.", param)
 
 
 def unavailable(message: str) -> HttpError:

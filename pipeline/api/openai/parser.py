@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ....schemas.aliases import CONSTRAINT_ALIASES
-from ....schemas.errors import RequestError, failure
+from ....schemas.aliases import CONSTRAINT_ALIASES, respell
+from ....schemas.errors import RequestError
 from ....schemas.request import load_body
 from .errors import HttpError, bad_request, unknown_model
 
@@ -42,6 +42,10 @@ class Call:
     """From Last-Event-ID: how many events of each choice the caller has."""
     own_fields: tuple[dict[str, Any], ...]
     shared_json: bytes
+    echoes: bool = False
+    """Whether each choice's text begins with its prompt."""
+    is_stored: bool = False
+    """Whether its request is on the broker already. Such a call only reads it, and never cancels it."""
 
     @property
     def choices(self) -> range:
@@ -71,11 +75,21 @@ def to_json_line(value: Any) -> bytes:
 def parse_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], model: str | None) -> Call:
     """Raises `HttpError`. Header names are in lower case. With no `model`, admission checks the body's."""
     try:
-        fields = {name: value for name, value in load_body(body).items() if value is not None}
+        fields = load_body(body)
     except RequestError as error:
         raise HttpError.of(error.failure) from None
     if model is not None and isinstance(fields.get("model"), str) and fields["model"] != model:
-        raise unknown_model(model)
+        raise unknown_model([model])
+    return call_of(endpoint, fields, headers)
+
+
+def call_of(endpoint: Endpoint, given: dict[str, Any], headers: Mapping[str, str]) -> Call:
+    """Like `parse_call`, for a body that is read already."""
+    fields = {name: value for name, value in given.items() if value is not None}
+    try:
+        respell(fields)
+    except RequestError as error:
+        raise HttpError.of(error.failure) from None
     _add_rank(fields, headers)
     key = _idempotency_key(headers)
     call_sha256 = hashlib.sha256(to_json([endpoint, sorted(fields.items())])).hexdigest() if key else None
@@ -88,6 +102,7 @@ def parse_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], mode
     prompts = _chat_prompts(fields) if endpoint == "chat" else _take_legacy_fields(fields)
     if n * len(prompts) > MAX_CHOICES:
         raise bad_request(f"The number of prompts times `n` must be at most {MAX_CHOICES}.", "prompt")
+    echoes = endpoint == "text" and _take_echo(fields, prompts)
     seeds = _seeds(fields.pop("seed", None), n)
     if key:
         # Admission ignores this field. With it, each request's hash covers the whole call, so a reused key is noticed.
@@ -105,6 +120,7 @@ def parse_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], mode
         seen=_last_event_id(headers, n * len(prompts), resumable=stream and key is not None),
         own_fields=tuple(prompt | seed for prompt in prompts for seed in seeds),
         shared_json=to_json(dict(sorted(fields.items()))),
+        echoes=echoes,
     )
 
 
@@ -140,20 +156,22 @@ def _take_stream_options(fields: dict[str, Any]) -> bool:
     options = fields.pop("stream_options", {})
     if not isinstance(options, dict):
         raise bad_request("`stream_options` must be an object.", "stream_options")
-    for name, value in options.items():
-        if value is None or (name == "continuous_usage_stats" and value is False):
-            continue
-        param = f"stream_options.{name}"
-        if name not in ("include_usage", "include_obfuscation"):
-            message = f"Unknown field `{param}`. The nearest known one is `include_usage`."
-            raise HttpError.of(failure("invalid_request", "admission", message, param))
-        if not isinstance(value, bool):
-            raise bad_request(f"`{param}` must be true or false.", param)
-    return bool(options.get("include_usage"))
+    if not isinstance(wanted := options.get("include_usage"), bool | None):
+        param = "stream_options.include_usage"
+        raise bad_request(f"`{param}` must be true or false.", param)
+    return bool(wanted)
+
+
+def _take_echo(fields: dict[str, Any], prompts: list[dict[str, Any]]) -> bool:
+    """Any other use of `echo` is left for admission to refuse."""
+    is_text = all(isinstance(each["prompt"], str) for each in prompts)
+    if fields.get("echo") is True and is_text and not fields.get("logprobs"):
+        return bool(fields.pop("echo"))
+    return False
 
 
 def _take_n(fields: dict[str, Any]) -> int:
-    n = fields.pop("n", 1)
+    n = fields.pop("n", 1) if "n" in fields else fields.pop("n_cmpl", 1)
     if type(n) is not int or not 1 <= n <= MAX_CHOICES:
         raise bad_request(f"`n` must be an integer from 1 to {MAX_CHOICES}.", "n")
     if fields.pop("best_of", n) not in (1, n):

@@ -103,6 +103,7 @@ class TokenWriter:
             ids=tuple(ids),
             logprobs=tuple(logprobs) or None,
             cached_tokens=None if self.written else self.cached_tokens,
+            at=None if self.written else time.time(),
         )
         now = time.monotonic()
         if self.written:

@@ -167,7 +167,8 @@ class DecodeWorker(ItemWorker):
         """Claim the request and run it. With `quarantine` it runs alone, until closing that lets the others back in."""
         run, owner = header.run, f"{self.context.name}.{next(self._claim_numbers)}"
         writer = self._writers[owner] = TokenWriter(self.request_log, header, state, owner, self._flush_interval_s)
-        claim = Claim(run=run, owner=owner, item=item_seq, alone=quarantine is not None, weights=self._weights_hash)
+        alone = quarantine is not None
+        claim = Claim(run=run, owner=owner, item=item_seq, alone=alone, weights=self._weights_hash, at=time.time())
         claimed, starting, claimed_from = False, not tokens, state.status
         try:
             await writer.append(claim)

@@ -76,7 +76,6 @@ def test_any_text_is_a_safe_idempotency_key():
         ("chat", HI | {"stream": "yes"}, {}, "stream"),
         ("chat", HI | {"stream_options": []}, {}, "stream_options"),
         ("chat", HI | {"stream_options": {"include_usage": 1}}, {}, "stream_options.include_usage"),
-        ("chat", HI | {"stream_options": {"usage": True}}, {}, "stream_options.usage"),
         ("chat", HI | {"user": "\ud800"}, {}, "user"),
         *(("chat", HI, {"x-data-parallel-rank": rank}, "X-data-parallel-rank") for rank in ("", "-1", "1.0", "²")),
         ("chat", HI | {"data_parallel_rank": 0}, {"x-data-parallel-rank": "1"}, "X-data-parallel-rank"),

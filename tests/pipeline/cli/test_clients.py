@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -103,6 +104,17 @@ def test_ask_keeps_reasoning_apart_from_the_answer(cluster):
     assert (events[0]["type"], events[-1]["finish_reason"]) == ("accepted", "stop")
     called = run(cluster, "ask", "Oslo?", "--body", "-", stdin=json.dumps({"tools": WEATHER}).encode())
     assert called.out == '[call weather] {"city": "Oslo"}\n'
+
+
+def test_standard_input_follows_the_prompt_and_verbose_gives_the_timings(cluster):
+    def prompt_tokens(*arguments, **options):
+        said = run(cluster, "ask", "--verbose", "--max-tokens", 1, *arguments, **options).err
+        assert re.search(r"timings: queued [\d,]+ ms, first token [\d,]+ ms, total [\d,]+ ms", said)
+        return re.search(r"prompt: (\d+) tokens", said)[1]
+
+    joined, alone = prompt_tokens("Sum up\n\nA text"), prompt_tokens("Sum up")
+    assert prompt_tokens("Sum up", stdin=b"A text\r\n") == joined != alone
+    assert prompt_tokens("Sum up", "--no-stdin", stdin=b"A text") == alone
 
 
 def test_a_flag_overrides_the_body_however_that_spells_the_field(cluster):

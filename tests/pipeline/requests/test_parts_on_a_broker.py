@@ -144,6 +144,21 @@ async def test_a_full_stream_pauses_a_worker_only_briefly(streams, monkeypatch):
         assert backpressure.has_room_for_endings()
 
 
+@pytest.mark.parametrize(("when_full", "goes_on"), [("drop-events", True), ("refuse", False)])
+async def test_the_pause_goes_on_while_the_cleaner_makes_room(streams, monkeypatch, when_full, goes_on):
+    monkeypatch.setattr("headrace.pipeline.requests.backpressure._PAUSE_S", 60)
+    monkeypatch.setattr("headrace.pipeline.requests.backpressure._DELETES_TO_PAUSE_AGAIN", 1)
+    streams.when_full, backpressure = when_full, Backpressure(streams)
+    await fill(streams, "out", 0.92)
+    await backpressure.refresh()
+    backpressure._paused_at["out"] -= 61
+    await backpressure.refresh()
+    assert backpressure.has_room_for_endings()
+    await streams.out.delete(await streams.out.add(streams.out.subject("t", "a"), b"ended"))
+    await backpressure.refresh()
+    assert backpressure.has_room_for_endings() != goes_on
+
+
 async def test_a_workers_own_admissions_count_before_the_broker_reports_them(streams):
     async with backpressure_on(streams) as backpressure:
         half = (await streams.use())["jobs"].max_bytes // 2

@@ -1,0 +1,1 @@
+"""/v1/batches: the routes, and the work that gateways share."""

@@ -1,0 +1,109 @@
+"""Runs one line of a batch. Its requests' ids follow from the line's number, so a takeover generates nothing twice."""
+
+import itertools
+import json
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import anyio
+
+from ....schemas.errors import Failure, RequestError, failure, invalid_request
+from ....schemas.events import Done, Usage
+from ....schemas.objects import StoredBatch
+from ...api.openai.errors import HttpError
+from ...api.openai.parser import call_of
+from ...api.responses.parser import ResponsesRequest, as_response
+from ...api.translation import Translation, as_completion
+from ...batch.choices import CANCELLED, run_choices
+from ...batch.entries import Entry
+from ...client import EventsExpired, HeadraceError, RequestFailed
+from ..deployments import Deployment, Deployments
+
+ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+
+_KINDS = dict(zip(ENDPOINTS, ("chat", "text", "responses"), strict=True))
+_RETRIES = 2
+_FIRST_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 60.0
+_EXPIRED = failure("internal", "detokenize", "The answer expired before the batch could collect it.")
+
+
+class Answer(NamedTuple):
+    line: bytes
+    usage: Usage | None = None
+    """None for a line that failed."""
+
+
+class LineRunner:
+    def __init__(self, deployments: Deployments, tenant: str, batch: StoredBatch, *, is_first_run: bool) -> None:
+        self._deployments, self._tenant, self._is_first_run = deployments, tenant, is_first_run
+        self._batch_id, self._endpoint, self._created = batch.id, batch.endpoint, batch.created_at
+        self._running: dict[int, tuple[Deployment, list[str]]] = {}
+
+    async def answer(self, number: int, entry: Entry) -> Answer:
+        """Raises `HeadraceError` only if the broker is lost."""
+        try:
+            deployment, translation = self._translate(entry)
+        except RequestError as error:
+            return Answer(entry.failed(error.take_failure()))
+        except HttpError as error:
+            return Answer(entry.failed(error.as_failure()))
+        failures = 0
+        for attempt in itertools.count():
+            call = replace(translation.call, id=f"{self._batch_id}-{number}" + (f"-retry{attempt}" if attempt else ""))
+            self._running[number] = deployment, list(map(call.request_id, call.choices))
+            try:
+                _, choices = await run_choices(deployment.client(self._tenant), call, fresh=self._is_first_run)
+            except (RequestFailed, EventsExpired) as error:
+                why = error.failure if isinstance(error, RequestFailed) else _EXPIRED
+            else:
+                del self._running[number]
+                encoder = translation.encoder(await deployment.served_model())
+                for choice, events in enumerate(choices):
+                    for event in events:
+                        encoder.take(choice, event)
+                usages = [events[-1].usage for events in choices if isinstance(events[-1], Done)]
+                return Answer(entry.answered(call.id, encoder.finish()), total_usage(usages))
+            del self._running[number]
+            failures += why.code != "overloaded"  # A batch waits for room until its window closes.
+            if not why.retryable or why is CANCELLED or failures > _RETRIES:
+                break
+            await anyio.sleep(min(_FIRST_PAUSE_S * 2 ** min(attempt, 10), _LONGEST_PAUSE_S))
+        return Answer(entry.failed(translation.reword(HttpError.of(why)).as_failure()))
+
+    async def cancel(self, number: int) -> None:
+        if running := self._running.pop(number, None):
+            with suppress(HeadraceError):
+                for id in running[1]:
+                    await running[0].client(self._tenant).attach(id).cancel()
+
+    async def cancel_all(self) -> None:
+        for number in list(self._running):
+            await self.cancel(number)
+
+    def _translate(self, entry: Entry) -> tuple[Deployment, Translation]:
+        if entry.problem:
+            raise HttpError.of(entry.problem)
+        if entry.endpoint not in (None, kind := _KINDS[self._endpoint]):
+            raise invalid_request(f"`url` must be {self._endpoint}, the batch's endpoint.", "url")
+        if len(entry.body) > self._deployments.home.connection.max_payload:
+            raise RequestError("too_large", "admission", "The body is over the broker's limit for a message.", "body")
+        fields = json.loads(entry.body) | {"stream": False, "priority": 1}
+        deployment = self._deployments.choose(fields.get("model"))
+        if kind != "responses":
+            call = call_of("chat" if kind == "chat" else "text", fields, {})
+            return deployment, as_completion(call, self._created)
+        asked = ResponsesRequest(fields | {"store": False, "background": False})
+        if asked.previous_id or asked.references:
+            raise invalid_request("A line cannot refer to a stored response. Give its whole `input`.", "input")
+        return deployment, as_response(*asked.translate({}, deployment.view.current.model, self._created))
+
+
+def total_usage(usages: list[Usage]) -> Usage:
+    return Usage(**{name: sum(getattr(each, name) for each in usages) for name in Usage.model_fields})
+
+
+def unanswered(outcome: str) -> Failure:
+    message = f"The batch was {outcome} before this line had its answer."
+    return Failure(code=f"batch_{outcome}", stage="gateway", message=message, retryable=True)
