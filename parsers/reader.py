@@ -10,10 +10,16 @@ from .output_format import OutputFormat
 from .phases import THINKING
 from .scanner import Scanner
 
+MARKER_ROOM = 8
+"""Enough tokens for the whitespace and the marker that may stand between reasoning and its answer."""
+
 
 class TurnReader:
     def __init__(self, job: Job, output_format: OutputFormat) -> None:
         turn, self._sampling = job.turn, job.sampling
+        if job.grammar and job.grammar.shortest_tokens:
+            room = max(turn.min_answer_tokens, job.grammar.shortest_tokens + MARKER_ROOM)
+            turn = turn.model_copy(update={"min_answer_tokens": room})
         self.has_grammar = bool(job.grammar or job.constraint or turn.answer or turn.tools)
         """Whether a grammar constrains what follows reasoning."""
         self.free_text = not self.has_grammar or bool(turn.tools and not turn.answer and not turn.tool_required)

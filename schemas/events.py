@@ -98,6 +98,9 @@ class Done(Event):
     stop_reason: str | int | None = None
     """The stop string or stop token that ended the answer."""
     timings: Timings | None = None
+    shortened: tuple[str, ...] | None = None
+    """For valid JSON that was closed early: the pointers of the values that were cut short or filled in."""
+    confidence: dict[str, float] | None = None
 
 
 class Error(Failure, Event):

@@ -77,6 +77,7 @@ CHAT: Table = {
     **_honoured("truncate_prompt_tokens", "Keeps that many of the prompt's last tokens. -1 keeps as many as fit."),
     **_honoured("add_special_tokens", "For a `prompt`. With `messages` the template adds them, so it must be false."),
     **_honoured("add_generation_prompt", "It must be the opposite of `continue_final_message`."),
+    **_honoured("on_length repetition_detection field_confidence schema_in_prompt", "See [extraction](extraction.md)."),
     **_honoured("documents", "The same as `chat_template_kwargs.documents`."),
     **_honoured("cache_salt", "Requests share cached prefixes only if they have the same salt."),
     **_OPENAI_HINTS,
@@ -121,7 +122,6 @@ CHAT: Table = {
     **_refused("return_prompt_text", "`headrace check --prompt` shows the prompt.", False),
     **_refused("routed_experts_prompt_start", "Replies do not name experts.", 0),
     **_refused("response_fields", "Replies have all their fields.", []),
-    **_refused("repetition_detection", "Give `max_tokens`, or a penalty."),
     **_refused("dry_multiplier dynatemp_range xtc_probability mirostat", _SAMPLERS, 0),
     **_refused("typical_p", _SAMPLERS, 1),
     **_refused("top_n_sigma adaptive_target", _SAMPLERS, -1),
@@ -151,6 +151,7 @@ EXTENSIONS = (
     *("logit_bias", "stop_token_ids", "ignore_eos", "include_reasoning", "skip_special_tokens"),
     *("include_stop_str_in_output", "structured_outputs", "json_layout", "thinking_token_budget", "min_answer_tokens"),
     *("chat_template_kwargs", "cache_salt", "priority", "timeout_s", "data_parallel_rank"),
+    *("on_length", "repetition_detection", "field_confidence", "schema_in_prompt"),
 )
 """The fields of a chat request that /v1/responses and /v1/messages pass on as they are."""
 _AS_IN_CHAT = _honoured(EXTENSIONS, "As in a chat request.")

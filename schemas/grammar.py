@@ -17,6 +17,8 @@ class Constraint(Value):
     layout: JsonLayout = "spaced"
     composed: bool = False
     """A tag that admission built. Its nodes that have a `param` are validated again on the finished message."""
+    closable: bool = False
+    """Whether its answer may be closed early, so that its grammar needs an outline."""
 
 
 class Grammar(Record):
@@ -29,3 +31,7 @@ class Grammar(Record):
     checked_at_end: tuple[str, ...] = ()
     control_tokens: tuple[int, ...] = ()
     """The control tokens that the grammar names. No other is ever legal."""
+    outline: str | None = None
+    """The same grammar in the form that says how to finish a text in the fewest characters."""
+    shortest_tokens: int = 0
+    """The length of the shortest answer, if reasoning must leave room for it."""

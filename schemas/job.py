@@ -7,6 +7,12 @@ from .grammar import Constraint, Grammar
 from .turn import Turn
 
 
+class Repetition(Value):
+    max_pattern_size: int
+    min_pattern_size: int
+    min_count: int
+
+
 class Sampling(Value):
     max_tokens: int
     min_tokens: int = 0
@@ -29,10 +35,16 @@ class Sampling(Value):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     include_reasoning: bool = True
+    close_on_length: bool = False
+    repetition: Repetition | None = None
+    field_confidence: bool = False
 
 
 # Fields that change an answer, and that release 1 lacks. It must refuse a job that sets one.
-_NEWER_FIELDS = ("include_reasoning", "include_stop_str_in_output", "skip_special_tokens")
+_NEWER_FIELDS = (
+    *("include_reasoning", "include_stop_str_in_output", "skip_special_tokens"),
+    *("close_on_length", "repetition", "field_confidence"),
+)
 
 
 class Job(Record):

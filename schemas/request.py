@@ -11,6 +11,7 @@ from .aliases import CONSTRAINT_ALIASES, respell, take_constraint, take_thinking
 from .errors import RequestError, invalid_request
 from .fields import CHAT, screen, unknown_field
 from .grammar import Constraint, JsonLayout
+from .job import Repetition
 from .limits import check_counts, check_parts
 from .messages import AllowedTools, AllowedToolsChoice, Body, ChatMessage, FunctionName, NamedToolChoice, ToolDefinition
 
@@ -23,6 +24,22 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class RepetitionDetection(Body):
+    """vLLM's fields. A `max_pattern_size` of 0 turns it off."""
+
+    max_pattern_size: Annotated[int, Field(ge=0, le=1024)] = 0
+    min_pattern_size: Annotated[int, Field(ge=0, le=1024)] = 0
+    min_count: Annotated[int, Field(ge=0, le=1024)] = 0
+
+    @model_validator(mode="after")
+    def _fields_agree(self) -> Self:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("has a `min_pattern_size` above its `max_pattern_size`")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("needs a `min_count` of 2 or more")
+        return self
 
 
 class Request(Body):
@@ -71,6 +88,11 @@ class Request(Body):
     reasoning_effort: Effort | None = None
     include_reasoning: bool = True
 
+    on_length: Literal["cut", "close"] = "cut"
+    repetition_detection: RepetitionDetection | None = None
+    field_confidence: bool = False
+    schema_in_prompt: bool = False
+
     priority: int = 0
     timeout_s: Annotated[float, Field(gt=0)] | None = None
     data_parallel_rank: Count | None = None
@@ -83,6 +105,11 @@ class Request(Body):
     def constraint(self) -> Constraint | None:
         """The answer's constraint, under whichever alias it came."""
         return self._constraint
+
+    @property
+    def repetition(self) -> Repetition | None:
+        asked = self.repetition_detection
+        return Repetition(**dict(asked)) if asked and asked.max_pattern_size else None
 
     @property
     def token_limit(self) -> int | None:
@@ -222,6 +249,7 @@ _WANTED = {
 # Pydantic puts the name of a union's branch in the path.
 _BRANCH = re.compile(r"str|constrained-(str|int)|NamedToolChoice|AllowedToolsChoice|\[key\]|[a-z-]+\[.*\]")
 _MODEL_OF: dict[str, type[Body]] = {
+    "repetition_detection": RepetitionDetection,
     "tool_choice": NamedToolChoice,
     "tool_choice.function": FunctionName,
     "tool_choice.allowed_tools": AllowedTools,

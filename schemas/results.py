@@ -51,6 +51,8 @@ class Result(Record):
     stop_reason: str | int | None = None
     timings: Timings | None = None
     """Absent only in a result that release 1 stored."""
+    shortened: tuple[str, ...] | None = None
+    confidence: dict[str, float] | None = None
     error: Failure | None = None
     message: Message | None = None
     """Absent only where the message is too large for one broker message, and then stored in pieces."""

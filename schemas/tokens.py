@@ -16,6 +16,16 @@ class TokenLogprobs(Value):
     """(token id, log probability), likeliest first."""
 
 
+class Closing(Value):
+    """Tokens that were forced, to close an answer early or to leave a loop."""
+
+    start: int
+    """How many tokens of the output come before them."""
+    tokens: int
+    is_last: bool
+    """Whether the answer ends with them."""
+
+
 class EarlyCancel(Record):
     """A cancel that came before its request."""
 
@@ -72,6 +82,10 @@ class Tokens(Record):
     ids: tuple[int, ...]
     logprobs: tuple[TokenLogprobs, ...] | None = None
     cached_tokens: int | None = None
+    chances: tuple[float, ...] | None = None
+    """Each token's probability among those that the grammar allowed. It is 1 for a forced token."""
+    closings: tuple[Closing, ...] | None = None
+    """Each is in the record that has its first token, or in an earlier one."""
     at: float | None = None
     """In a claim's first record: when it was written, in seconds since 1970."""
 

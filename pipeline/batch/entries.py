@@ -56,6 +56,15 @@ def output_line(fields: dict[str, Any]) -> bytes:
     return to_json_line(fields) + b"\n"
 
 
+def kind_of_answer(line: bytes) -> str:
+    """Whether an answered line is whole, shortened or cut. With several choices, the worst counts."""
+    match json.loads(line):
+        case {"response": {"body": {"choices": list(choices)}}}:
+            early = [each.get("shortened") for each in choices if each.get("finish_reason") == "length"]
+            return "cut" if None in early else "shortened" if any(early) else "whole"
+    return "whole"
+
+
 def entries_in(file: BinaryIO, *, any_model: bool = False) -> Iterator[Entry]:
     """A line that cannot be read is an entry too, with its `problem`."""
     for number, piece in enumerate(pieces_of(chunks_of(file)), 1):

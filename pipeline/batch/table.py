@@ -2,10 +2,11 @@
 
 import json
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .entries import Entry, output_line
+from .entries import Entry, kind_of_answer, output_line
 
 _SCHEMA = """
     CREATE TABLE entries (
@@ -30,7 +31,13 @@ class EntryTable:
     def __init__(self) -> None:
         self._database = sqlite3.connect("")  # The empty name makes a file that vanishes with the process.
         self._database.executescript(_SCHEMA)
-        self.total = self.answered = self.failed = 0
+        self.total = 0
+        self.counts: Counter[str] = Counter()
+        """The finished entries that are whole, shortened, cut and failed."""
+
+    @property
+    def answered(self) -> int:
+        return self.counts.total() - self.counts["failed"]
 
     def close(self) -> None:
         self._database.close()
@@ -62,8 +69,7 @@ class EntryTable:
 
     def finish(self, number: int, output: bytes, *, failed: bool) -> None:
         if self._database.execute("INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?)", (number, failed, output)).rowcount:
-            self.failed += failed
-            self.answered += not failed
+            self.counts["failed" if failed else kind_of_answer(output)] += 1
 
     def pending(self) -> Iterator[Pending]:
         number = 0

@@ -6,7 +6,7 @@ from typing import NoReturn
 import click
 
 from ...schemas.errors import SetupError, leaves_of
-from . import ask, batch, check, demo, manage, serving, status, tail
+from . import ask, batch, check, demo, extract, manage, serving, status, tail
 from .common import printable
 
 
@@ -16,7 +16,7 @@ def headrace() -> None:
     """LLM inference as a stream pipeline over NATS."""
 
 
-_CLIENTS = (ask.ask, batch.batch, check.check, tail.tail, status.status, manage.cancel, manage.purge)
+_CLIENTS = (ask.ask, batch.batch, extract.extract, check.check, tail.tail, status.status, manage.cancel, manage.purge)
 for _command in (*serving.COMMANDS, demo.demo, *_CLIENTS):
     headrace.add_command(_command)
 

@@ -76,7 +76,11 @@ def ask(prompt: str | None, system: str | None, id: str | None, as_json: bool, *
             raise
         if flags["verbose"]:
             write(summary_of(done) + "\n", sys.stderr)
-        if done.finish_reason == "length":
+        if done.shortened:
+            note(f"the answer was closed early; cut short or filled in: {', '.join(map(repr, done.shortened))}")
+        elif done.stop_reason == "repetition" and done.finish_reason == "length":
+            note("the answer was ended, because it repeated itself")
+        elif done.finish_reason == "length" and done.shortened is None:
             cut = f"the answer was cut off at {done.usage.completion_tokens} tokens, by --max-tokens or the context"
             if take_constraint(dict(body)):
                 raise click.ClickException(f"{cut}, before it met its constraint")

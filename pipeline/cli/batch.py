@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,10 +15,8 @@ from ..batch.output import open_output
 from ..batch.runner import BatchRunner
 from ..batch.table import EntryTable
 from .inputs import name_of
+from .progress import kinds_of, show_progress
 from .session import CannotStart, Session, note, note_missing_stages, run_connected, tenant_flags
-
-_REDRAW_S = 0.25
-_LOG_LINE_S = 30.0
 
 
 @click.command()
@@ -43,7 +42,7 @@ def batch(file: BinaryIO, output: Path, concurrency: int, retries: int, any_mode
                 note(f"going on from {output}, which has {kept} of {table.total} replies")
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(note_missing_stages, session)
-                tasks.start_soon(_show_progress, table)
+                tasks.start_soon(show_progress, table.total, table.counts, partial(_tally, table))
                 await BatchRunner(session.client, table, written, concurrency=concurrency, retries=retries).run()
                 tasks.cancel_scope.cancel()
 
@@ -66,7 +65,7 @@ def batch(file: BinaryIO, output: Path, concurrency: int, retries: int, any_mode
 
 
 def _tally(table: EntryTable) -> str:
-    return f"{table.answered} of {table.total} answered, {table.failed} failed"
+    return f"{table.answered} of {table.total} answered: {kinds_of(table.counts)}"
 
 
 def _explain_file_trouble(error: Exception, output: Path) -> None:
@@ -75,21 +74,3 @@ def _explain_file_trouble(error: Exception, output: Path) -> None:
             raise CannotStart(f"cannot write {output}: {cause.strerror}") from None
         case sqlite3.OperationalError():
             raise CannotStart("cannot keep the batch in a temporary file; point TMPDIR at a folder with room") from None
-
-
-async def _show_progress(table: EntryTable) -> None:
-    """A bar on a terminal, and an occasional line in a log."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
-
-    console = Console(stderr=True)
-    while not console.is_terminal:
-        await anyio.sleep(_LOG_LINE_S)
-        note(_tally(table))
-    columns = (BarColumn(), MofNCompleteColumn(), "{task.description}", TimeElapsedColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
-        bar = progress.add_task("", total=table.total, completed=table.answered + table.failed)
-        while True:
-            progress.update(bar, completed=table.answered + table.failed, description=f"{table.failed} failed")
-            progress.refresh()
-            await anyio.sleep(_REDRAW_S)

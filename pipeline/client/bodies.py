@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from ...schemas.results import Result
 from ...schemas.subjects import NAME_RULE, is_name
 from .errors import NotParsed, not_sent
+from .schemas import schema_of
 
 Body = Mapping[str, Any] | bytes
 M = TypeVar("M", bound=BaseModel)
@@ -37,7 +38,9 @@ def encode(body: Body) -> bytes:
 
 
 def instance_of(model: type[M], result: Result) -> M:
-    if result.finish_reason != "stop":
+    if result.shortened:
+        raise NotParsed("The answer was closed early. `result.shortened` says where, and its text is valid.", result)
+    if result.finish_reason != "stop" and result.shortened is None:
         raise NotParsed(f"The request ended with `{result.finish_reason}`, so it has no whole answer.", result)
     try:
         return model.model_validate_json((result.message and result.message.content) or "")
@@ -53,7 +56,7 @@ def _is_model(value: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     if _is_model(value):
-        return value.model_json_schema()
+        return schema_of(value)
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json", by_alias=True, exclude_none=True)
     if isinstance(value, Mapping):

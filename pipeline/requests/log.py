@@ -87,6 +87,7 @@ class RequestLog:
             state.apply(record := parse_record(stored.data), stored.seq)
             if isinstance(record, Tokens) and state.has_log:
                 tokens += record.ids
+                state.closed_at = next((each.start for each in record.closings or () if each.is_last), state.closed_at)
         return (state, tokens) if state.opening else (RequestState(header.run, "claimant"), [])
 
     async def open(self, header: RequestHeader, metadata: Metadata, refusal: Failure | None = None) -> int | None:

@@ -68,6 +68,8 @@ class RequestState:
         self.end: End | None = None
         # The rest is right only for a writer that has seen every record.
         self.last_claim: Claim | None = None
+        self.closed_at: int | None = None
+        """Where the tokens that close the answer early begin."""
         self.reasoning_ends = self.crashes = self.crashes_alone = 0
 
     @property

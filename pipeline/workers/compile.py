@@ -10,6 +10,7 @@ from ...schemas.grammar import Constraint, Grammar
 from ...schemas.status import CheckAnswer
 from ...schemas.work import WorkItem
 from ...stages.compile.compiler import Compiler
+from ...stages.compile.room import with_room
 from ..broker.connection import Msg
 from ..broker.partitions import StagePartitions
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
@@ -63,6 +64,8 @@ class CompileWorker(ItemWorker):
             tasks.start_soon(give_up_once_ended)
             outcome = await self._compile(job.constraint, header.tenant)
             tasks.cancel_scope.cancel()
+        if isinstance(outcome, Grammar) and outcome.outline:
+            outcome = await anyio.to_thread.run_sync(with_room, job, outcome, self.startup.output_format)
         if isinstance(outcome, Grammar):
             jobs = self.streams.jobs
             parts = await jobs.put_parts(jobs.subject(header.tenant, header.id), outcome.encode())

@@ -68,6 +68,7 @@ class ResponseBuilder:
         if isinstance(record, Tokens):
             self.first_token_at = self.first_token_at or record.at
             self._cached_tokens = record.cached_tokens if self._cached_tokens is None else self._cached_tokens
+            self.detokenizer.note(record.chances or (), record.closings or ())
             return self.detokenizer.feed(record.ids, record.logprobs)
         return self.detokenizer.flush() if isinstance(record, End) else []
 
@@ -131,8 +132,10 @@ class DetokenizeWorker(ItemWorker):
 
         message, why = response.detokenizer.message(), end.failure
         reason = "error" if end.reason == "error" else response.detokenizer.finish_reason(end.reason)
-        if reason in ("stop", "tool_calls"):
+        shortened, confidence = self._interrupter.call(partial(response.detokenizer.fields, end.reason))
+        if reason in ("stop", "tool_calls") or shortened is not None:
             why = await self._validator.verify(response.job.turn, message, tenant=header.tenant)
         times = response.claimed_at, response.first_token_at
         result = self.request_log.result(header, opening.metadata, reason, why, response.usage, message, *times)
-        await writer.end(result.model_copy(update={"stop_reason": response.detokenizer.stop_reason}))
+        about = {"stop_reason": response.detokenizer.stop_reason, "shortened": shortened, "confidence": confidence}
+        await writer.end(result if why else result.model_copy(update=about))

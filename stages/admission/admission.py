@@ -9,6 +9,7 @@ from ...schemas.request import Request
 from ...schemas.tokenizing import TokenAnswer, TokenQuestion
 from ...schemas.turn import Turn
 from ..checkpoint import Checkpoint
+from .finishing import check_finishing
 from .prompt import Prompt, PromptBuilder
 from .sampling import resolve_sampling, sampling_defaults
 from .tokenizing import answer_about_tokens
@@ -36,6 +37,7 @@ class Admission:
         """`seed` is used if the request has none. Raises `RequestError`."""
         output_format, vocabulary = self._output_format, self._output_format.vocabulary
         tools = callable_tools(request)
+        check_finishing(request, has_tools=bool(tools))
         prompt = self._prompts.build(request)
         max_tokens = self._max_tokens(request, len(prompt.tokens))
         sampling = resolve_sampling(request, self._defaults, len(vocabulary), max_tokens=max_tokens, seed=seed)
@@ -55,6 +57,8 @@ class Admission:
         if self._answers_at_once(turn, prompt, max_tokens):
             turn = turn.model_copy(update={"start": "answer"})
         constraint = request.constraint
+        if constraint and (sampling.close_on_length or sampling.repetition):
+            constraint = constraint.model_copy(update={"closable": True})
         if tools:
             if output_format.tools is None:
                 message = "This deployment knows no tool-call format for its model. Its operator can name one with "

@@ -13,6 +13,7 @@ from ...schemas.turn import Start
 from ..checkpoint import Checkpoint
 from ..checkpoint.tokenizer_table import token_ids
 from .escaping import BREAK
+from .finishing import with_schema_in_prompt
 from .sampling import check_token_ids
 from .template import ChatTemplate
 
@@ -70,6 +71,7 @@ class PromptBuilder:
             raise over_context(self.max_model_len, detail, error.failure.param or "prompt") from None
 
     def _build(self, request: Request) -> Prompt:
+        request = with_schema_in_prompt(request)
         if request.messages is not None:
             return self._from_messages(request, request.messages)
         for param in ("chat_template_kwargs", "continue_final_message"):

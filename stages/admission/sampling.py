@@ -53,6 +53,9 @@ def resolve_sampling(
         include_stop_str_in_output=request.include_stop_str_in_output,
         skip_special_tokens=request.skip_special_tokens,
         include_reasoning=request.include_reasoning,
+        close_on_length=request.on_length == "close" and request.constraint is not None,
+        repetition=request.repetition,
+        field_confidence=request.field_confidence,
     )
 
 

@@ -96,7 +96,7 @@ class Compiler:
         if len(constraint.source) > self._limits.source_chars:
             reason = f"it is over {self._limits.source_chars} characters long"
             return _Refused("grammar_too_complex", reason).blame(constraint.param)
-        whole = f"{constraint.kind} {constraint.layout} {constraint.composed} {constraint.source}"
+        whole = f"{constraint.kind} {constraint.layout} {constraint.composed} {constraint.closable} {constraint.source}"
         key = hashlib.sha256(whole.encode(errors="surrogatepass")).digest()
         if (cached := self._cache.get(key)) or key in self._pending:
             self.cache_hits += 1
@@ -160,5 +160,9 @@ class Compiler:
 
 
 def _size(outcome: Grammar | _Refused) -> int:
-    texts = [outcome.source, *outcome.checked_at_end] if isinstance(outcome, Grammar) else [outcome.reason]
+    texts = (
+        [outcome.source, outcome.outline or "", *outcome.checked_at_end]
+        if isinstance(outcome, Grammar)
+        else [outcome.reason]
+    )
     return _ENTRY_BYTES + sum(map(len, texts))

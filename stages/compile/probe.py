@@ -15,6 +15,7 @@ from ..grammar.backends import BackendError, bitmask_of
 from ..grammar.language.terms import Term
 from ..grammar.matchers import Matchers
 from ..grammar.refusal import Refusal, invalid, quoted, too_complex
+from .outlining import write_outline
 from .tags import from_tag
 from .translation import (
     ebnf_term,
@@ -24,8 +25,10 @@ from .translation import (
     from_regex,
     from_schema,
     is_lark,
+    json_grammar,
     regex_term,
     risky_parts,
+    shapes_of,
 )
 
 MAX_GRAMMAR_CHARS = 4 * 2**20
@@ -49,6 +52,11 @@ _LARK_NAME = re.compile(r'unknown name: "([\w-]+)"')
 _OVER_A_LIMIT = re.compile(r"too (?:big|many|complex|deep|expensive)|fuel|limit|exceed", re.IGNORECASE)
 
 
+def _with_outline(grammar: Grammar, constraint: Constraint) -> Grammar:
+    written = json_grammar(shapes_of(constraint.source, closed=False), constraint.layout, has_lexer=True)
+    return grammar.model_copy(update={"outline": write_outline(written.root)})
+
+
 class GrammarProbe:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -68,7 +76,7 @@ class GrammarProbe:
                 try:
                     self._walk(grammar, scale, *(_LONG_WALK if is_free_form else _SHORT_WALK))
                     self._walk_parts(as_written)
-                    return grammar
+                    return _with_outline(grammar, constraint) if constraint.closable else grammar
                 except BackendError as error:
                     refusals.append(_explain(constraint, str(error)))
                 except Refusal as refusal:

@@ -16,6 +16,7 @@ from ..grammar.backends import BackendError
 from ..grammar.matcher import Matcher
 from .batch import Model, OverlapModel, Row
 from .device.memory import memory_errors
+from .finishing.finisher import Finisher
 from .guidance.executor import MaskExecutor
 from .guidance.guide import Guide
 from .guidance.lookahead import Lookahead
@@ -98,15 +99,18 @@ class Engine:
         scheduler, pool = self._scheduler, self._scheduler.pool
         return Load(len(scheduler.running), len(scheduler.waiting), pool.total - pool.free, pool.total)
 
-    def add(self, key: str, job: Job, tokens: Sequence[int] = (), group: Group = DEFAULT_GROUP) -> None:
+    def add(
+        self, key: str, job: Job, tokens: Sequence[int] = (), group: Group = DEFAULT_GROUP, closed_at: int | None = None
+    ) -> None:
         """Start a request, or resume it from `tokens`, the output that an earlier worker logged.
 
         Those tokens are not reported again. Their transitions are, since that worker may have died before logging them.
+        `closed_at` is the start of the last closing, if that worker logged one.
         """
         if key in self._requests or key in self._updates:
             raise ValueError(f"the engine already has the key {key!r}")
         try:
-            request = self._create_request(key, job, tokens, group)
+            request = self._create_request(key, job, tokens, group, closed_at)
         except Exception as error:  # noqa: BLE001 - A request's content ends that request only.
             self._updates[key] = Update(key, failure=_failure_of(key, error))
             return
@@ -147,14 +151,24 @@ class Engine:
         updates, self._updates = self._updates, {}
         return list(updates.values())
 
-    def _create_request(self, key: str, job: Job, tokens: Sequence[int], group: Group) -> EngineRequest:
+    def _create_request(
+        self, key: str, job: Job, tokens: Sequence[int], group: Group, closed_at: int | None
+    ) -> EngineRequest:
         pieces = self._output_format.vocabulary.pieces
         _check_tokens(job, tokens, len(pieces))
         guide = Guide(job, self._output_format, self._open_matcher)
         budget_s = self._options.mask_budget_s + self._options.mask_token_s * len(tokens)
         request = EngineRequest(key, job, group, guide, Acceptance(self._acceptance), budget_s)
-        for token in tokens:
+        if job.sampling.close_on_length or job.sampling.repetition:
+            request.finisher = Finisher(job, self._output_format, guide)
+        for position, token in enumerate(tokens):
+            if request.finisher and position == closed_at:
+                request.finisher.close()
             guide.advance(token)
+            if request.finisher:
+                request.finisher.advance(token)
+        if request.finisher:
+            request.finisher.closings.clear()  # Each was logged with the token that caused it.
         request.tokens += tokens
         if self._options.drafts:
             request.proposer = NgramProposer(pieces, request.tokens, len(job.prompt) + job.sampling.max_tokens)
@@ -220,7 +234,9 @@ class Engine:
             first_row += row.outputs if launched is None else 1
         if draws:
             output = self._sampler.start(hidden, [draw for own in draws.values() for draw in own.values()])
-            if self._overlap and all(rows[request].outputs == 1 for request in draws):
+            if self._overlap and all(
+                rows[request].outputs == 1 and not request.may_replace_token() for request in draws
+            ):
                 owners = {own[0].hidden_row: request for request, own in draws.items()}
                 self._overlap.launch([owners[draw.hidden_row] for draw in output.draws], output.tokens)
             output.read()
@@ -234,8 +250,8 @@ class Engine:
             self._finish(request, failure("overloaded", "decode", "The server has no memory for this request."))
 
     def _append_tokens(self, request: EngineRequest, slots: Slots, draws: dict[int, Draw]) -> int:
-        """Append forced and sampled tokens, up to the first that differs from its slot's. Returns how many."""
-        guide, update = request.guide, self._update(request)
+        """Append forced and sampled tokens, up to the first that differs from its slot's. Returns the slots used."""
+        guide, finisher, update = request.guide, request.finisher, self._update(request)
         count = 0
         try:
             for slot in slots:
@@ -245,12 +261,22 @@ class Engine:
                     break
                 else:
                     token = slot.token
+                if finisher:
+                    if (chosen := finisher.choose(token)) is None:
+                        break
+                    token, draw = chosen, None if finisher.closings else draw
                 guide.advance(token)
                 request.tokens.append(token)
                 update.tokens.append(token)
+                if request.sampling.field_confidence:
+                    update.chances.append(draw.chance if draw else 1.0)
                 if draw and draw.logprobs and update.logprobs is not None:
                     update.logprobs.append(draw.logprobs)
                 count += 1
+                if finisher:
+                    finisher.advance(token)
+                    if finisher.closings:
+                        break
                 if slot.forced:
                     self.totals.forced_tokens += 1
                 elif slot.token is not None:
@@ -267,6 +293,9 @@ class Engine:
             return count
         self.totals.output_tokens += count
         self._executor.refill_budget(request, count)
+        if finisher and finisher.closings:
+            update.closings, finisher.closings = update.closings + finisher.closings, []
+            count = len(slots)  # The later slots were worked out for text that will not come.
         if guide.finish:
             update.finish = guide.finish
             self._finish(request)

@@ -6,9 +6,10 @@ from typing import Literal
 from ...schemas.errors import Failure
 from ...schemas.events import ReasoningEnd
 from ...schemas.job import Job
-from ...schemas.tokens import TokenLogprobs
+from ...schemas.tokens import Closing, TokenLogprobs
 from ..grammar.bitmask import TokenIds
 from ..grammar.matcher import Bitmask
+from .finishing.finisher import Finisher
 from .guidance.guide import Guide
 from .sampling.penalties import PenaltyState, has_penalties
 from .sampling.sampler import Draw
@@ -27,6 +28,8 @@ class Update:
     key: str
     tokens: list[int] = field(default_factory=list)  # The end token is included.
     logprobs: list[TokenLogprobs] | None = None
+    chances: list[float] = field(default_factory=list)  # Only with `field_confidence`.
+    closings: list[Closing] = field(default_factory=list)
     transitions: list[ReasoningEnd] = field(default_factory=list)
     cached_tokens: int = 0
     """Prompt tokens found in the prefix cache. Final from the first sampled token; forced text can come earlier."""
@@ -58,12 +61,17 @@ class EngineRequest(Sequence):
         self.sampling = sampling = job.sampling
         self.wants_logprobs = sampling.top_logprobs is not None
         self.guide = guide
+        self.finisher: Finisher | None = None
         self.proposer: NgramProposer | None = None
         self.acceptance = acceptance
         self.penalty_state = PenaltyState(sampling, self.tokens, len(job.prompt)) if has_penalties(sampling) else None
         self.slots: Slots = []
         self.grammar_budget_s = grammar_budget_s
         self.slowness = 0  # How slow its grammar has lately been, as scored by `MaskExecutor`.
+
+    def may_replace_token(self) -> bool:
+        """Whether the token that is sampled may not be the one that is taken, so that no step may run ahead on it."""
+        return self.sampling.close_on_length
 
     def needs_logits(self, slot: LookaheadSlot) -> bool:
         return self.wants_logprobs or not slot.forced

@@ -24,6 +24,9 @@ class Channel:
         """All the text that has been returned so far."""
         return self._whole.getvalue()
 
+    def __len__(self) -> int:
+        return self._whole.tell()
+
     def continue_after(self, earlier: bytes) -> None:
         """If `earlier` ends in the middle of a character, let the next bytes complete it. Its text is dropped."""
         self._decoder.decode(earlier)

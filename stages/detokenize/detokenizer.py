@@ -1,6 +1,7 @@
 """Turns one request's tokens into events. The same calls give the same events, so a takeover can replay them."""
 
 import hashlib
+from array import array
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -25,8 +26,10 @@ from ...schemas.events import (
 )
 from ...schemas.job import Job
 from ...schemas.results import FunctionCall, Message, ToolCall
-from ...schemas.tokens import TokenLogprobs
+from ...schemas.tokens import Closing, TokenLogprobs
+from ..grammar.outline import outline_of
 from .channel import Channel
+from .fields import Answer, is_json
 
 _MAX_CHARACTER_BYTES = 4
 _LOGPROBS_PER_EVENT = 100
@@ -62,6 +65,11 @@ class Detokenizer:
         self._call_text = Channel()
         self._parser = CallParser(output_format.tools, turn.tools) if output_format.tools and turn.tools else None
         self._calls: list[_Call] = []
+        self._sampling, self._outline = job.sampling, job.grammar.outline if job.grammar else None
+        self._token_ends = array("I") if self._outline or job.sampling.field_confidence else None
+        """The content's length after each token."""
+        self._chances = array("d")
+        self._closings: list[Closing] = []
         self._reports_logprobs = False
         self._waiting: deque[tuple[int, TokenLogprobs]] = deque()
         self._unsent: list[Logprob] = []
@@ -79,7 +87,24 @@ class Detokenizer:
 
     @property
     def stop_reason(self) -> str | int | None:
-        return self._reader.stop_reason
+        return "repetition" if self._closings and self._reader.free_text else self._reader.stop_reason
+
+    def note(self, chances: Iterable[float], closings: Iterable[Closing]) -> None:
+        """Take what decode logged beside some tokens."""
+        self._chances.extend(chances)
+        self._closings += closings
+
+    def fields(self, decode_reason: str) -> tuple[tuple[str, ...] | None, dict[str, float] | None]:
+        """`shortened` and `confidence`, once the answer has ended. Neither is given for JSON that is not whole."""
+        text = self._content.text
+        if self._token_ends is None or decode_reason not in ("stop", "length") or not is_json(text):
+            return None, None
+        closings, was_closed = self._closings, self._sampling.close_on_length and decode_reason == "length"
+        if was_closed and not any(each.is_last for each in closings):  # It was valid as it stood, with no token to log.
+            closings = [*closings, Closing(start=len(self._token_ends), tokens=0, is_last=True)]
+        answer = Answer(text, self._token_ends, closings, outline_of(self._outline) if self._outline else None)
+        confidence = answer.confidence(self._chances) if self._sampling.field_confidence else None
+        return answer.shortened() if closings else None, confidence
 
     def feed(self, tokens: Iterable[int], logprobs: Sequence[TokenLogprobs] | None = None) -> list[Event]:
         events: list[Event] = []
@@ -88,6 +113,7 @@ class Detokenizer:
         for index, token in enumerate(tokens):
             if not logprobs and self._reader.skip(token):
                 skipped.append(token)
+                self._note_token_end()
                 continue
             self._route_skipped(skipped, segments)
             if self._reader.finish:
@@ -98,6 +124,7 @@ class Detokenizer:
                 self._waiting.append((token, logprobs[index]))
                 self._collect_logprobs()
             self._route(parts, segments)
+            self._note_token_end()
             if len(self._unsent) >= _LOGPROBS_PER_EVENT:
                 events += self._events(segments)
                 segments = []
@@ -125,7 +152,13 @@ class Detokenizer:
         )
 
     def finish_reason(self, decode_reason: Literal["stop", "length", "cancelled"]) -> str:
+        if decode_reason == "stop" and self._closings:
+            return "length"
         return "tool_calls" if decode_reason == "stop" and self._parser and self._parser.whole else decode_reason
+
+    def _note_token_end(self) -> None:
+        if self._token_ends is not None:
+            self._token_ends.append(len(self._content))
 
     def _route_skipped(self, skipped: list[int], segments: list[_Segment]) -> None:
         if skipped:

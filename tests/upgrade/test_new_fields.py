@@ -38,13 +38,28 @@ SAFE_TO_IGNORE = {
     **dict.fromkeys(("Status.workers.dropped", "WorkerStatus.dropped"), "It is only shown to an operator."),
     **dict.fromkeys(("StoredResponse", "StoredFile", "StoredBatch"), "It is in a stream that release 1 does not read."),
     "BatchItem": "It is in the gateway's part of the work stream, from which release 1 takes nothing.",
+    "Answer": "It is in the state file of `headrace extract`, which release 1 lacks.",
     "TokenQuestion": "It is a question from the gateway, on a subject that release 1 does not serve.",
     "Status.weights": "It is only shown to an operator.",
     "Status.workers.template": "The same.",
     "WorkerStatus.template": "The same.",
 }
+_CLOSING, _RATING = {"json_schema": {}, "on_length": "close"}, {"json_schema": {}, "field_confidence": True}
 # Fields that change an answer, each with the fields of a request body that set it.
 IN_THE_FINGERPRINT = {
+    **dict.fromkeys(
+        (
+            *("Job.sampling.close_on_length", "Job.constraint.closable", "Job.turn.answer.closable", "Tokens.closings"),
+            *("Job.grammar.outline", "Job.grammar.shortest_tokens", "Grammar.outline", "Grammar.shortest_tokens"),
+            *("Result.shortened", "Done.shortened"),
+        ),
+        _CLOSING,
+    ),
+    **dict.fromkeys(
+        ("Job.sampling.field_confidence", "Tokens.chances", "Result.confidence", "Done.confidence"),
+        _RATING,
+    ),
+    "Job.sampling.repetition": {"repetition_detection": {"max_pattern_size": 4, "min_count": 3}},
     "Job.sampling.include_reasoning": {"include_reasoning": False},
     "Job.sampling.include_stop_str_in_output": {"include_stop_str_in_output": True},
     "Job.sampling.skip_special_tokens": {"skip_special_tokens": False},

@@ -104,7 +104,9 @@ class MessageEncoder:
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion_tokens,
         }
-        self._figures = {"usage": counts} | done.model_dump(include={"timings"}, exclude_none=True)
+        self._figures = {"usage": counts} | done.model_dump(
+            include={"timings", "shortened", "confidence"}, exclude_none=True
+        )
         return data + self._close() + named_event("message_delta", delta=self._ending, **self._figures)
 
     def _whole(self, block: _Block) -> Json:

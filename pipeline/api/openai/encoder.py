@@ -148,7 +148,7 @@ def _ending(done: Done | None) -> dict[str, Any]:
     """The fields of a choice that say how it ended."""
     if done is None:
         return {"finish_reason": None}
-    return done.model_dump(include={"finish_reason", "stop_reason"}, exclude_none=True)
+    return done.model_dump(include={"finish_reason", "stop_reason", "shortened", "confidence"}, exclude_none=True)
 
 
 def _timings(done: Done | None) -> dict[str, Any]:

@@ -180,7 +180,7 @@ class ResponsesEncoder:
             "completed_at": self._response.created_at + seconds if status == "completed" else None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "usage": describe_usage(done.usage),
-            **done.model_dump(include={"timings"}, exclude_none=True),
+            **done.model_dump(include={"timings", "shortened", "confidence"}, exclude_none=True),
         }
         yield "completed" if status == "completed" else "incomplete", {"response": self.describe()}
 

@@ -34,8 +34,8 @@ class EngineThread:
         """A number that grows with every layer, step and command. None while the engine has nothing to do."""
         return None if self._is_idle else self._advances + LAYERS_RUN.value
 
-    def add(self, key: str, job: Job, tokens: Sequence[int], group: Group) -> None:
-        self._commands.put(lambda engine: engine.add(key, job, tokens, group))
+    def add(self, key: str, job: Job, tokens: Sequence[int], group: Group, closed_at: int | None) -> None:
+        self._commands.put(lambda engine: engine.add(key, job, tokens, group, closed_at))
 
     def remove(self, key: str) -> None:
         self._commands.put(lambda engine: engine.remove(key))

@@ -10,7 +10,7 @@ from typing import Literal
 
 from ....schemas.errors import Failure
 from ....schemas.events import ReasoningEnd
-from ....schemas.tokens import End, LogRecord, ReasoningEnded, TokenLogprobs, Tokens
+from ....schemas.tokens import Closing, End, LogRecord, ReasoningEnded, TokenLogprobs, Tokens
 from ....schemas.work import RequestHeader
 from ....stages.decode.engine import Update
 from ...broker.wakeup import Wakeup
@@ -37,6 +37,8 @@ class TokenWriter:
         self._interval_s = interval_s if header.stream else lambda: _UNSTREAMED_INTERVAL_S
         self._ids: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
+        self._chances: list[float] = []
+        self._closings: list[Closing] = []
         self._transitions: list[ReasoningEnd] = []
         self._wakeup = Wakeup()
         self._wants_any_token = self.interrupted = False
@@ -52,6 +54,8 @@ class TokenWriter:
     def take(self, update: Update) -> None:
         self._ids += update.tokens
         self._logprobs += update.logprobs or ()
+        self._chances += update.chances
+        self._closings += update.closings
         self._transitions += update.transitions
         self.cached_tokens = update.cached_tokens
         self._failure = update.failure
@@ -95,13 +99,16 @@ class TokenWriter:
             raise Fenced
 
     async def _write_tokens(self, count: int) -> int:
-        ids, logprobs = self._ids[:count], self._logprobs[:count]
-        del self._ids[:count], self._logprobs[:count]
+        ids, logprobs, chances = self._ids[:count], self._logprobs[:count], self._chances[:count]
+        del self._ids[:count], self._logprobs[:count], self._chances[:count]
+        closings, self._closings = self._closings, []
         record = Tokens(
             run=self._header.run,
             owner=self._owner,
             ids=tuple(ids),
             logprobs=tuple(logprobs) or None,
+            chances=tuple(chances) or None,
+            closings=tuple(closings) or None,
             cached_tokens=None if self.written else self.cached_tokens,
             at=None if self.written else time.time(),
         )

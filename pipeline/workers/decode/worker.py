@@ -176,7 +176,7 @@ class DecodeWorker(ItemWorker):
             if claimed_from is not LogStatus.OPEN:
                 TAKEOVERS.labels("death" if claimed_from is LogStatus.CLAIMED else "handover").inc()
                 log.info("resumed after %d tokens", len(tokens))
-            self._engine.add(owner, job, tokens, Group(header.band, header.tenant))
+            self._engine.add(owner, job, tokens, Group(header.band, header.tenant), state.closed_at)
             while True:
                 if not await writer.wait(min(1.0, self.settings.lease / 4)):
                     await writer.check_ownership()

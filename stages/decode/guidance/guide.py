@@ -33,6 +33,8 @@ class Guide:
         self._end_tokens = output_format.alphabet.end_tokens
         self._answer = _AnswerGrammar(job.grammar, open_matcher) if job.grammar else None
         self._transitions: list[ReasoningEnd] = []
+        self._forced: tuple[int, ...] = ()
+        self._finishes_after_forced = False
 
     @property
     def finish(self) -> Literal["stop", "length"] | None:
@@ -42,14 +44,25 @@ class Guide:
     def masked(self) -> bool:
         """Whether the next token is restricted."""
         machine = self._reader.machine
-        return bool(self._answer or machine.forced or machine.generated < self._sampling.min_tokens)
+        return bool(self._answer or self._forced or machine.forced or machine.generated < self._sampling.min_tokens)
 
     @property
     def may_be_slow(self) -> bool:
         """Whether `fill_mask` would call the matcher."""
-        return self._answer is not None and self._reader.machine.rules.phase not in THINKING
+        return self._answer is not None and not self._forced and self._reader.machine.rules.phase not in THINKING
+
+    def force(self, tokens: tuple[int, ...], *, then_finish: bool) -> None:
+        """Allow only these tokens next. The grammar is not asked about them."""
+        self._forced, self._finishes_after_forced = tokens, then_finish
+        if then_finish and not tokens:
+            self._reader.finish = self._reader.finish or "length"
 
     def advance(self, token: int) -> None:
+        self._read(token)
+        if self._forced:
+            self.force(self._forced[1:], then_finish=self._finishes_after_forced)
+
+    def _read(self, token: int) -> None:
         reader = self._reader
         if reader.skip(token) or reader.finish:
             return
@@ -67,8 +80,8 @@ class Guide:
         """Overwrite `mask` with the legal next tokens. There is always one."""
         machine, size = self._reader.machine, len(self._pieces)
         too_early = machine.generated < self._sampling.min_tokens
-        if machine.forced:
-            mask[:] = bitmask_of(machine.forced[:1], size)
+        if forced := machine.forced or self._forced:
+            mask[:] = bitmask_of(forced[:1], size)
         elif self._answer is None:
             ends = self._end_tokens.union(self._sampling.stop_token_ids) if too_early else frozenset()
             mask[:] = mask_without(ends, size)
@@ -90,6 +103,8 @@ class Guide:
         machine = self._reader.machine
         if machine.forced:
             return b"".join(self._pieces[token] for token in machine.forced)
+        if self._forced:
+            return b""
         if self._answer is None or self.finish or machine.rules.phase is not Phase.ANSWER or machine.pending:
             return b""
         return self._answer.matcher().forced_bytes()
@@ -97,13 +112,13 @@ class Guide:
     @contextmanager
     def tentative(self) -> Iterator[None]:
         """On leaving the block, undo every `advance` made in it. Entering and leaving never call the matcher."""
-        reader, transitions = self._reader, self._transitions
+        reader, transitions, forced = self._reader, self._transitions, self._forced
         length = len(self._answer.tokens) if self._answer else 0
         self._reader, self._transitions = reader.snapshot(), []
         try:
             yield
         finally:
-            self._reader, self._transitions = reader, transitions
+            self._reader, self._transitions, self._forced = reader, transitions, forced
             if self._answer:
                 self._answer.truncate(length)
 

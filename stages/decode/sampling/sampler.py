@@ -40,21 +40,27 @@ class Draw:
     """The lookahead tokens between the request's last token and this position."""
     token: int = NO_TOKEN
     logprobs: TokenLogprobs | None = None
+    chance: float = 1.0
+    """With `field_confidence`: the token's probability among the legal ones, at temperature 1."""
 
 
 class SamplerOutput:
     """The sampled tokens, which the device may still be computing."""
 
-    def __init__(self, draws: list[Draw], tokens: Tensor, scores: list[Tensor]) -> None:
+    def __init__(self, draws: list[Draw], tokens: Tensor, chances: list[Tensor], scores: list[Tensor]) -> None:
         """`scores` has three tensors for each group of draws that reports logprobs."""
-        self.draws, self.tokens = draws, tokens
-        self._wait = download([tokens, *scores])
+        self.draws, self.tokens, self._has_chances = draws, tokens, bool(chances)
+        self._wait = download([tokens, *scores, *([torch.cat(chances)] if chances else [])])
 
     def read(self) -> None:
         """Wait for the device, and fill in each draw's `token` and `logprobs`."""
         tokens, *scores = self._wait()
         for draw, token in zip(self.draws, tokens, strict=True):
             draw.token = token
+        if self._has_chances:
+            rated = (draw for draw in self.draws if draw.sampling.field_confidence)
+            for draw, chance in zip(rated, scores.pop(), strict=True):
+                draw.chance = round(chance, 5) if math.isfinite(chance) else 0.0
         if scores:
             scored = [draw for draw in self.draws if draw.sampling.top_logprobs is not None]
             for draw, *score in zip(scored, *(chain(*scores[part::3]) for part in range(3)), strict=True):
@@ -80,10 +86,11 @@ class Sampler:
         narrow = [draw for draw in draws if _is_narrow(draw)] if len(wide) < len(draws) else []
         groups = [kind[at : at + _ROWS_AT_ONCE] for kind in (wide, narrow) for at in range(0, len(kind), _ROWS_AT_ONCE)]
         results = [self._sample_group(hidden, group) for group in groups]
-        scores = [part for _, parts in results for part in parts]
-        return SamplerOutput(wide + narrow, torch.cat([tokens for tokens, _ in results]), scores)
+        chances = [each for _, each, _ in results if each is not None]
+        scores = [part for _, _, parts in results for part in parts]
+        return SamplerOutput(wide + narrow, torch.cat([tokens for tokens, _, _ in results]), chances, scores)
 
-    def _sample_group(self, hidden: Tensor, draws: list[Draw]) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def _sample_group(self, hidden: Tensor, draws: list[Draw]) -> tuple[Tensor, Tensor | None, tuple[Tensor, ...]]:
         device = hidden.device
         logits = self._logits(hidden[upload([draw.hidden_row for draw in draws], np.int64, device)], draws)
         scored = [row for row, draw in enumerate(draws) if draw.sampling.top_logprobs is not None]
@@ -92,11 +99,16 @@ class Sampler:
             logprobs = logits[scored_rows].log_softmax(1).index_fill_(1, self._padding, -math.inf)
         self._penalize(logits, draws)
         self._mask(logits, draws)
+        if rated := [row for row, draw in enumerate(draws) if draw.sampling.field_confidence]:
+            rated_rows = upload(rated, np.int64, device)
+            among_legal = logits[rated_rows].softmax(1)
         tokens = choose(logits, [draw.sampling for draw in draws], [draw.position for draw in draws])
+        chances = among_legal.gather(1, tokens[rated_rows, None].clamp(min=0))[:, 0] if rated else None
         if not scored:
-            return tokens, ()
+            return tokens, chances, ()
         top = logprobs.topk(min(self._size, max(draw.sampling.top_logprobs or 0 for draw in draws)))
-        return tokens, (logprobs.gather(1, tokens[scored_rows, None].clamp(min=0))[:, 0], top.indices, top.values)
+        chosen = logprobs.gather(1, tokens[scored_rows, None].clamp(min=0))[:, 0]
+        return tokens, chances, (chosen, top.indices, top.values)
 
     def _logits(self, hidden: Tensor, draws: list[Draw]) -> Tensor:
         if not _is_narrow(draws[0]):

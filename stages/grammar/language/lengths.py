@@ -5,6 +5,7 @@ Thirty rules that each name the next one twice would force a gigabyte.
 """
 
 import heapq
+from collections.abc import Iterator, Mapping
 from itertools import count
 
 from .terms import Both, Chars, Not, Repeat, Seq, Term, Text, children, reachable
@@ -14,6 +15,11 @@ MAX_FORCED_CHARS = 4096
 
 def may_force_long_text(root: Term) -> bool:
     """Whether some part's shortest text is over the limit. A part can never force more than its shortest text."""
+    return any(length > MAX_FORCED_CHARS for _, length in shortest_lengths(root))
+
+
+def shortest_lengths(root: Term, counted_as: Mapping[Term, int] = {}) -> Iterator[tuple[Term, int]]:
+    """Each term that has a text, shortest first, with the length of its shortest."""
     terms = reachable(root)
     users: dict[Term, list[Term]] = {term: [] for term in terms}
     waiting: dict[Term, int] = {}
@@ -26,18 +32,18 @@ def may_force_long_text(root: Term) -> bool:
     # As in Dijkstra's algorithm, terms are settled shortest first, so a choice's first settled option is its shortest.
     shortest: dict[Term, int] = {}
     order = count()
-    ready = [(_shortest(term, shortest), next(order), term) for term in terms if not waiting[term]]
+    ready = [
+        (counted_as.get(term) or _shortest(term, shortest), next(order), term) for term in terms if not waiting[term]
+    ]
     heapq.heapify(ready)
     while ready:
         length, _, term = heapq.heappop(ready)
-        if length > MAX_FORCED_CHARS:
-            return True
+        yield term, length
         shortest[term] = length
         for user in users[term]:
             waiting[user] -= 1
             if waiting[user] == 0:
                 heapq.heappush(ready, (_shortest(user, shortest), next(order), user))
-    return False
 
 
 def _shortest(term: Term, settled: dict[Term, int]) -> int:

@@ -11,17 +11,15 @@ class Member(NamedTuple):
     required: bool
 
 
-def property_list(
-    members: list[Member], other: Term, most_others: int | None, comma: Term, low: int, high: int | None
-) -> Term:
+def property_list(members: list[Member], other: Term, comma: Term, low: int, high: int | None) -> Term:
     """Members keep their order. `other` matches any undeclared property, and `low` and `high` count both kinds."""
     if other is not NOTHING:
         other = Rule(other)
     elif high is not None and high >= len(members):
         high = None
     if high is None and low <= max(1, sum(member.required for member in members)):
-        return _uncounted(members, _run(other, comma, 1, most_others), comma)
-    return _counted(members, other, most_others, comma, low, high)
+        return _uncounted(members, _run(other, comma, 1, None), comma)
+    return _counted(members, other, comma, low, high)
 
 
 def _uncounted(members: list[Member], others: Term, comma: Term) -> Term:
@@ -36,14 +34,12 @@ def _uncounted(members: list[Member], others: Term, comma: Term) -> Term:
     return rest
 
 
-def _counted(members: list[Member], other: Term, most: int | None, comma: Term, low: int, high: int | None) -> Term:
+def _counted(members: list[Member], other: Term, comma: Term, low: int, high: int | None) -> Term:
     last = low if high is None else high  # Beyond it, the count makes no difference.
-
-    def room(count: int) -> int | None:
-        return most if high is None else high - count if most is None else min(most, high - count)
-
     # rests[count] matches the rest of the list, once `count` properties have been written.
-    rests = [_run(other, comma, max(low - count, 1), room(count)) for count in range(last + 1)]
+    rests = [
+        _run(other, comma, max(low - count, 1), None if high is None else high - count) for count in range(last + 1)
+    ]
     may_end = True
     for member in reversed(members):
         before: list[Term] = []

@@ -15,8 +15,6 @@ from .formats import ENFORCED_FORMATS, UNENFORCED_FORMATS, format_term
 from .merged import TYPE_KEYWORDS, Merged, type_of
 from .nodes import NEVER, Node
 
-MAX_UNDECLARED = 32
-"""How many undeclared properties may come in a row, if the schema declares some and says nothing about others."""
 _MAX_OVERLAPPING_PATTERNS = 3
 _MAX_JOINT_SLOTS = 400
 """The most slots that may combine several subschemas, as their number can explode. Later ones use only their first."""
@@ -64,14 +62,13 @@ class Objects:
     orders: list[tuple[str, ...]]
     others: list[tuple[Term, Slot]]
     """The undeclared properties, as pairs of a term for their names and the slot for their values."""
-    most_others: int | None
 
 
 Shape: TypeAlias = Literals | Strings | Numbers | Arrays | Objects
 
 
 class Shapes:
-    """With `closed`, an object that has `properties`, even empty, gets no others unless its schema allows them."""
+    """An object that lists `properties` gets no others unless its schema says so. With `closed`, even for no name."""
 
     def __init__(self, root: Node, *, closed: bool) -> None:
         self._closed = closed
@@ -171,14 +168,10 @@ class Shapes:
         undeclared = both(allowed, negation(alt(*map(text, merged.names))))
         declared = [name for name, slot in members.items() if slot is not self._slot([NEVER])]
         is_silent = not merged.pointers("additionalProperties", "patternProperties", "propertyNames", "minProperties")
-        most = None
-        if is_silent and self._closed and {} in merged.each("properties"):
-            most = 0
-        elif is_silent and any(name in declared for names in merged.each("properties") for name in names):
-            # Where every listed property is required, the author has described the whole object.
-            most = 0 if self._closed or all(name in merged.required for name in declared) else MAX_UNDECLARED
-        others = [] if most == 0 else list(self._others(merged, undeclared))
-        return Objects(merged, members, self._orders(merged, tuple(members)), others, most)
+        lists_some = any(name in declared for names in merged.each("properties") for name in names)
+        is_closed = is_silent and (lists_some or (self._closed and {} in merged.each("properties")))
+        others = [] if is_closed else list(self._others(merged, undeclared))
+        return Objects(merged, members, self._orders(merged, tuple(members)), others)
 
     def _orders(self, merged: Merged, names: tuple[str, ...]) -> list[tuple[str, ...]]:
         """The allowed orders of properties. If several subschemas declare some, that of `required` is allowed too."""

@@ -230,7 +230,7 @@ class JsonGrammar:
         if other is not NOTHING and low > len(source.required) + 1:
             self.unenforced += source.pointers("minProperties")  # The model could write one undeclared name twice.
         orders = ([members[name] for name in order] for order in shape.orders)
-        body = alt(*(property_list(order, other, shape.most_others, marks.comma, low, high) for order in orders))
+        body = alt(*(property_list(order, other, marks.comma, low, high) for order in orders))
         return _enclosed(brackets, body, marks, may_be_empty=not source.required and low == 0)
 
     def _key(self, names: Term, source: Merged) -> Term:

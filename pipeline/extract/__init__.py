@@ -1,0 +1,1 @@
+"""`headrace extract`: documents in, a table out."""
