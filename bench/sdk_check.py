@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
 
 import _paths  # noqa: F401
 import anyio
@@ -11,23 +11,25 @@ import servers
 from support.sdks import CLIENTS, Person, Server
 
 
-async def check(url, model):
-    failures = 0
-    for name, (loop, typed) in CLIENTS.items():
-        for streamed in (False, True):
-            for task in (loop, typed):
-                server, started = Server(url, "unused", model), time.monotonic()
-                try:
-                    outcome = await task(server, streamed)
-                    is_right = (
-                        outcome == Person(name="Ada", age=36) if task is typed else outcome and server.asked_about
-                    )
-                except Exception as error:  # noqa: BLE001 - Each package has its own errors.
-                    outcome, is_right = error, False
-                failures += not is_right
-                case = f"{name}, {'tool loop' if task is loop else 'typed answer'}{', streamed' * streamed}"
-                print(f"{'ok' if is_right else 'FAILED'}: {case}, {time.monotonic() - started:.0f} s: {outcome!r:.100}")
-    return bool(failures)
+def passes(url, model, name, task, streamed):
+    server, is_loop = Server(url, "unused", model), task is CLIENTS[name][0]
+    try:
+        outcome = anyio.run(task, server, streamed)
+        is_right = bool(outcome and server.asked_about) if is_loop else outcome == Person(name="Ada", age=36)
+    except Exception as error:  # noqa: BLE001 - Each package has its own errors.
+        outcome, is_right = error, False
+    case = f"{name}, {'tool loop' if is_loop else 'typed answer'}{', streamed' * streamed}"
+    print(f"{'ok' if is_right else 'FAILED'}: {case}: {outcome!r:.200}")
+    return is_right
+
+
+def check(url, model):
+    """The cases run at once, because a batch costs little more than one stream."""
+    import agents, anthropic, litellm, openai, pydantic_ai  # noqa: E401, F401, I001 - Threads must not import them at once.
+
+    cases = [(name, task, streamed) for name, tasks in CLIENTS.items() for task in tasks for streamed in (False, True)]
+    with ThreadPoolExecutor(len(cases)) as pool:
+        return not all(list(pool.map(lambda case: passes(url, model, *case), cases)))
 
 
 def main():
@@ -37,7 +39,7 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     flags = ["--max-model-len", "8192", *["--quantization", "int4"] * (not args.model.endswith(".gguf"))]
     with servers.headrace(*flags, model=args.model) as server:
-        return anyio.run(check, server.url, args.model)
+        return check(server.url, args.model)
 
 
 if __name__ == "__main__":

@@ -51,8 +51,6 @@ def respell(fields: dict[str, Any]) -> None:
             fields["logit_bias"] = {str(token): -100 if bias is False else bias for token, bias in pairs}
         case dict(biases):
             fields["logit_bias"] = {token: -100 if bias is False else bias for token, bias in biases.items()}
-    if "documents" in fields and type(variables := fields.get("chat_template_kwargs", {})) is dict:
-        fields["chat_template_kwargs"] = {"documents": fields.pop("documents")} | variables
 
 
 def take_constraint(fields: dict[str, Any]) -> Constraint | None:

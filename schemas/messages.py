@@ -84,13 +84,18 @@ class FunctionDefinition(_Lenient):
     @model_validator(mode="before")
     @classmethod
     def _keep_the_schema(cls, fields: Any) -> Any:
-        """A schema under another name must not be ignored: the tool would take no arguments."""
-        if type(fields) is dict and fields.get("parameters") is None:
-            names = [name[:64] for name, value in fields.items() if type(value) is dict]
-            for meant in ("parameters", "input_schema", "schema"):
-                if found := difflib.get_close_matches(meant, names[:16], n=1, cutoff=0.8):
-                    raise ValueError(f"has `{found[0]}`, where the schema belongs in `parameters`")
+        if type(fields) is dict and (name := misplaced_schema(fields)):
+            raise ValueError(f"has `{name}`, where the schema belongs in `parameters`")
         return fields
+
+
+def misplaced_schema(function: dict[str, Any]) -> str | None:
+    """The key of a schema under another name than `parameters`. Ignored, it would leave the tool no arguments."""
+    if function.get("parameters") is not None:
+        return None
+    names = [name[:64] for name, value in function.items() if type(value) is dict and name != "output_schema"][:16]
+    meant = ("parameters", "input_schema", "schema")
+    return next((found for each in meant for found in difflib.get_close_matches(each, names, n=1, cutoff=0.8)), None)
 
 
 class ToolDefinition(_Lenient):

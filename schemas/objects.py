@@ -16,6 +16,7 @@ class StoredResponse(Record):
     """A call of /v1/responses. Its output is the result of the request that has its id."""
 
     id: str
+    request_sha256: str
     created_at: int
     settings: dict[str, Any]
     """The fields that every form of the response repeats."""

@@ -49,6 +49,7 @@ class Request(Body):
         None
     )
     chat_template_kwargs: dict[str, Any] = {}
+    documents: list[dict[str, Any]] = []
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Literal[-1] | Annotated[Count, Field(ge=1)] | None = None
@@ -100,6 +101,17 @@ class Request(Body):
     stream: bool = True
 
     _constraint: Constraint | None = None
+    _begins_turn: bool = True
+
+    @property
+    def begins_turn(self) -> bool:
+        """Whether the prompt ends with the start of the model's turn. Only one that is merely counted may not."""
+        return self._begins_turn
+
+    def without_turn(self) -> Self:
+        copy = self.model_copy()
+        copy._begins_turn = False
+        return copy
 
     @property
     def constraint(self) -> Constraint | None:

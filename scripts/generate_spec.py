@@ -85,7 +85,6 @@ def _request() -> Json:
     fields |= {outer: _closed({inner: _BUDGET}) for outer, inner in aliases._NESTED_BUDGETS.items()}
     fields["add_generation_prompt"] = _FLAG | {"description": "Only as the opposite of `continue_final_message`."}
     fields |= {alias: {"description": f"The same as `{name}`."} for alias, name in aliases._RENAMED.items()}
-    fields["documents"] = {"description": CHAT["documents"].note}
     also = {"top_p": {"const": 0}, "logit_bias": {"type": "array"}, "stop": {"const": ""}}
     also |= {name: {"const": -1} for name in ("max_tokens", "max_completion_tokens")}
     fields |= {name: {"anyOf": [fields[name], other], "description": CHAT[name].note} for name, other in also.items()}

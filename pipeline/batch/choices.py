@@ -11,10 +11,14 @@ CANCELLED = Failure(code="cancelled", stage="decode", message="The request was c
 
 async def run_choices(client: Client, call: Call, *, fresh: bool) -> tuple[list[Handle], list[list[Event]]]:
     """Each choice's events. If one fails, the later ones are cancelled, and this raises `RequestFailed`."""
-    handles = [
-        await client.submit(call.request_body(choice), id=call.request_id(choice), fresh=fresh)
-        for choice in call.choices
-    ]
+    handles: list[Handle] = []
+    try:
+        for choice in call.choices:
+            handles.append(await client.submit(call.request_body(choice), id=call.request_id(choice), fresh=fresh))
+    except RequestFailed:
+        for handle in handles:
+            await handle.cancel()
+        raise
     choices = []
     for number, handle in enumerate(handles):
         reading = handle._events_or_result(result_will_do=not call.logprobs)

@@ -125,4 +125,4 @@ def _request(fields: dict[str, Any]) -> tuple[LineEndpoint | None, dict[str, Any
     path = "/" + str(url).strip("/ ")
     if endpoint := next((endpoint for ending, endpoint in _ENDPOINTS.items() if path.endswith(ending)), None):
         return endpoint, body
-    raise invalid_request("`url` must be /v1/chat/completions or /v1/completions.", "url")
+    raise invalid_request("`url` must be /v1/chat/completions, /v1/completions, or over HTTP /v1/responses.", "url")

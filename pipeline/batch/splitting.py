@@ -10,6 +10,8 @@ MAX_ENTRY_CHARS = 16 * 2**20
 # Editors and `cat` leave byte order marks, DOS's end-of-file mark and no-break spaces around entries.
 _PADDING = " \t\n\x0b\x0c\x00\x1a\xa0\u200b\ufeff"
 _SPANS_LINES = re.compile(r'\[\s*\{|\[\s*\]\s*$|\{[ \t]*\n\s*"')
+# The two characters before an object that starts a line, if the entry above was never closed.
+_NO_PLACE_FOR_A_VALUE = re.compile(r"[^\s\[,:]\n")
 _STRUCTURE = re.compile(r'\\.?|["\[\]{},\n]')
 
 
@@ -65,8 +67,9 @@ def _lines(chunks: Iterable[str]) -> Iterator[Piece]:
 def _values(chunks: Iterable[str], line: int) -> Iterator[Piece]:
     """Split by counting brackets, without parsing, so that a malformed entry does not affect its neighbours."""
     buffer, depth, in_string, escaped = _Buffer(line), 0, False, False
+    text = ""
     for chunk in filter(None, chunks):
-        copied = 0
+        copied, text = 0, text[-2:].rjust(2) + chunk
         marks, escaped = _STRUCTURE.finditer(chunk, int(escaped and chunk[0] != "\n")), False
         for found in marks:
             mark = found[0]
@@ -78,6 +81,10 @@ def _values(chunks: Iterable[str], line: int) -> Iterator[Piece]:
                 in_string = not in_string
             elif in_string:
                 continue
+            elif mark == "{" and depth and _NO_PLACE_FOR_A_VALUE.match(text, found.start()):
+                buffer.add(chunk[copied : found.start()])
+                copied, depth = found.start(), 1
+                yield from buffer.take(line)
             elif mark == "{" or (mark == "[" and depth):
                 depth += 1
             elif depth > 1 or (depth and mark not in "}]"):

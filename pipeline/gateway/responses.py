@@ -36,8 +36,6 @@ from .deployments import Deployment
 Json = dict[str, Any]
 
 _CANCEL_WAITS_S = 5.0
-# A gateway stores the record and then the request, and it gives up on the broker sooner than this.
-_SUBMITTED_WITHIN_S = 120
 _LOST = failure("internal", "admission", "The broker no longer has this response's request. Send it again.")
 
 
@@ -76,14 +74,16 @@ class ResponseRoutes:
             call, response = await self._calls.parse(tenant, size, translate)
             self._calls.check_can_run(tenant, deployment, call)
             with deployment.reaching_broker():
+                if call.keyed:
+                    await _check_same_call(_Found(deployment, tenant, response))
                 response = await self._store(deployment, tenant, response) if asked.store else response
                 if asked.background:
                     await self._submit(deployment, tenant, call, traceparent_in(request.headers))
-        if not asked.background:
-            return self._calls.run(tenant, request, deployment, as_response(call, response))
-        if call.stream:
-            return self._calls.run(tenant, request, deployment, as_replay(response, None))
-        return JSONResponse(ResponsesEncoder(response, streams=False).describe(), headers={"x-request-id": call.id})
+                    if not call.stream:
+                        described = await self._describe(_Found(deployment, tenant, response))
+                        return JSONResponse(described, headers={"x-request-id": call.id})
+        translation = as_replay(response, None) if asked.background else as_response(call, response)
+        return self._calls.run(tenant, request, deployment, translation)
 
     async def retrieve(self, tenant: str, request: Request) -> ASGIApp:
         streams, after = (
@@ -132,7 +132,7 @@ class ResponseRoutes:
             await deployment.store.put(tenant, "response", response.id, response)
         except Conflict as conflict:  # The call is repeated under its `Idempotency-Key`.
             first = StoredResponse.model_validate_json(conflict.tail.data) if conflict.tail else response
-            if (first.settings, first.messages) != (response.settings, response.messages):
+            if (first.settings, first.request_sha256) != (response.settings, response.request_sha256):
                 raise http_error(IdReused()) from None
             return first
         return response
@@ -194,14 +194,14 @@ class ResponseRoutes:
             return events_of(result)
         if last:
             return [] if json.loads(last)["type"] == "accepted" else [Accepted(prompt_tokens=0)]
-        return [Error(**_LOST.model_dump())] if await self._is_lost(found) else []
+        is_over = await found.deployment.store.has_ended(found.tenant, found.response.id, found.response.created_at)
+        return [Error(**_LOST.model_dump())] if is_over and not await found.result() else []
 
-    async def _is_lost(self, found: _Found) -> bool:
-        if time.time() - found.response.created_at < _SUBMITTED_WITHIN_S:
-            return False
-        streams = found.deployment.streams
-        # A request passes through these in order, and is in the next before it leaves one.
-        for stream in (streams.requests, streams.tokens, streams.results):
-            if await stream.last(stream.subject(found.tenant, found.response.id)):
-                return False
-        return True
+
+async def _check_same_call(found: _Found) -> None:
+    """The key may have served a call that stored no response, or whose response was deleted."""
+    streams, id = found.deployment.streams, found.response.id
+    first = await streams.results.last(streams.results.subject(found.tenant, id))
+    first = first or await streams.out.next(streams.out.subject(found.tenant, id))
+    if first and json.loads(first.data).get("request_sha256") not in (None, found.response.request_sha256):
+        raise http_error(IdReused())

@@ -17,7 +17,7 @@ from ..api.openai.errors import HttpError
 from ..broker.connection import ApiError
 from ..broker.layout import NO_STREAM, Streams
 from ..broker.room import MESSAGE_OVERHEAD_BYTES
-from ..broker.stream import PART_BYTES, Conflict
+from ..broker.stream import PART_BYTES, Conflict, Stream
 from ..observability.metrics import EVICTED
 from ..requests.backpressure import tenants_allowance
 from ..storage.census import Census
@@ -28,6 +28,8 @@ R = TypeVar("R", bound=Record)
 _HEADER_BYTES = 256
 _MAX_RUNNING_SKIPPED = 256
 _LOG_INTERVAL_S = 60.0
+# A gateway stores a response and then its request, and it gives up on the broker sooner than this.
+_SUBMITTED_WITHIN_S = 120
 
 
 class NoShare(HttpError):
@@ -124,13 +126,25 @@ class ObjectStore:
             self._complain("%s is nearly full, so a tenant is refused; raise --storage-size with `headrace init`")
             raise NoShare
 
+    async def has_ended(self, tenant: str, response_id: str, stored_at: float) -> bool:
+        """Whether a stored response has its result, or never will, because the broker has nothing of its request."""
+
+        async def is_in(stream: Stream) -> bool:
+            return await stream.last(stream.subject(tenant, response_id)) is not None
+
+        if await is_in(self._streams.results):
+            return True
+        # A request passes through these in order, and is in the next before it leaves one.
+        is_recent = time.time() - stored_at < _SUBMITTED_WITHIN_S
+        return not (is_recent or await is_in(self._streams.requests) or await is_in(self._streams.tokens))
+
     async def _evict_responses(self, tenant: str, size: int) -> bool:
-        results, after, skipped = self._streams.results, 0, 0
+        after = skipped = 0
         while size > 0 and skipped < _MAX_RUNNING_SKIPPED:
             if (stored := await self.stream.next(self.stream.subject(tenant, "response", "*"), after)) is None:
                 break
             after = stored.seq
-            if await results.last(results.subject(tenant, last_token_of(stored.subject))) is None:
+            if not await self.has_ended(tenant, last_token_of(stored.subject), stored.stored_at):
                 skipped += 1
             elif await self.stream.delete(stored.seq):  # Otherwise a concurrent call has taken that room.
                 size -= len(stored.data) + MESSAGE_OVERHEAD_BYTES

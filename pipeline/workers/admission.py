@@ -4,6 +4,7 @@ Invariant: the run is derived only from what the broker stored, so a redelivery 
 """
 
 import hashlib
+import json
 import logging
 import time
 from collections import Counter
@@ -225,7 +226,7 @@ class AdmissionWorker(StageWorker):
     async def _tokenize(self, tenant: str, question: Msg) -> CheckAnswer:
         async with self._steps.step(tenant):
             return await _on_a_thread(
-                lambda: self._admission.tokenize(TokenQuestion.model_validate_json(question.data))
+                lambda: self._admission.tokenize(TokenQuestion.model_validate(json.loads(question.data)))
             )
 
 

@@ -53,7 +53,9 @@ class PromptBuilder:
         if (kept := request.truncate_prompt_tokens) is None:
             return self._build(request)
         if kept == -1:
-            kept = max(self.max_model_len - (request.token_limit or 1), 1)
+            limit, usual = request.token_limit or self.max_model_len, self.max_model_len // 4
+            is_firm = limit < self.max_model_len and not request.fit_max_tokens
+            kept = self.max_model_len - (limit if is_firm else max(min(limit, usual), 1))
         prompt = self.build_beyond_context(request)
         self._check_tokens(list(prompt.tokens[-kept:]), "truncate_prompt_tokens")
         return prompt._replace(tokens=prompt.tokens[-kept:])
@@ -74,7 +76,7 @@ class PromptBuilder:
         request = with_schema_in_prompt(request)
         if request.messages is not None:
             return self._from_messages(request, request.messages)
-        for param in ("chat_template_kwargs", "continue_final_message"):
+        for param in ("chat_template_kwargs", "documents", "continue_final_message"):
             if getattr(request, param):
                 raise invalid_request(f"`{param}` needs `messages`: a raw `prompt` meets no template.", param)
         tokens = request.prompt or []

@@ -150,8 +150,17 @@ class _Template:
         if prefill is not None:
             history[-1]["content"] = prefill + _CONTINUE_HERE
         variables = self._thinking.variables(switch, request.reasoning_effort)
+        if request.documents:
+            if "documents" not in self.probed.source:
+                raise invalid_request(
+                    "This model's chat template reads no `documents`. Put them in a message.", "documents"
+                )
+            variables["documents"] = self._escape(request.documents)
         variables |= self._escape(request.chat_template_kwargs)
-        text, history, tools = self._fit(history, self._escape(tools), variables, begin_turn=prefill is None)
+        begin_turn = prefill is None and request.begins_turn
+        text, history, tools = self._fit(history, self._escape(tools), variables, begin_turn=begin_turn)
+        if not request.begins_turn:
+            return Rendered(text, 0, switch is False, self._stop)
         if prefill is not None:
             text, found, _ = text.partition(_CONTINUE_HERE)
             if not found:

@@ -51,6 +51,7 @@ async def test_a_prompt_is_cut_and_a_salt_keeps_the_cache_apart(http):
         return (await reply_to(http, CHAT, asking("y" * 1500, max_tokens=4) | fields))["usage"]
 
     assert (await usage(truncate_prompt_tokens=-1))["prompt_tokens"] == 1020
+    assert (await usage(truncate_prompt_tokens=-1, max_tokens=5000, fit_max_tokens=True))["prompt_tokens"] == 768
     usages = [await usage(truncate_prompt_tokens=100, cache_salt=salt) for salt in "aab"]
     assert [(each["prompt_tokens"], each["prompt_tokens_details"]["cached_tokens"]) for each in usages] == [
         (100, 0),
@@ -79,6 +80,11 @@ async def test_tokens_there_and_back(http):
     assert (await reply_to(http, "/tokenize", {"prompt": ""}))["tokens"] == []
     usage = (await reply_to(http, CHAT, asking("Hi")))["usage"]
     assert (await reply_to(http, "/tokenize", asking("Hi")))["count"] == usage["prompt_tokens"]
+    finished = await reply_to(http, "/tokenize", asking("Hi", add_generation_prompt=False))
+    assert (await reply_to(http, "/detokenize", {"tokens": finished["tokens"]}))["prompt"].endswith("Hi<|im_end|>\n")
+    deep = json.loads('{"a":' * 198 + "1" + "}" * 198)
+    assert (await http.post("/tokenize", json=asking("Hi", chat_template_kwargs=deep))).status_code < 500
+    assert "reads no `documents`" in (await http.post("/tokenize", json=asking("Hi", documents=[{}]))).text
     refusal = await http.post("/detokenize", json={"tokens": [10**6]})
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "tokens")
 

@@ -87,7 +87,7 @@ async def test_an_answer_that_fails_the_final_check_raises(send):
     import anthropic
 
     schema = {"type": "object", "properties": {"name": {"type": "string", "pattern": "a(?=B)|A(?!d)"}, "age": {}}}
-    with pytest.raises(anthropic.APIStatusError, match="does not satisfy `output_config.format.schema`"):
+    with pytest.raises(anthropic.APIStatusError, match=r"does not satisfy `output_config\.format\.schema`"):
         await send(**HI | asking("Ada"), output_config={"format": {"type": "json_schema", "schema": schema}})
 
 

@@ -141,6 +141,25 @@ async def test_a_key_stores_one_response(responses):
         await responses.create(input="Bye", background=True, **key)
 
 
+@pytest.mark.parametrize("first", [{"background": True}, {"store": False}])
+async def test_a_key_is_for_one_body_whatever_its_first_call_stored(responses, first):
+    key = {"extra_headers": {"idempotency-key": str(first)}, "model": MODEL, "input": "Hi"}
+    made = await responses.create(**key, **first)
+    with pytest.raises(openai.UnprocessableEntityError):
+        await responses.create(**key, background=first.get("background"), extra_body={"seed": 5})
+    if not made.store:
+        with pytest.raises(openai.NotFoundError):
+            await responses.retrieve(made.id)
+
+
+async def test_what_would_be_lost_is_refused(responses):
+    made = await responses.create(model=MODEL, input="Hi")
+    with pytest.raises(openai.NotFoundError):
+        await responses.create(model=MODEL, input=[{"id": made.output[-1].id + "7"}])
+    with pytest.raises(openai.BadRequestError, match="belongs in `parameters`"):
+        await responses.create(model=MODEL, input="Hi", tools=[{"type": "function", "name": "f", "input_schema": {}}])
+
+
 async def test_a_background_stream_outlives_its_gateway_and_its_worker(broker_url, tiny_model, tmp_path):
     settings = {"load_model": faults.dawdling_model, "data_dir": tmp_path, "drafts": False, "lease": 1}
     story = {"input": "Tell.", "max_output_tokens": 400, "temperature": 0, "model": MODEL}

@@ -71,7 +71,6 @@ def test_no_field_of_the_makers_or_of_ours_is_missing():
         ({"n_probs": 3}, {"logprobs": True, "top_logprobs": 3}),
         ({"top_p": 0}, {"top_p": 1, "top_k": 1}),
         ({"logit_bias": [[5, False], [6, 1.5]]}, {"logit_bias": {"5": -100, "6": 1.5}}),
-        ({"documents": [{"text": "a"}]}, {"chat_template_kwargs": {"documents": [{"text": "a"}]}}),
         (
             asking(["a", {"type": "input_text", "text": "b", "cache_control": {}}]),
             asking([{"type": "text", "text": t} for t in "ab"]),

@@ -171,7 +171,9 @@ def _take_echo(fields: dict[str, Any], prompts: list[dict[str, Any]]) -> bool:
 
 
 def _take_n(fields: dict[str, Any]) -> int:
-    n = fields.pop("n", 1) if "n" in fields else fields.pop("n_cmpl", 1)
+    n = fields.pop("n", fields.get("n_cmpl", 1))
+    if fields.pop("n_cmpl", n) != n:
+        raise bad_request("`n_cmpl` and `n` differ. Give one.", "n_cmpl")
     if type(n) is not int or not 1 <= n <= MAX_CHOICES:
         raise bad_request(f"`n` must be an integer from 1 to {MAX_CHOICES}.", "n")
     if fields.pop("best_of", n) not in (1, n):

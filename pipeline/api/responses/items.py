@@ -36,7 +36,17 @@ class Reference(NamedTuple):
                 raise self.not_found()
             return {"role": "assistant", "tool_calls": [calls[self.number].model_dump()]}
         key = "reasoning" if self.kind == "rs" else "content"
-        return {"role": "assistant"} | ({} if self.number else {key: getattr(message, key) or ""})
+        if getattr(message, key) is None:
+            raise self.not_found()
+        return {"role": "assistant"} | ({} if self.number else {key: getattr(message, key)})
+
+
+def check_references(references: list[Reference]) -> None:
+    """A later item of reasoning or text is known only as a part of the first, and so must come with it."""
+    firsts = {(each.response_id, each.kind) for each in references if not each.number}
+    for each in references:
+        if each.kind != "fc" and (each.response_id, each.kind) not in firsts:
+            raise each.not_found()
 
 
 def item_id(kind: str, response_id: str, number: int) -> str:

@@ -3,6 +3,7 @@
 It takes two steps, because the body may refer to stored responses, which the caller fetches in between.
 """
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
@@ -16,7 +17,7 @@ from ..openai.parser import Call
 from ..translation import Translation, chat_call
 from .encoder import ResponsesEncoder
 from .errors import reword
-from .items import ID_PREFIX, Reference, joined, read_items
+from .items import ID_PREFIX, Reference, check_references, joined, read_items
 from .tools import as_functions, read_choice, read_tools
 
 Json = dict[str, Any]
@@ -38,6 +39,7 @@ class ResponsesRequest:
         self._items = read_items(body)
         check_counts({"messages": self._items})
         self.references = [each for each in self._items if isinstance(each, Reference)]
+        check_references(self.references)
 
     def translate(
         self,
@@ -89,6 +91,7 @@ class ResponsesRequest:
         }
         return call, StoredResponse(
             id=call.id,
+            request_sha256=hashlib.sha256(call.request_body(0)).hexdigest(),
             created_at=now,
             settings=settings,
             messages=messages,

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ....schemas.messages import misplaced_schema
 from ..json_object import JsonObject
 
 Json = dict[str, Any]
@@ -28,6 +29,8 @@ def read_tools(holder: JsonObject, kinds: Sequence[str] = ("function", "custom",
             described |= {"description": described["description"] or "", "tools": read_tools(tool, kinds[:-1])}
         elif kind == "custom":
             described |= {"format": _format(tool.child("format"))}
+        elif name := misplaced_schema(tool.fields):
+            raise tool.wrong(name, "holds a schema, which belongs in `parameters`.")
         else:
             described |= {"parameters": tool.get("parameters", dict), "strict": tool.get("strict", bool)}
         tools.append(described)

@@ -1,7 +1,6 @@
 """Runs one line of a batch. Its requests' ids follow from the line's number, so a takeover generates nothing twice."""
 
 import itertools
-import json
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import anyio
 from ....schemas.errors import Failure, RequestError, failure, invalid_request
 from ....schemas.events import Done, Usage
 from ....schemas.objects import StoredBatch
+from ....schemas.request import load_body
 from ...api.openai.errors import HttpError
 from ...api.openai.parser import call_of
 from ...api.responses.parser import ResponsesRequest, as_response
@@ -78,6 +78,14 @@ class LineRunner:
                 for id in running[1]:
                     await running[0].client(self._tenant).attach(id).cancel()
 
+    async def cancel_leftover(self, number: int, entry: Entry) -> None:
+        """Cancel a line's first try, which an earlier owner of the batch may have left running."""
+        with suppress(RequestError, HttpError):
+            deployment, translation = self._translate(entry)
+            call = replace(translation.call, id=f"{self._batch_id}-{number}")
+            self._running[number] = deployment, list(map(call.request_id, call.choices))
+            await self.cancel(number)
+
     async def cancel_all(self) -> None:
         for number in list(self._running):
             await self.cancel(number)
@@ -89,7 +97,7 @@ class LineRunner:
             raise invalid_request(f"`url` must be {self._endpoint}, the batch's endpoint.", "url")
         if len(entry.body) > self._deployments.home.connection.max_payload:
             raise RequestError("too_large", "admission", "The body is over the broker's limit for a message.", "body")
-        fields = json.loads(entry.body) | {"stream": False, "priority": 1}
+        fields = load_body(entry.body) | {"stream": False, "priority": 1}
         deployment = self._deployments.choose(fields.get("model"))
         if kind != "responses":
             call = call_of("chat" if kind == "chat" else "text", fields, {})

@@ -85,6 +85,7 @@ class _BatchRun:
         self._places = anyio.Semaphore(_PLACES)
         self._running: set[anyio.CancelScope] = set()
         self._outcome = "completed"
+        self._maybe_sent_before = progress.batch.lines_taken + _PLACES if progress.batch.in_progress_at else 0
 
     async def run(self) -> None:
         progress = self._progress
@@ -140,6 +141,8 @@ class _BatchRun:
                 self._running.add(scope)
                 answer = await self._lines.answer(number, entry)
             self._running.remove(scope)
+        elif number < self._maybe_sent_before:
+            await self._lines.cancel_leftover(number, entry)
         if answer is None:
             self._outcome = self._progress.early_outcome or "expired"
             await self._lines.cancel(number)

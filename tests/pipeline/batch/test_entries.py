@@ -77,6 +77,15 @@ def test_a_bad_line_is_told_apart_from_the_rest(line, said):
     assert (good.line, good.problem) == (3, None)
 
 
+@pytest.mark.parametrize("first", [b'[{"custom_id": "x", "body": {', b'{\n "prompt": "cut'])
+def test_an_entry_that_is_never_closed_does_not_swallow_the_next(first):
+    assert [bool(entry.problem) for entry in read(first + b'\n{"prompt": "a"}\n{"prompt": "b"}')] == [
+        True,
+        False,
+        False,
+    ]
+
+
 def test_a_bad_item_of_an_array_has_its_line_too():
     entries = read(b'\n[\n {"prompt": "a"},\n {\n  "prompt": oops\n },\n 5,\n {"prompt": "b"},\n {"prompt": "cut')
     assert [(entry.line, entry.problem is None) for entry in entries] == [

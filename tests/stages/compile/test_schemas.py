@@ -208,10 +208,10 @@ def test_a_model_cannot_go_on_for_ever_where_the_schema_is_silent():
     assert not admits(compiled({"type": "number"}), "0." + "0" * 21)
     assert not admits(compiled(INT), "1" * 21)
     assert not admits(compiled(record(a=INT)), '{"a": 1, "b": 2}')
-    grammar = compiled({"properties": {"a": INT}})
+    assert not admits(compiled({"properties": {"a": INT}}), '{"b": 2}')
+    grammar = compiled({"properties": {"a": INT}, "additionalProperties": True})
     assert admits(grammar, '{"b": 2, "a": 1}')
     assert not admits(grammar, '{"\\u0061": "not a number"}')
-    assert not admits(grammar, json.dumps({f"k{index}": 0 for index in range(33)}))
 
 
 def test_the_order_is_that_of_properties_and_not_that_of_required():
