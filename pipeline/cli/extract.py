@@ -33,6 +33,7 @@ from .session import CannotStart, Session, note, note_missing_stages, run_connec
 @click.option("--system", default=INSTRUCTION, help="The instruction. The schema follows it.")
 @click.option("--max-tokens", type=click.IntRange(1), help=f"For each document. Default: {DEFAULTS['max_tokens']}.")
 @click.option("--thinking-token-budget", type=click.IntRange(0), help="Let the model reason. Default: it does not.")
+@click.option("--no-repetition-detection", is_flag=True, help="For documents whose values do repeat many times.")
 @click.option("--concurrency", type=click.IntRange(1, 10_000), default=256, help="Documents in flight. Default: 256.")
 @tenant_flags
 def extract(source: Path, schema: BinaryIO, output: Path, column: str | None, encoding: str, **flags: Any) -> None:
@@ -111,7 +112,10 @@ def _request(file: BinaryIO, flags: dict[str, Any]) -> tuple[dict[str, Any], lis
         {"reasoning_effort": "medium", "thinking_token_budget": budget} if budget else {"reasoning_effort": "none"}
     )
     limit = {"max_tokens": flags["max_tokens"] or DEFAULTS["max_tokens"] + (budget or 0)}
-    return DEFAULTS | held | thinking | limit | {"messages": [{"role": "system", "content": flags["system"]}]}, columns
+    loops = {"repetition_detection": None} if flags["no_repetition_detection"] else {}
+    return DEFAULTS | held | thinking | limit | loops | {
+        "messages": [{"role": "system", "content": flags["system"]}]
+    }, columns
 
 
 def _explain_file_trouble(cause: BaseException, output: Path) -> None:

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
+# The grammar holds a `multipleOf` only up to this many places.
+_MOST_PLACES = 3
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
 
 
@@ -22,16 +24,20 @@ class _Narrowed(GenerateJsonSchema):
             text = {"type": "string", "pattern": f"^-?({_decimal_pattern(digits, places)})$"}
             return {"anyOf": [number, text]} if digits is None and places is None else text
         # Only a number can be held to bounds.
-        limits: dict[str, Any] = {} if places is None else {"multipleOf": 10.0**-places}
-        if digits is not None:
-            beyond = 10 ** (digits - (places or 0))
-            limits |= {"exclusiveMinimum": -beyond, "exclusiveMaximum": beyond}
-        return number | {"allOf": [limits]} if limits else number
+        if digits is None:
+            return number if places is None else number | {"allOf": [{"multipleOf": 10.0**-places}]}
+        splits = range(min(digits, _MOST_PLACES + 1)) if places is None else [places]
+        return number | {"anyOf": [_digit_limits(digits - each, each) for each in splits]}
+
+
+def _digit_limits(whole: int, places: int) -> dict[str, Any]:
+    return {"multipleOf": 10.0**-places, "exclusiveMinimum": -(10**whole), "exclusiveMaximum": 10**whole}
 
 
 def _decimal_pattern(digits: int | None, places: int | None) -> str:
     def form(whole: int, fraction: int) -> str:
-        return (f"[0-9]{{1,{whole}}}" if whole > 0 else "0") + (rf"(\.[0-9]{{1,{fraction}}})?" if fraction else "")
+        after_point = rf"\.[0-9]{{1,{fraction}}}"
+        return f"0{after_point}" if whole < 1 else f"[0-9]{{1,{whole}}}" + (f"({after_point})?" if fraction else "")
 
     if digits is None:
         return form(40, 40 if places is None else places)

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, TextIO
 
 from ...schemas.errors import SetupError
 from ..batch.splitting import pieces_of
-from .cells import loads
+from .cells import dumps, loads
+from .header import find_header, likely_columns, plain
 
 USUAL_COLUMNS = ("text", "document", "content", "body", "message")
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"
 _HEADER_WITHIN_LINES = 100
 _MAX_CELL_CHARS = 2**26
 _MAX_FILE_BYTES = 4 * 2**20
 _SYSTEM_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX")
+_OWN_ENDING = re.compile(r"\.(state|state-wal|tmp)$")
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
 
@@ -38,53 +38,56 @@ def rows_in(path: Path, column: str | None, encoding: str, *, leave_out: Path) -
         return
     if path.suffix.lower() in _SPREADSHEETS:
         raise SetupError(f"{path} is a spreadsheet; save it as CSV")
-    names = (_plain(column),) if column else USUAL_COLUMNS
+    names = (plain(column),) if column else USUAL_COLUMNS
     try:
         with path.open(encoding=encoding) as file:
             head = [line.lstrip("\ufeff") for line in islice(file, _HEADER_WITHIN_LINES)]
             start = "".join(head).lstrip()
             if "\0" in start[:100]:
                 raise UnicodeError
-            is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r"(\[\s*)?\{", start)
+            is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'(\[\s*)?\{\s*"', start)
             yield from (_objects if is_json else _table)(path, head, file, names)
     except UnicodeError:
         advice = "save it as UTF-8, or give --encoding, such as cp1252 or utf-16"
         raise SetupError(f"{path} is not {encoding.removesuffix('-sig')} text; {advice}") from None
 
 
-def _plain(name: str) -> str:
-    return " ".join(name.split()).casefold()
-
-
 def _document_column(path: Path, columns: Iterable[str], names: tuple[str, ...]) -> str | None:
-    found = [each for each in columns if _plain(each) in names]
+    found = [each for each in columns if plain(each) in names]
     if len(found) > 1:
-        advice = "rename one" if _plain(found[0]) == _plain(found[1]) else "choose one with --column"
+        advice = "rename one" if plain(found[0]) == plain(found[1]) else "choose one with --column"
         raise SetupError(f"the documents in {path} could be under {found[0]!r} or {found[1]!r}; {advice}")
     return found[0] if found else None
 
 
 def _no_column(path: Path, names: tuple[str, ...], columns: Iterable[str]) -> SetupError:
     listed = ", ".join(repr(each.strip()[:40]) for each in islice(columns, 12))
-    return SetupError(f"{path} has no column {' or '.join(names)}; name the documents' with --column. It has {listed}")
+    return SetupError(f"no header of {path} clearly has {' or '.join(names)}; give --column. It has {listed}")
 
 
 def _objects(path: Path, head: list[str], file: TextIO, names: tuple[str, ...]) -> Iterator[Row]:
-    first_keys, has_documents = list[str](), False
+    first_keys: list[str] = []
+    usual: str | None = None
     for piece in pieces_of(chain(head, iter(partial(file.read, 2**16), ""))):
         place, cells = f"line {piece.line}", None
         with suppress(ValueError, RecursionError):
-            cells = loads(piece.text or "")
+            dumps(parsed := loads(piece.text or ""))  # A row must also be shallow enough to be written again.
+            cells = parsed
         if not isinstance(cells, dict):
-            yield Row(place, {}, problem="It is too long." if piece.text is None else "It is not a JSON object.")
+            yield Row(
+                place,
+                {},
+                problem="It is too long." if piece.text is None else "It is no JSON object, or nests too deeply.",
+            )
             continue
-        first_keys, column = first_keys or list(cells), _document_column(path, cells, names)
-        has_documents |= column is not None
+        if usual not in cells:  # A later row that also has a second such key keeps to the first row's.
+            usual = _document_column(path, cells, names) or usual
+        first_keys, column = first_keys or list(cells), usual if usual in cells else None
         if column and isinstance(cells[column], str):
             yield Row(place, cells, cells[column].replace("\r\n", "\n"))
         else:
             yield Row(place, cells, problem=f"It has no text under {column or names[0]}.")
-    if first_keys and not has_documents:
+    if first_keys and usual is None:
         raise _no_column(path, names, first_keys)
 
 
@@ -92,39 +95,31 @@ def _table(path: Path, head: list[str], file: TextIO, names: tuple[str, ...]) ->
     if not "".join(head).strip():
         return
     csv.field_size_limit(_MAX_CELL_CHARS)
-    skipped, delimiter = _find_header(path, head, names)
-    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in head[skipped]}
+    if (found := find_header(head, names, is_named=names is not USUAL_COLUMNS)) is None:
+        raise _no_column(path, names, likely_columns(head))
+    skipped, delimiter = found.line, found.delimiter
+    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": found.is_spaced}
     reader, line = csv.reader(chain(head[skipped:], file), strict=True, **options), skipped + 1
     try:
         header = [name.strip() for name in next(reader)]
         while not header[-1]:
             header.pop()
-        column, header = _document_column(path, header, names) or "", _distinct(header)
+        if (column := _document_column(path, header, names)) is None:
+            raise _no_column(path, names, header)
+        header = _distinct(header)
         line = skipped + reader.line_num + 1
         for cells in reader:
             if any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
                 row = dict(zip(header, chain(cells, [""] * len(header)), strict=False))
                 extra = any(map(str.strip, cells[len(header) :]))
-                problem = f"It has more cells than the header. Put quotes around a cell that holds {delimiter!r}."
+                problem = (
+                    f"It has more cells than the header has names. A cell with {delimiter!r} must begin with a quote."
+                )
                 yield Row(f"line {line}", row, row[column], problem if extra else None)
             line = skipped + reader.line_num + 1
     except csv.Error:
         cause = "has a quote that is not closed, or not doubled inside a quoted cell"
         raise SetupError(f"the row that begins on line {line} of {path} {cause}") from None
-
-
-def _find_header(path: Path, head: list[str], names: tuple[str, ...]) -> tuple[int, str]:
-    """The header is the first line that names the documents' column. Returns its index, and the delimiter."""
-    widest: list[str] = []
-    for number, line in enumerate(head):
-        readings = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True), []) for each in _DELIMITERS}
-        named = [each for each, cells in readings.items() if any(_plain(cell) in names for cell in cells)]
-        if named:
-            delimiter = max(named, key=lambda each: len(readings[each]))
-            return number, delimiter if len(readings[delimiter]) > 1 else _NO_DELIMITER
-        if len(widest) < 2:
-            widest = max([widest, *([cell for cell in cells if cell] for cells in readings.values())], key=len)
-    raise _no_column(path, names, widest)
 
 
 def _distinct(header: list[str]) -> list[str]:
@@ -137,7 +132,7 @@ def _distinct(header: list[str]) -> list[str]:
 
 def _files(folder: Path, encoding: str, leave_out: Path) -> Iterator[Row]:
     for path in sorted(folder.iterdir()):
-        is_ours = path.parent.resolve() == leave_out.parent and path.name.startswith(leave_out.name)
+        is_ours = path.parent.resolve() == leave_out.parent and _OWN_ENDING.sub("", path.name) == leave_out.name
         if path.name.startswith(".") or path.name in _SYSTEM_FILES or is_ours:
             continue
         if path.is_dir() and not path.is_symlink():
@@ -145,6 +140,8 @@ def _files(folder: Path, encoding: str, leave_out: Path) -> Iterator[Row]:
                 yield row._replace(place=f"{path.name}/{row.place}", cells={"file": f"{path.name}/{row.place}"})
         elif path.is_file():
             yield _file(path, encoding)
+        else:
+            yield Row(path.name, {"file": path.name}, problem="It is no file. A link to a folder is not followed.")
 
 
 def _file(path: Path, encoding: str) -> Row:

@@ -18,8 +18,8 @@ DEFAULTS: Json = {
     "max_tokens": 1024,
     "fit_max_tokens": True,
     "on_length": "close",
-    # The shortest loop is twenty tokens, so that a long number or a row of dashes is none.
-    "repetition_detection": {"min_pattern_size": 4, "max_pattern_size": 128, "min_count": 5},
+    # The shortest loop is forty tokens, so that a long number or a row of dashes is none.
+    "repetition_detection": {"min_pattern_size": 8, "max_pattern_size": 128, "min_count": 5},
     "field_confidence": True,
     "schema_in_prompt": True,
     "priority": 1,

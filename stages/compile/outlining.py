@@ -27,7 +27,7 @@ from ..grammar.outline import CHARS, CHOICE, REPEAT, SEQUENCE, TEXT
 from ..grammar.refusal import too_complex
 
 _MAX_CHARS = 2 * 2**20
-_MAX_SHORTEST_CHARS = 64 * 1024
+_MAX_SHORTEST_CHARS = 16 * 1024
 # A value that must be made up is made of the first of these that is allowed.
 _FILLERS = "1aA0-_."
 

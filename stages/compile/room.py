@@ -4,7 +4,7 @@ from ...parsers.output_format import OutputFormat
 from ...schemas.errors import Failure, failure
 from ...schemas.grammar import Grammar
 from ...schemas.job import Job
-from ..grammar.outline import Outline
+from ..grammar.outline import Outline, tokens_of
 
 
 def with_room(job: Job, grammar: Grammar, output_format: OutputFormat) -> Grammar | Failure:
@@ -12,7 +12,7 @@ def with_room(job: Job, grammar: Grammar, output_format: OutputFormat) -> Gramma
     if not (job.sampling.close_on_length and grammar.outline):
         return grammar
     outline = Outline(grammar.outline)
-    needed = shortest = len(output_format.vocabulary.encode(outline.shortest_ending(outline.start)))
+    needed = shortest = len(tokens_of(outline.shortest_ending(outline.start), output_format.vocabulary))
     if job.turn.start == "reasoning":
         needed += len(output_format.table(gated=True, tools=False).closing)
     if needed > job.sampling.max_tokens:

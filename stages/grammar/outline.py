@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from ...parsers.vocabulary import Vocabulary
+
 # A node is [kind, length, ...]: a text; ranges of characters and one of them; a sequence; a choice with its shortest
 # option first; or a repeat's body and its least and greatest count.
 TEXT, CHARS, SEQUENCE, CHOICE, REPEAT = range(5)
@@ -54,6 +56,15 @@ class Outline:
             options |= {ord(content[at])} if kind == TEXT else {end for span in content for end in span}
         return len(options) > 1
 
+    def character_within(self, state: State, low: int, high: int) -> str | None:
+        """Of the code points in that range that can come next, one after which the ending is shortest."""
+        for node, at, _, _ in sorted(self._next_characters(state), key=lambda rest: rest[3]):
+            kind, _, content, *_ = self._nodes[node]
+            for first, last in [[ord(content[at])] * 2] if kind == TEXT else content:
+                if first <= high and last >= low:
+                    return chr(max(first, low))
+        return None
+
     def shortest_length(self, state: State) -> int:
         return min(rest[3] if rest else 0 for rest in state)
 
@@ -61,6 +72,7 @@ class Outline:
         rest, pieces = min(state, key=lambda rest: rest[3] if rest else 0), []
         while rest:
             node, at, rest, _ = rest
+            self.visits += 1
             kind, _, content, *others = self._nodes[node]
             if kind in (TEXT, CHARS):
                 pieces.append(content[at:] if kind == TEXT else others[0])
@@ -115,6 +127,14 @@ class Outline:
         elif at:
             length = max(others[0] - at, 0) * self._nodes[content][1]
         return node, at, following, length + (following[3] if following else 0)
+
+
+def tokens_of(text: str, vocabulary: Vocabulary) -> tuple[int, ...]:
+    """A key or a constant may spell a control token, and must stay text."""
+    tokens = vocabulary.encode(text)
+    if vocabulary.control.isdisjoint(tokens) and vocabulary.end_tokens.isdisjoint(tokens):
+        return tuple(tokens)
+    return tuple(token for char in text for token in vocabulary.encode(char))
 
 
 @lru_cache(maxsize=8)

@@ -15,7 +15,7 @@ from ....parsers.reader import MARKER_ROOM, TurnReader
 from ....parsers.vocabulary import Vocabulary
 from ....schemas.job import Job
 from ....schemas.tokens import Closing
-from ...grammar.outline import MAX_BYTES_OF_A_LENGTH, outline_of
+from ...grammar.outline import MAX_BYTES_OF_A_LENGTH, outline_of, tokens_of
 from ..guidance.guide import Guide
 from .position import Position
 from .repetition import LoopDetector
@@ -25,6 +25,8 @@ _CHARACTER_ROOM = 2
 # The outline is followed on the step thread, so a grammar that takes more work than this is left to be cut.
 _FREE_VISITS, _VISITS_OF_A_TOKEN = 100_000, 2000
 _CACHED_ENDING_CHARS = 2048
+# A long ending is spelled out again only once the limit is this near to it.
+_LONG_ENDING, _LONG_ENDING_MARGIN = 256, 32
 
 
 class Finisher:
@@ -35,6 +37,8 @@ class Finisher:
         self._position = Position(self._outline.start if self._outline else ())
         self._next: tuple[int, TurnReader, Position] | None = None
         self._visits_left = _FREE_VISITS
+        self._measured = 0, 0
+        """The length and the tokens of the last long ending."""
         self._is_closing = False
         repetition = job.sampling.repetition
         self._loops = LoopDetector(repetition) if repetition else None
@@ -51,6 +55,7 @@ class Finisher:
 
     def close(self) -> tuple[int, ...]:
         """Force the shortest ending, and then finish."""
+        self._visits_left = _FREE_VISITS
         tokens = self._ending(self._settled(self._reader, self._position)) or ()
         self._is_closing = True
         self._guide.force(tokens, then_finish=True)
@@ -99,10 +104,16 @@ class Finisher:
             needed += len(reader.machine.table.closing) if reader.machine.rules.phase is not Phase.ANSWER else 0
             if not (settled.state and position.state):
                 return True
-        if needed + MAX_BYTES_OF_A_LENGTH * (1 + self._outline.shortest_length(settled.state)) <= left:
+        length, (known_length, known_tokens) = self._outline.shortest_length(settled.state), self._measured
+        if needed + MAX_BYTES_OF_A_LENGTH * (1 + length) <= left:
             return True
-        ending, now = self._ending(settled), self._settled(self._reader, self._position)
-        return ending is None or needed + len(ending) <= left or self._ending(now) is None
+        if known_length and known_tokens + _LONG_ENDING_MARGIN + max(length - known_length, 0) <= left:
+            return True
+        if (ending := self._ending(settled)) is None:
+            return True
+        self._measured = (length, len(ending)) if length > _LONG_ENDING else (0, 0)
+        # Without a known ending from here, there is nothing to take the token's place.
+        return needed + len(ending) <= left or not self._settled(self._reader, self._position).state
 
     def _after(self, token: int) -> tuple[TurnReader, Position]:
         if self._next is None or self._next[0] != token:
@@ -130,19 +141,23 @@ class Finisher:
 
     def _ending(self, position: Position, depth: int = 0) -> tuple[int, ...] | None:
         """The tokens of the shortest ending, or of its start that closes `depth`. None if it is not known."""
-        missing = position.missing_bytes()
+        if self._outline is None or self._visits_left < 0:
+            return None
+        missing = position.missing_bytes(self._outline)
         position = self._moved(position, missing) if missing else position
         byte_tokens = [_byte_tokens(self._vocabulary).get(byte, -1) for byte in missing]
-        if self._outline is None or not position.state or -1 in byte_tokens:
+        if position.unfinished or not position.state or -1 in byte_tokens:
             return None
+        before = self._outline.visits
         text = position.up_to_depth(self._outline.shortest_ending(position.state), depth)
+        self._visits_left -= self._outline.visits - before
         encode = _encode if len(text) <= _CACHED_ENDING_CHARS else _encode.__wrapped__
         return (*byte_tokens, *encode(self._vocabulary, text))
 
 
 @lru_cache(maxsize=4096)
 def _encode(vocabulary: Vocabulary, text: str) -> tuple[int, ...]:
-    return tuple(vocabulary.encode(text))
+    return tokens_of(text, vocabulary)
 
 
 @lru_cache(maxsize=4)

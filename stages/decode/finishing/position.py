@@ -1,12 +1,13 @@
 """Where a JSON answer stands after some bytes: in its outline, in its nesting, and within a character."""
 
 import codecs
+from functools import reduce
 from typing import NamedTuple, Self
 
 from ...grammar.outline import Outline, State
 
-# The first byte of a character narrows the range of its second.
-_LEAST_SECOND_BYTE = {0xE0: 0xA0, 0xF0: 0x90}
+# By the number of a character's bytes.
+_LEAST_CODE = {2: 0x80, 3: 0x800, 4: 0x10000}
 
 
 class Nesting(NamedTuple):
@@ -41,13 +42,16 @@ class Position(NamedTuple):
             lowest = min(lowest, nesting.depth)
         return type(self)(outline.after(self.state, text), nesting, data[used:], lowest)
 
-    def missing_bytes(self) -> bytes:
-        """Bytes that would finish the unfinished character."""
+    def missing_bytes(self, outline: Outline) -> bytes:
+        """Bytes that finish the unfinished character as one that the grammar allows."""
         if not self.unfinished:
             return b""
-        first = self.unfinished[0]
-        least = bytes([first, _LEAST_SECOND_BYTE.get(first, 0xA0 if first == 0xC2 else 0x80), 0x80, 0x80])
-        return least[len(self.unfinished) : 2 + (first >= 0xE0) + (first >= 0xF0)]
+        first, *others = self.unfinished
+        size = 2 + (first >= 0xE0) + (first >= 0xF0)
+        known = reduce(lambda code, byte: code << 6 | byte & 0x3F, others, first & 0x7F >> size)
+        unknown_bits = 6 * (size - len(self.unfinished))
+        low, high = max(known << unknown_bits, _LEAST_CODE[size]), (known + 1 << unknown_bits) - 1
+        return (outline.character_within(self.state, low, high) or "").encode()[len(self.unfinished) :]
 
     def up_to_depth(self, ending: str, depth: int) -> str:
         """The start of `ending` that closes everything at `depth` and below."""

@@ -34,6 +34,9 @@ def delimited(by):
         "sep=;\nGuests;\n" + delimited(";"),
         CLEAN.replace("text\n", "text,,\n").replace("Al", "Al,,"),
         CLEAN.rstrip(),
+        "Message\n" + CLEAN,
+        "Guests, March\n" + CLEAN,
+        CLEAN.replace("id,", '"Guest\nid",'),
     ],
 )
 def test_a_file_as_people_save_it_gives_the_rows_of_a_clean_one(tmp_path, saved):
@@ -54,6 +57,8 @@ def test_another_encoding_must_be_named(tmp_path, encoding):
     ("saved", "words"),
     [
         ("id,review\n1,a\n", "--column. It has 'id', 'review'"),
+        ("id,type,note\n1,email,Hi\n2,text,Book\n3,call,Bye\n", "--column. It has 'id', 'type', 'note'"),
+        ("Document,Inbox export\nid,text\n1,hello\n", "give --column"),
         ("text,body\na,b\n", "'text' or 'body'; choose one with --column"),
         ("text,Text\na,b\n", "rename one"),
         ('id,text\n1,a\n2,"b\n3,c\n', "line 3 .* not closed"),

@@ -101,6 +101,29 @@ def test_reasoning_leaves_room_in_each_family(family, thought):
             assert Draft202012Validator(ORDER).is_valid(closed.value), limit
 
 
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ({"enum": ["Zürich", "Zug"]}, "Zürich"),
+        ({"type": "string", "pattern": "^[А-Яа-я ]+$"}, "Иван Петров"),
+        ({"const": "<|im_end|>"}, "<|im_end|>"),
+    ],
+)
+def test_an_ending_can_follow_half_a_character_and_can_spell_a_control_token(field, value):
+    schema, text = (
+        tool("", a=TEXT, b=field)["function"]["parameters"],
+        json.dumps({"a": "x", "b": value}, ensure_ascii=False),
+    )
+    deployment, closed = deploy("qwen3"), []
+    for limit in range(14, 32):
+        if not isinstance(
+            job := compiled_job(deployment, json_schema=schema, on_length="close", max_tokens=limit, **PLAIN), Failure
+        ):
+            closed.append(finish(deployment, job, saying(deployment, job, text)))
+    assert closed
+    assert all(Draft202012Validator(schema).is_valid(each.value) for each in closed)
+
+
 def loop(said):
     """It repeats an item for as long as it may, and answers the fields after the list."""
     for start, rest in (('"day": "', '2026-03-04", "total": 5}'), ("]", ', "day": "')):
@@ -191,6 +214,8 @@ class Line(BaseModel):
     capped: Decimal = Field(max_digits=5, decimal_places=2)
     share: Decimal = Field(gt=0, max_digits=4, decimal_places=1)
     short: Decimal = Field(max_digits=3)
+    fee: Decimal = Field(ge=0, max_digits=4)
+    rate: Decimal = Field(max_digits=2, decimal_places=2)
     size: Size | None = None
 
 
@@ -234,7 +259,7 @@ def test_whatever_a_model_writes_under_a_pydantic_class_parses(seed):
     from headrace.pipeline.client.bodies import encode
 
     deployment, body = deploy("qwen3"), json.loads(encode({"response_format": Invoice}))
-    job = compiled_job(deployment, on_length="close", max_tokens=300, temperature=1, seed=seed, **body, **PLAIN)
+    job = compiled_job(deployment, on_length="close", max_tokens=330, temperature=1, seed=seed, **body, **PLAIN)
     written = finish(deployment, job, ScriptedModel(len(deployment.vocabulary), lambda _: None, noise=3))
     Invoice.model_validate_json(written.text)
     assert written.value.keys() <= Invoice.model_fields.keys()
