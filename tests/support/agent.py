@@ -25,6 +25,8 @@ def reply_to(prompt):
         return _call("final_result", PERSON)
     if "[patch]" in tools:
         return _call("patch", {"input": "a\nb"})
+    if "[get_weather]" in tools:
+        return _call("get_weather", {"city": "Oslo"})
     if "sky]" in tools:
         return _call(tools.rpartition("[")[2].rstrip("]"), {"at": "Oslo"})
     if "Ada" in prompt:

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-RAIN = "Is it raining in Oslo? Use the tool."
+RAIN = "What is the weather in Oslo?"
 ADA = "Ada is 36 years old. Give her name and age."
 _ABOUT = "The weather in a city."
-_PARAMETERS = {"type": "object", "properties": {"at": {"type": "string"}}, "required": ["at"]}
+_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
 # Without these, two of the packages would reach for their makers' servers.
 os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "true", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
@@ -32,12 +32,12 @@ class Server:
     asked_about: list = field(default_factory=list)
 
     def tool(self):
-        def sky(at: str) -> str:
+        def get_weather(city: str) -> str:
             """The weather in a city."""
-            self.asked_about.append(at)
-            return "wet"
+            self.asked_about.append(city)
+            return "wet, 7 degrees"
 
-        return sky
+        return get_weather
 
     def openai(self):
         import openai
@@ -58,7 +58,7 @@ async def _response(client, streamed, **fields):
 
 
 async def openai_loop(server, streamed):
-    tools = [{"type": "function", "name": "sky", "description": _ABOUT, "parameters": _PARAMETERS}]
+    tools = [{"type": "function", "name": "get_weather", "description": _ABOUT, "parameters": _PARAMETERS}]
     async with server.openai() as client:
         first = await _response(client, streamed, model=server.model, input=RAIN, tools=tools)
         results = [
@@ -88,7 +88,10 @@ async def _message(client, streamed, **fields):
 
 async def anthropic_loop(server, streamed):
     messages = [{"role": "user", "content": RAIN}]
-    fields = {"model": server.model, "tools": [{"name": "sky", "description": _ABOUT, "input_schema": _PARAMETERS}]}
+    fields = {
+        "model": server.model,
+        "tools": [{"name": "get_weather", "description": _ABOUT, "input_schema": _PARAMETERS}],
+    }
     async with server.anthropic() as client:
         first = await _message(client, streamed, messages=messages, **fields)
         results = [
@@ -160,7 +163,9 @@ def _litellm(server, streamed, **fields):
 
 async def litellm_loop(server, streamed):
     messages = [{"role": "user", "content": RAIN}]
-    tools = [{"type": "function", "function": {"name": "sky", "description": _ABOUT, "parameters": _PARAMETERS}}]
+    tools = [
+        {"type": "function", "function": {"name": "get_weather", "description": _ABOUT, "parameters": _PARAMETERS}}
+    ]
     messages.append(first := _litellm(server, streamed, messages=messages, tools=tools))
     for call in first.tool_calls or ():
         result = server.tool()(**json.loads(call.function.arguments))
