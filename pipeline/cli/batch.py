@@ -65,7 +65,7 @@ def batch(file: BinaryIO, output: Path, concurrency: int, retries: int, any_mode
 
 
 def _tally(table: EntryTable) -> str:
-    return f"{table.answered} of {table.total} answered: {kinds_of(table.counts)}"
+    return f"{table.answered} of {table.total} answered, {table.counts['failed']} failed ({kinds_of(table.counts)})"
 
 
 def _explain_file_trouble(error: Exception, output: Path) -> None:

@@ -28,13 +28,13 @@ class Update:
     key: str
     tokens: list[int] = field(default_factory=list)  # The end token is included.
     logprobs: list[TokenLogprobs] | None = None
-    chances: list[float] = field(default_factory=list)  # Only with `field_confidence`.
-    closings: list[Closing] = field(default_factory=list)
     transitions: list[ReasoningEnd] = field(default_factory=list)
     cached_tokens: int = 0
     """Prompt tokens found in the prefix cache. Final from the first sampled token; forced text can come earlier."""
     finish: Literal["stop", "length"] | None = None
     failure: Failure | None = None
+    chances: list[float] = field(default_factory=list)  # Only with `field_confidence`.
+    closings: list[Closing] = field(default_factory=list)
 
 
 @dataclass(slots=True)

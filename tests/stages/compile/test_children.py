@@ -120,7 +120,8 @@ async def test_the_limit_on_memory_holds_where_the_kernel_ignores_it():
 )
 async def test_a_long_chain_of_rules_is_served_as_far_as_decode_has_the_stack_for_it():
     def optional(count):
-        return constraint_of({"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(count)}})
+        properties = {f"p{n}": {"type": "null"} for n in range(count)}
+        return constraint_of({"type": "object", "properties": properties, "additionalProperties": True})
 
     async with Compiler(BYTES, CompileLimits(cpu_s=60)) as compiler:
         refused, grammar = await compiler.compile(optional(4000)), await compiler.compile(optional(1500))
