@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
 FORMAT_VERSION: Final = 1
 
@@ -14,6 +14,15 @@ class Value(BaseModel):
 
     def encode(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self, exclude_none=True)
+
+
+class ValueWithNulls(Value):
+    """A value that is written with every key, because its readers index them without checking."""
+
+    @model_serializer(mode="wrap")
+    def _keep_every_key(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        # No return annotation: it would replace the JSON schema.
+        return dict.fromkeys(type(self).model_fields) | serialize(self)
 
 
 class Record(Value):

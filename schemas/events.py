@@ -4,9 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Literal
 
-from pydantic import SerializerFunctionWrapHandler, model_serializer
-
-from .base import Record, Value
+from .base import Record, Value, ValueWithNulls
 from .errors import Failure
 
 ReasoningEndCause = Literal["marker", "budget", "implicit"]
@@ -21,7 +19,7 @@ class Usage(Value):
     cached_tokens: int = 0
 
 
-class Timings(Value):
+class Timings(ValueWithNulls):
     """Milliseconds from the broker's receipt of the request."""
 
     queued_ms: float
@@ -29,10 +27,6 @@ class Timings(Value):
     first_token_ms: float | None = None
     """Null if it got no token."""
     total_ms: float
-
-    @model_serializer(mode="wrap")
-    def _keep_every_key(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-        return dict.fromkeys(type(self).model_fields) | serialize(self)
 
 
 class TopLogprob(Value):

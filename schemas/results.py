@@ -3,9 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import SerializerFunctionWrapHandler, model_serializer
-
-from .base import Record, Value
+from .base import Record, Value, ValueWithNulls
 from .errors import Failure
 from .events import Done, Event, Timings, Usage
 
@@ -23,18 +21,13 @@ class ToolCall(Value):
     function: FunctionCall
 
 
-class Message(Value):
+class Message(ValueWithNulls):
     """An assistant message, ready to append to the next request."""
 
     role: Literal["assistant"] = "assistant"
     content: str | None = None
     reasoning: str | None = None
     tool_calls: tuple[ToolCall, ...] | None = None
-
-    @model_serializer(mode="wrap")
-    def _keep_every_key(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-        # Readers index these keys without checking. No return annotation: it would replace the JSON schema.
-        return dict.fromkeys(type(self).model_fields) | serialize(self)
 
 
 class Result(Record):

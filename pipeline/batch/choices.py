@@ -1,12 +1,13 @@
 """Runs all the choices of one call to their ends, for a line of a batch."""
 
-from ...schemas.errors import Failure
+from ...schemas.errors import Failure, failure
 from ...schemas.events import Done, Error, Event
 from ..api.openai.parser import Call
 from ..client import Client, Handle, RequestFailed
 
 CANCELLED = Failure(code="cancelled", stage="decode", message="The request was cancelled.", retryable=True)
 """A cancel was deliberate, so the run that meets it does not retry the line."""
+EXPIRED = failure("internal", "detokenize", "The answer expired before the batch could collect it.")
 
 
 async def run_choices(client: Client, call: Call, *, fresh: bool) -> tuple[list[Handle], list[list[Event]]]:

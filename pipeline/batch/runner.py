@@ -9,12 +9,12 @@ from datetime import UTC, datetime
 
 import anyio
 
-from ...schemas.errors import Failure, failure
+from ...schemas.errors import Failure
 from ..api.openai.encoder import ResponseEncoder
 from ..api.openai.errors import HttpError, bad_request
 from ..api.openai.parser import Call, parse_call, to_json
 from ..client import Client, EventsExpired, Handle, RequestFailed
-from .choices import CANCELLED, run_choices
+from .choices import CANCELLED, EXPIRED, run_choices
 from .entries import Entry
 from .output import OutputFile
 from .table import EntryTable, Pending
@@ -62,7 +62,7 @@ class BatchRunner:
                     failed_before = True
                     continue
             except EventsExpired:
-                why = failure("internal", "detokenize", "The answer expired before the batch could collect it.")
+                why = EXPIRED
             if not why.retryable or why is CANCELLED or attempt == self._retries:
                 return entry.failed(why), True
             await anyio.sleep(min(_FIRST_PAUSE_S * 2**attempt, _LONGEST_PAUSE_S))

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import anyio
 
-from ....schemas.errors import Failure, RequestError, failure, invalid_request
+from ....schemas.errors import Failure, RequestError, invalid_request
 from ....schemas.events import Done, Usage
 from ....schemas.objects import StoredBatch
 from ....schemas.request import load_body
 from ...api.openai.errors import HttpError
-from ...api.openai.parser import call_of
+from ...api.openai.parser import Call, call_of
 from ...api.responses.parser import ResponsesRequest, as_response
 from ...api.translation import Translation, as_completion
-from ...batch.choices import CANCELLED, run_choices
+from ...batch.choices import CANCELLED, EXPIRED, run_choices
 from ...batch.entries import Entry
 from ...client import EventsExpired, HeadraceError, RequestFailed
 from ..deployments import Deployment, Deployments
@@ -26,7 +26,6 @@ _KINDS = dict(zip(ENDPOINTS, ("chat", "text", "responses"), strict=True))
 _RETRIES = 2
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 60.0
-_EXPIRED = failure("internal", "detokenize", "The answer expired before the batch could collect it.")
 
 
 class Answer(NamedTuple):
@@ -51,12 +50,11 @@ class LineRunner:
             return Answer(entry.failed(error.as_failure()))
         failures = 0
         for attempt in itertools.count():
-            call = replace(translation.call, id=f"{self._batch_id}-{number}" + (f"-retry{attempt}" if attempt else ""))
-            self._running[number] = deployment, list(map(call.request_id, call.choices))
+            call = self._begin_try(number, attempt, deployment, translation.call)
             try:
                 _, choices = await run_choices(deployment.client(self._tenant), call, fresh=self._is_first_run)
             except (RequestFailed, EventsExpired) as error:
-                why = error.failure if isinstance(error, RequestFailed) else _EXPIRED
+                why = error.failure if isinstance(error, RequestFailed) else EXPIRED
             else:
                 del self._running[number]
                 encoder = translation.encoder(await deployment.served_model())
@@ -82,13 +80,18 @@ class LineRunner:
         """Cancel a line's first try, which an earlier owner of the batch may have left running."""
         with suppress(RequestError, HttpError):
             deployment, translation = self._translate(entry)
-            call = replace(translation.call, id=f"{self._batch_id}-{number}")
-            self._running[number] = deployment, list(map(call.request_id, call.choices))
+            self._begin_try(number, 0, deployment, translation.call)
             await self.cancel(number)
 
     async def cancel_all(self) -> None:
         for number in list(self._running):
             await self.cancel(number)
+
+    def _begin_try(self, number: int, attempt: int, deployment: Deployment, call: Call) -> Call:
+        """The call under this try's id, with its requests noted for `cancel`."""
+        call = replace(call, id=f"{self._batch_id}-{number}" + (f"-retry{attempt}" if attempt else ""))
+        self._running[number] = deployment, list(map(call.request_id, call.choices))
+        return call
 
     def _translate(self, entry: Entry) -> tuple[Deployment, Translation]:
         if entry.problem:
