@@ -180,9 +180,11 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
             )
             async with anyio.create_task_group() as load:
                 load.start_soon(submit_all)
-                for fault in plan:
+                for number, fault in enumerate(plan, 1):
                     await anyio.sleep(options.interval)
                     load.start_soon(injector.inject, *fault)
+                    if number % 10 == 0:
+                        print(f"{number} faults, {len(evidence.bodies)} sent, {len(claims)} claimed", flush=True)
             print(f"the faults were over after {anyio.current_time() - started:.0f} s", flush=True)
             await wait_for_results(evidence, len(bodies))
             await anyio.sleep(3 * LEASE_S)  # Time for a second ending, if one is coming.
