@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from ...parsers.vocabulary import Vocabulary
 from ...schemas.errors import SetupError
 from .download import find_folder
-from .model_folder import SERVED_TEMPLATES, ModelFolder, has_tokenizer, read_template, safetensors_files
+from .model_folder import SERVED_TEMPLATES, ModelFolder, has_tokenizer, is_adapter, read_template, safetensors_files
 from .tokenizer_table import build_vocabulary
 from .turn_end import after_answer, end_token
 
@@ -23,7 +23,13 @@ if TYPE_CHECKING:
     from .gguf.text import GgufText
 
 _REPOSITORY_AND_TAG = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?):([\w./+-]+)", re.ASCII)
+_MAX_YARN_FACTOR = 2**16
 _GGUF_HINT = "; a GGUF repository is named with its quantization, as in REPO:Q4_K_M"
+_ADAPTER = (
+    "is a LoRA adapter, and not a whole model; merge it into its base model with peft, as in "
+    "AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(FOLDER), "
+    "save the tokenizer there too, and serve that folder"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +55,10 @@ class Checkpoint:
             folder = find_folder("model", model, weights=weights, tokenizer=not tokenizer)
             hint = _GGUF_HINT if "gguf" in model.lower() and not os.path.isdir(model) else ""
             if not (folder / "config.json").is_file():
-                raise SetupError(f"the model {model} has no config.json{hint}")
+                raise SetupError(f"the model {model} {_ADAPTER if is_adapter(folder) else f'has no config.json{hint}'}")
             if weights and not safetensors_files(folder):
+                if is_adapter(folder):
+                    raise SetupError(f"the model {model} {_ADAPTER}")
                 raise SetupError(f"the model {model} has no complete weights in safetensors files{hint}")
         tokenizer_folder = find_folder("tokenizer", tokenizer) if tokenizer else None
         checkpoint = cls(model, folder, chat_template, tokenizer_folder, tuple(files), tuple(sizes))
@@ -88,6 +96,11 @@ class Checkpoint:
         """The text model's configuration."""
         return (self.gguf or self._own).config
 
+    @property
+    def model_type(self) -> str | None:
+        """That of the whole model, which may have a text model inside it."""
+        return (self.gguf.config if self.gguf else self._own.whole_config).get("model_type")
+
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         given = self._given.generation_config if self._given else {}
@@ -96,7 +109,14 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int | None:
-        return self.config.get("max_position_embeddings") or self.config.get("n_positions")
+        length: int | None = self.config.get("max_position_embeddings") or self.config.get("n_positions")
+        rope = self.config.get("rope_scaling") or self.config.get("rope_parameters")
+        if length and isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "yarn":
+            # Makers tell their users to add YaRN to config.json, and to leave the length there as it is.
+            original, factor = rope.get("original_max_position_embeddings") or length, rope.get("factor")
+            if isinstance(original, int) and isinstance(factor, int | float) and 1 < factor < _MAX_YARN_FACTOR:
+                return max(length, int(original * factor))
+        return length
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:

@@ -35,9 +35,13 @@ class ModelFolder:
     """How messages name the folder: "the model NAME" or "the tokenizer NAME"."""
 
     @cached_property
+    def whole_config(self) -> dict[str, Any]:
+        return self._read_json("config.json")
+
+    @cached_property
     def config(self) -> dict[str, Any]:
         """The text model's configuration."""
-        whole = self._read_json("config.json")
+        whole = self.whole_config
         return whole | {name: value for name, value in (whole.get("text_config") or {}).items() if value is not None}
 
     @cached_property
@@ -129,6 +133,10 @@ def _read_text(file: Path, label: str, encoding: str = "utf-8-sig") -> str:
 
 def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").is_file() and (folder / "tokenizer_config.json").is_file()
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").is_file()
 
 
 def safetensors_files(folder: Path) -> list[Path]:

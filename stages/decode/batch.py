@@ -4,10 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+MAX_PENDING_TOKENS = 13
+"""The most tokens of a row that may follow its last saved state: one real token and the lookahead tokens."""
+WINDOW_BLOCK_PAGES = 4
+"""The CPU kernels read so many pages as one block, so a sliding layer's pages are freed in such blocks."""
+
+
+def first_visible_page(position: int, window: int, page_size: int) -> int:
+    """The first page that a sliding layer still holds when `position` is the next to be fed."""
+    return max(0, position + 1 - window) // (WINDOW_BLOCK_PAGES * page_size) * WINDOW_BLOCK_PAGES
+
+
+class SavedState(NamedTuple):
+    """A slot that holds the recurrent layers' state after `position` tokens."""
+
+    slot: int
+    position: int
+
+
+class StateUse(NamedTuple):
+    source: SavedState | None
+    """None at the start of a sequence. If it lies before the row's start, its slot has the inputs in between."""
+    saves: Sequence[SavedState]
+    """In the order of their positions. The last one also gets the inputs from its position to the row's end."""
+
+
+class HybridCaches(NamedTuple):
+    """What a model keeps beside its pool of pages."""
+
+    window: int = 0
+    window_pages: int = 0
+    """The size of the sliding layers' own pool, or 0 if they have none."""
+    state_slots: int = 0
 
 
 @dataclass(slots=True)
@@ -20,6 +54,9 @@ class Row:
     """The sequence's page table, passed by reference. It covers at least `start + len(tokens)` positions."""
     outputs: int
     """How many trailing positions need logits: 0 for a prefill chunk."""
+    window_pages: Sequence[int] | None = None
+    """The page table of the sliding layers' own pool. Its entries before `first_visible_page` are stale."""
+    state: StateUse | None = None
 
 
 class Model(Protocol):
@@ -39,6 +76,13 @@ class Model(Protocol):
 
     def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Return float32 logits, `[len(hidden), vocabulary]` or just the columns `tokens`, for the caller to alter."""
+
+
+@runtime_checkable
+class HybridModel(Model, Protocol):
+    """A model whose rows need `window_pages` or `state`, if `hybrid` gives those a size."""
+
+    hybrid: HybridCaches
 
 
 @runtime_checkable

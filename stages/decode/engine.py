@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from ...schemas.grammar import Grammar
 from ...schemas.job import Job
 from ..grammar.backends import BackendError
 from ..grammar.matcher import Matcher
-from .batch import Model, OverlapModel, Row
+from .batch import HybridCaches, HybridModel, Model, OverlapModel, Row
 from .device.memory import memory_errors
 from .finishing.finisher import Finisher
 from .guidance.executor import MaskExecutor
@@ -25,10 +25,13 @@ from .options import EngineOptions
 from .request import EngineRequest, Slots, Update
 from .sampling.sampler import Draw, Sampler
 from .sampling.selection import NO_TOKEN
+from .scheduling.cache_manager import CacheManager
 from .scheduling.overlap import OverlapScheduler
 from .scheduling.priority import DEFAULT_GROUP, Group
 from .scheduling.scheduler import Scheduler
+from .scheduling.states import StateSlots
 from .scheduling.status import FINISHED, RUNNING
+from .scheduling.windows import WindowPages
 from .speculation.ngram import NgramProposer
 from .speculation.policy import Acceptance, StepCost
 
@@ -76,6 +79,7 @@ class Engine:
             step_tokens=model.step_tokens,
             max_num_seqs=options.max_num_seqs,
             prefix_caching=options.prefix_caching,
+            managers=_cache_managers(model, dialect.vocabulary.end_tokens, options),
         )
         self._overlap: OverlapScheduler | None = None
         if isinstance(model, OverlapModel) and model.supports_overlap:
@@ -316,6 +320,17 @@ class Engine:
         self._executor.cancel(request)
         if request.penalty_state:
             self._sampler.penalties.release(request.penalty_state)
+
+
+def _cache_managers(model: Model, end_tokens: Collection[int], options: EngineOptions) -> list[CacheManager]:
+    window, pages, slots = model.hybrid if isinstance(model, HybridModel) else HybridCaches()
+    size, managers = model.page_size, list[CacheManager]()
+    if pages:
+        managers.append(WindowPages(window=window, page_size=size, page_count=pages, step_tokens=model.step_tokens))
+    if slots:
+        snapshots = options.prefix_caching
+        managers.append(StateSlots(slot_count=slots, page_size=size, snapshots=snapshots, end_tokens=end_tokens))
+    return managers
 
 
 def _check_tokens(job: Job, output: Sequence[int], vocabulary_size: int) -> None:

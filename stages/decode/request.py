@@ -14,7 +14,7 @@ from .guidance.guide import Guide
 from .sampling.penalties import PenaltyState, has_penalties
 from .sampling.sampler import Draw
 from .scheduling.priority import Group
-from .scheduling.scheduler import Sequence
+from .scheduling.sequence import Sequence
 from .speculation.ngram import NgramProposer
 from .speculation.policy import Acceptance, DraftKind
 

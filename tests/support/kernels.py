@@ -13,9 +13,9 @@ import torch
 
 from headrace.stages.decode.model.cpu.bindings import Kernels
 from headrace.stages.decode.model.cpu.build import load_library
-from headrace.stages.decode.model.cpu.formats import Format
 from headrace.stages.decode.model.cpu.instructions import usable_sets
 from headrace.stages.decode.model.cpu.matrix import PackedMatrix
+from headrace.stages.decode.model.formats import Format
 
 QUANTIZED = [each for each in Format if each.dtype is None]
 
@@ -55,13 +55,27 @@ def random_blocks(rng, format, outputs, inputs, scales):
 
 
 def with_scales(blocks, format, rng, scales):
+    if format is Format.FP4:  # Its scale is a bfloat16, and FP8's is a float32.
+        blocks.view(np.uint16)[:, 0] = rng.choice(np.array(scales, np.float32), len(blocks)).view(np.uint32) >> 16
+        return blocks
+    if format is Format.FP8:
+        blocks[blocks & 127 == 127] = 0  # These codes are NaN.
+        blocks.view(np.float32)[:, 0] = rng.choice(np.array(scales, np.float32), len(blocks))
+        return blocks
     fields = _SCALE_FIELDS.get(format, [0])
     blocks.view(np.float16)[:, fields] = rng.choice(np.array(scales, np.float16), (len(blocks), len(fields)))
     return blocks
 
 
 def expanded(blocks, format):
-    """By the `gguf` package, which shares no code with the kernels."""
+    """By the `gguf` package or torch's own type, which share no code with the kernels."""
+    if format in (Format.FP4, Format.FP8):
+        each = blocks.reshape(-1, format.row_bytes(format.block_weights))
+        if format is Format.FP8:
+            values = torch.from_numpy(each[:, 4:]).view(torch.float8_e4m3fn).float().numpy()
+            return (values * each.view(np.float32)[:, :1]).reshape(len(blocks), -1)
+        doubled = gguf.dequantize(np.insert(each[:, 2:], 0, 128, axis=1), gguf.GGMLQuantizationType.MXFP4)
+        return (doubled * (each.view(np.uint16)[:, :1].astype(np.uint32) << 16).view(np.float32)).reshape(len(blocks), -1)
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType(format))
 
 

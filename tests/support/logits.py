@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-from headrace.stages.decode.batch import Row
+from headrace.stages.decode.batch import MAX_PENDING_TOKENS, Row, SavedState, StateUse
 from support.tiny import VOCABULARY_SIZE
 
 
@@ -19,7 +19,8 @@ def random_tokens(rng, count):
 
 def run_in_chunks(model, sequences, rng):
     """The logits of every position, from steps that mix chunks of all sizes over scattered pages."""
-    free = rng.sample(range(model.page_count), 16 * len(sequences))
+    free = rng.sample(range(min(model.page_count, model.hybrid.window_pages or model.page_count)), 16 * len(sequences))
+    saved = [None] * len(sequences)
     tables = [free[index :: len(sequences)] for index in range(len(sequences))]
     found = [[] for _ in sequences]
     while unfinished := [index for index, tokens in enumerate(sequences) if len(found[index]) < len(tokens)]:
@@ -28,7 +29,10 @@ def run_in_chunks(model, sequences, rng):
         for index in unfinished:
             start = len(found[index])
             chunk = sequences[index][start : start + rng.choice([1, 1, 3, 16, 41, 150])]
-            rows.append(Row(chunk, start, tables[index], len(chunk)))
+            rows.append(Row(chunk, start, tables[index], len(chunk), tables[index]))
+            if model.hybrid.state_slots:  # The state is saved some way before the row's end, as it is for drafts.
+                save = SavedState(index, start + len(chunk) - rng.randint(0, min(len(chunk), MAX_PENDING_TOKENS)))
+                rows[-1].state, saved[index] = StateUse(saved[index], [save]), save
         logits = model.logits(model.forward(rows)).split([row.outputs for row in rows])
         for index, part in zip(unfinished, logits, strict=True):
             found[index].extend(part)

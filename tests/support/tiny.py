@@ -44,19 +44,34 @@ def build_checkpoint(
 ):
     """Write a checkpoint into `folder` and open it. `config` overrides fields of the model's configuration."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
     folder = Path(folder)
-    settings = AutoConfig.for_model(model_type, **_SIZES | _FAMILIES.get(model_type, {}) | config)
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(settings)
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # Norms and biases start as ones and zeros, which would hide their omission.
-                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+    model = randomized(lambda: AutoModelForCausalLM.from_config(text_settings(model_type, **config)), seed)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     write_tokenizer(folder, added_tokens=added_tokens, chat_template=chat_template)
     return Checkpoint.open(str(folder), weights=True)
+
+
+def text_settings(kind, **config):
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(kind, **_SIZES | _FAMILIES.get(kind, {}) | config)
+
+
+def randomized(build, seed):
+    import torch
+
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        model = build()
+        learned_buffers = (each for name, each in model.named_buffers() if name.endswith(("_bias", "layer_scalar")))
+        for weight in (*model.parameters(), *learned_buffers):
+            if weight.ndim == 1:  # Norms and biases start as ones and zeros, which would hide their omission.
+                weight.add_(torch.randn_like(weight), alpha=0.2)
+            elif not weight.any():  # So do some routers, whose choice would then be a tie.
+                weight.normal_(std=0.15)
+    return model
 
 
 def write_tokenizer(folder, *, added_tokens=(), chat_template=CHAT_TEMPLATE):

@@ -1,10 +1,12 @@
-"""The architectures that are served, as data. To add one, add a row and a case to the tests."""
+"""The architectures that are served, as data. To add one, add a row, perhaps a family, and a case to the tests."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
+from .families import gemma4, gpt_oss, lfm2, mamba2, qwen
+from .families.common import Family
 from .faults import quoted, unsupported
 from .metadata import Metadata
 
@@ -49,6 +51,8 @@ _GEMMA_GELU = "gelu_pytorch_tanh"
 class Architecture:
     model_type: str
     class_name: str
+    family: Family | None = None
+    """It reads the layers, in place of `modules`, `biased` and `paired_rotary`."""
     modules: Mapping[str, Module] = field(default_factory=lambda: _SEPARATE)
     """A layer's modules, by their names under `blk.N.` in the file."""
     biased: tuple[str, ...] = ()
@@ -75,31 +79,61 @@ class Architecture:
     """The layer count of Gemma's 27B model, whose attention scale is width / heads. No key in the file says so."""
     end_of_text: str | None = None
     """A token that the family's generation config lists as an end, and the converter drops."""
+    turn_ends: tuple[str, ...] = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+    """A file keeps one end token where a generation config lists several. These count if the template writes them."""
 
 
 _llama_like = partial(Architecture, bias_switches=_BOTH_BIASES, paired_rotary=True)
 _gemma_like = partial(Architecture, constants={"hidden_activation": _GEMMA_GELU}, norm_shift=1.0, end_of_text="<eos>")
+_qwen_like = partial(Architecture, end_of_text="<|endoftext|>")
+_qwen3_5_like = partial(_qwen_like, norm_shift=1.0, partial_rotary=True)
+_nemotron_like = partial(Architecture, model_type="nemotron_h", class_name="NemotronHForCausalLM", partial_rotary=True)
+_QWEN3 = _qwen_like(
+    model_type="qwen3", class_name="Qwen3ForCausalLM", modules=_SEPARATE | _HEAD_NORMS, bias_switches=_ATTENTION_BIAS
+)
+_QWEN3_MOE = _qwen_like(
+    model_type="qwen3_moe", class_name="Qwen3MoeForCausalLM", family=qwen.QWEN3_MOE, bias_switches=_ATTENTION_BIAS
+)
+_GRANITE_SCALARS = {
+    "attention_multiplier": ("attention.scale", 1.0),
+    "embedding_multiplier": ("embedding_scale", 1.0),
+    "residual_multiplier": ("residual_scale", 1.0),
+    "logits_scaling": ("logit_scale", 1.0),
+}
 
 ARCHITECTURES = {
     "llama": _llama_like(model_type="llama", class_name="LlamaForCausalLM", end_of_text="<|end_of_text|>"),
     "smollm3": _llama_like(model_type="smollm3", class_name="SmolLM3ForCausalLM", no_rope_period=4),
-    "granite": _llama_like(
-        model_type="granite",
-        class_name="GraniteForCausalLM",
-        scalars={
-            "attention_multiplier": ("attention.scale", 1.0),
-            "embedding_multiplier": ("embedding_scale", 1.0),
-            "residual_multiplier": ("residual_scale", 1.0),
-            "logits_scaling": ("logit_scale", 1.0),
-        },
+    "granite": _llama_like(model_type="granite", class_name="GraniteForCausalLM", scalars=_GRANITE_SCALARS),
+    "granitehybrid": Architecture(
+        model_type="granitemoehybrid",
+        class_name="GraniteMoeHybridForCausalLM",
+        family=mamba2.GRANITE_HYBRID,
+        scalars=_GRANITE_SCALARS,
     ),
-    "qwen2": Architecture(model_type="qwen2", class_name="Qwen2ForCausalLM", biased=_QKV, end_of_text="<|endoftext|>"),
-    "qwen3": Architecture(
-        model_type="qwen3",
-        class_name="Qwen3ForCausalLM",
-        modules=_SEPARATE | _HEAD_NORMS,
-        bias_switches=_ATTENTION_BIAS,
+    "mistral3": _llama_like(model_type="llama", class_name="LlamaForCausalLM"),
+    "qwen2": _qwen_like(model_type="qwen2", class_name="Qwen2ForCausalLM", biased=_QKV),
+    "qwen3": _QWEN3,
+    "qwen3vl": _QWEN3,
+    "qwen3moe": _QWEN3_MOE,
+    "qwen3vlmoe": _QWEN3_MOE,
+    "qwen35": _qwen3_5_like(model_type="qwen3_5_text", class_name="Qwen3_5ForCausalLM", family=qwen.QWEN3_5),
+    "qwen35moe": _qwen3_5_like(model_type="qwen3_5_moe_text", class_name="Qwen3_5MoeForCausalLM", family=qwen.QWEN3_5),
+    # Its files part the projections as Qwen3.5 has them, and the two models differ in nothing else.
+    "qwen3next": _qwen3_5_like(
+        model_type="qwen3_5_moe_text", class_name="Qwen3_5MoeForCausalLM", family=qwen.QWEN3_NEXT
+    ),
+    "lfm2": Architecture(model_type="lfm2", class_name="Lfm2ForCausalLM", family=lfm2.LFM2),
+    "lfm2moe": Architecture(model_type="lfm2_moe", class_name="Lfm2MoeForCausalLM", family=lfm2.LFM2),
+    "nemotron_h": _nemotron_like(family=mamba2.NEMOTRON_H, end_of_text="</s>"),
+    "nemotron_h_moe": _nemotron_like(family=mamba2.NEMOTRON_H, end_of_text="</s>"),
+    "gpt-oss": Architecture(
+        model_type="gpt_oss",
+        class_name="GptOssForCausalLM",
+        family=gpt_oss.GPT_OSS,
+        sliding_period=2,
         end_of_text="<|endoftext|>",
+        turn_ends=("<|return|>", "<|call|>"),  # Its `<|end|>` ends one message of a turn.
     ),
     "gemma": _gemma_like(model_type="gemma", class_name="GemmaForCausalLM", constants={"hidden_act": _GEMMA_GELU}),
     "gemma2": _gemma_like(
@@ -123,6 +157,17 @@ ARCHITECTURES = {
         local_rope_theta=10_000.0,
         sliding_period=6,
         scaled_by_width_at=62,
+    ),
+    "gemma4": _gemma_like(
+        model_type="gemma4_text",
+        class_name="Gemma4ForCausalLM",
+        family=gemma4.GEMMA4,
+        scalars={"final_logit_softcapping": ("final_logit_softcapping", None)},
+        norm_shift=0.0,
+        rope_theta=1_000_000.0,
+        local_rope_theta=10_000.0,
+        sliding_period=6,
+        turn_ends=("<turn|>", "<|tool_response>"),
     ),
     "phi3": Architecture(
         model_type="phi3",
@@ -151,7 +196,7 @@ def identify(metadata: Metadata) -> str:
     if (name := metadata.text("general.architecture")) not in ARCHITECTURES:
         raise unsupported(f"its architecture {quoted(name)} is not one of {', '.join(ARCHITECTURES)}")
     keys = metadata.under(name)
-    if keys.integer("expert_count", 0, least=0):
+    if keys.integer("expert_count", 0, least=0) and not ARCHITECTURES[name].family:
         raise unsupported(f"its architecture {quoted(name)} has experts, which are not read from GGUF")
     if not keys.flag("attention.causal", True) or keys.integer("pooling_type", 0, least=0):
         raise unsupported(f"it is an embedding model of the architecture {quoted(name)}, and generates no text")

@@ -7,6 +7,7 @@ from .architectures import Architecture
 from .faults import damaged, quoted, unsupported
 from .header import TensorEntry
 from .metadata import Metadata
+from .placement import Layer
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 ROPE_FACTORS = "rope_freqs.weight"
@@ -35,7 +36,23 @@ def build_config(architecture: Architecture, keys: Metadata, entries: Mapping[st
         config["query_pre_attn_scalar"] = width_share if by_width else config["head_dim"]
     config |= _windows(architecture, keys, depth)
     config |= _rotary_layers(architecture, keys, depth)
-    return config | _rope(architecture, keys, entries, config["head_dim"])
+    config |= _rope(architecture, keys, entries, config["head_dim"])
+    if architecture.family:
+        config |= architecture.family.configure(keys, [Layer(number, entries) for number in range(depth)], config)
+    if "attention.temperature_scale" in keys and config["rope_parameters"].get("rope_type") == "yarn":
+        config |= _ministral3(keys, config["rope_parameters"])
+    return config
+
+
+def block_count(keys: Metadata) -> int:
+    return keys.integer("block_count", most=_MAX_LAYERS)
+
+
+def _ministral3(keys: Metadata, rope: dict[str, Any]) -> dict[str, Any]:
+    """Ministral 3 is Mistral with queries that grow with their position."""
+    scales = {"mscale": 1.0, "mscale_all_dim": keys.real("rope.scaling.yarn_log_multiplier", 1.0)}
+    scales["llama_4_scaling_beta"] = keys.real("attention.temperature_scale")
+    return {"model_type": "ministral3", "architectures": ["Ministral3ForCausalLM"], "rope_parameters": rope | scales}
 
 
 def _sizes(keys: Metadata, entries: Mapping[str, TensorEntry]) -> dict[str, int]:
@@ -46,7 +63,8 @@ def _sizes(keys: Metadata, entries: Mapping[str, TensorEntry]) -> dict[str, int]
     if keys.integer("vocab_size", vocabulary_size) != vocabulary_size:
         raise damaged(f"{keys.prefix}vocab_size differs from the {vocabulary_size} rows of {EMBEDDING}")
     width, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
-    key_heads = keys.integer("attention.head_count_kv", heads)
+    depth = block_count(keys) - keys.integer("nextn_predict_layers", 0, least=0, most=block_count(keys) - 1)
+    key_heads = max(keys.for_each("attention.head_count_kv", depth, heads))
     head_size = keys.integer("attention.key_length", width // heads)
     if heads % key_heads or head_size % 2:
         raise damaged(f"it claims {heads} heads of {head_size} values, with {key_heads} key heads")
@@ -55,8 +73,10 @@ def _sizes(keys: Metadata, entries: Mapping[str, TensorEntry]) -> dict[str, int]
     return {
         "vocab_size": vocabulary_size,
         "hidden_size": width,
-        "intermediate_size": keys.integer("feed_forward_length"),
-        "num_hidden_layers": keys.integer("block_count", most=_MAX_LAYERS),
+        "intermediate_size": max(
+            keys.for_each("feed_forward_length", depth, width if "expert_count" in keys else None)
+        ),
+        "num_hidden_layers": depth,
         "num_attention_heads": heads,
         "num_key_value_heads": key_heads,
         "head_dim": head_size,

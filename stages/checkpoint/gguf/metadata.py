@@ -12,6 +12,7 @@ from .faults import Fault, cut_short, damaged, quoted
 from .header import LENGTH, NUMBER_CODES, Field, Span
 
 _FLOATS = (GGUFValueType.FLOAT32, GGUFValueType.FLOAT64)
+_MAX_SIZE = 2**24
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Metadata:
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self.fields
 
-    def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**24) -> int:
+    def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_SIZE) -> int:
         if type(value := self._field(key, default)) is not int:
             raise self._wrong(key, "a whole number")
         if not least <= value <= most:
@@ -72,6 +73,15 @@ class Metadata:
         if span.kind == GGUFValueType.STRING or (whole and span.kind in _FLOATS) or span.count != count:
             raise self._wrong(key, f"a list of {count} {'whole ' * whole}numbers")
         return struct.unpack(f"<{count}{NUMBER_CODES[span.kind]}", self.read(span.start, span.stop))
+
+    def for_each(self, key: str, count: int, default: int | None = None) -> list[int]:
+        """A size that is given once for all of `count` layers, or for each of them, with 0 where it does not apply."""
+        if not self.is_list(key):
+            return [self.integer(key, default)] * count
+        sizes = list(self.numbers(key, max(count, self.length(key))))[:count]
+        if not 0 <= min(sizes) <= max(sizes) <= _MAX_SIZE or not any(sizes):
+            raise self._wrong(key, "a list of sizes")
+        return sizes
 
     def is_list(self, key: str) -> bool:
         span = self.fields.get(self.prefix + key)

@@ -1,6 +1,7 @@
 """One model in one or several GGUF files. Opening it reads and checks the headers, and no weights."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .architectures import ARCHITECTURES, identify
-from .config import LONGROPE_TABLES, ROPE_FACTORS, build_config
+from .config import LONGROPE_TABLES, ROPE_FACTORS, block_count, build_config
 from .faults import blaming, damaged, quoted
 from .header import TensorEntry
 from .layout import place_tensors
 from .parts import Part, check_split
+from .placement import Placement
 from .tensors import GgufTensor
 from .text import GgufText
 
@@ -29,21 +31,22 @@ class GgufModel:
         with blaming(files[0]):
             self.architecture = identify(metadata)
             family, entries = ARCHITECTURES[self.architecture], _by_name(parts)
-            self.config = build_config(family, metadata.under(self.architecture), entries)
-            placements = place_tensors(family, self.config, entries)
+            keys = metadata.under(self.architecture)
+            self.config = build_config(family, keys, entries)
+            placements = place_tensors(family, self.config, entries, block_count(keys))
             self.stored = {
-                entry.name: GgufTensor(part, entry, placements[entry.name])
+                entry.name: GgufTensor(part, entry, Placement(entry.name, None))
                 for part in parts
                 for entry in part.header.entries
             }
-            """Every tensor, by its name in the file."""
+            """Every tensor as it is stored, by its name in the file."""
+            self.tensors: Mapping[str, GgufTensor] = {
+                each.parameter: replace(self.stored[each.name], placement=each) for each in placements if each.parameter
+            }
+            """The parameters by their names in transformers' model, in the order of the layers."""
             self.text = GgufText(files[0], metadata, family, self.config["vocab_size"])
             self.config |= self.text.token_ids
             self.generation_config = self._sampling_defaults()
-        self.tensors: Mapping[str, GgufTensor] = {
-            placement.parameter: self.stored[name] for name, placement in placements.items() if placement.parameter
-        }
-        """The parameters by their names in transformers' model, in the order of the layers."""
 
     @cached_property
     def rope_factors(self) -> NDArray[np.float32] | None:

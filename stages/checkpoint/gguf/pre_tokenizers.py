@@ -9,8 +9,8 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _ONE_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
-def _words(number: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _words(number: str, letter: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[{letter}]+|{number}| ?[^\s{letter}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _cased_words(number: str, ending: str = "") -> str:
@@ -45,6 +45,8 @@ PRE_TOKENIZERS = {
     "dbrx": PreTokenizer(_words(_THREE_DIGITS)),
     "gpt-4o": PreTokenizer(_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?")),
     "qwen2": _QWEN2,
+    "qwen35": PreTokenizer(_words(_ONE_DIGIT, r"\p{L}\p{M}"), nfc=True),
+    "lfm2": _LLAMA3,
     "deepseek-r1-qwen": _QWEN2,
     "tekken": _TEKKEN,
     "pixtral": _TEKKEN,

@@ -21,8 +21,6 @@ from .tokens import TokenList
 
 _SPECIAL = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown", "sep": "seperator", "mask": "mask"}
 _END_KEYS = ("eos", "eot", "eom")
-# A file keeps one end token where a generation config lists several. These count too if the chat template writes them.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 
 
 class GgufText:
@@ -60,7 +58,7 @@ class GgufText:
     def end_tokens(self, added: dict[str, int]) -> set[int]:
         """`added` has the added tokens' ids by their text."""
         templates = "".join(self.chat_templates.values())
-        texts = [self._architecture.end_of_text, *(text for text in _TURN_ENDS if text in templates)]
+        texts = [self._architecture.end_of_text, *(text for text in self._architecture.turn_ends if text in templates)]
         declared = {token for key in _END_KEYS if (token := self._ids[key]) is not None}
         return declared | {added[text] for text in texts if text in added}
 
@@ -79,7 +77,7 @@ class GgufText:
     def check_merges(self) -> None:
         """Refuse damaged merges, as building the tokenizer would, at a fraction of its cost."""
         with blaming(self._file):
-            if self._settings.pre:
+            if self._settings.lists_merges:
                 for _ in listed_merges(self._keys, TokenList.read(self._keys)):
                     pass
 

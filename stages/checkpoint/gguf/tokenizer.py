@@ -34,7 +34,8 @@ class TokenizerSettings:
     bos: int | None
     eos: int | None
     """`bos` and `eos` are the tokens to add to a raw prompt, if any."""
-    strips_after_markers: bool = False
+    strips_after_markers: bool
+    lists_merges: bool
 
 
 def read_settings(keys: Metadata, architecture: Architecture, size: int) -> TokenizerSettings:
@@ -44,7 +45,7 @@ def read_settings(keys: Metadata, architecture: Architecture, size: int) -> Toke
         pre = _pre_tokenizer(keys, size)
     elif kind == "llama":
         scheme = _prefix_scheme(keys)
-    else:
+    elif kind != "gemma4":
         raise needs_original(f"its tokenizer is of the kind {quoted(kind)}")
 
     def added(name: str, default: bool) -> int | None:
@@ -56,7 +57,8 @@ def read_settings(keys: Metadata, architecture: Architecture, size: int) -> Toke
         )
 
     strips = pre is None and architecture.model_type == "phi3"
-    return TokenizerSettings(pre, scheme, added("bos", pre is None or pre.adds_bos), added("eos", False), strips)
+    bos, eos = added("bos", pre is None or pre.adds_bos), added("eos", False)
+    return TokenizerSettings(pre, scheme, bos, eos, strips, lists_merges=kind != "llama")
 
 
 def _pre_tokenizer(keys: Metadata, size: int) -> PreTokenizer:
@@ -77,10 +79,7 @@ def _prefix_scheme(keys: Metadata) -> str | None:
 
 
 def build_tokenizer(keys: Metadata, tokens: TokenList, settings: TokenizerSettings) -> Tokenizer:
-    if settings.pre:
-        tokenizer = _byte_level(keys, tokens, settings.pre)
-    else:
-        tokenizer = _sentencepiece(keys, tokens, settings.prefix_scheme)
+    tokenizer = _byte_level(keys, tokens, settings.pre) if settings.pre else _sentencepiece(keys, tokens, settings)
     tokenizer.add_tokens([_added_token(text, token, tokens, settings) for text, token in tokens.added().items()])
     ends = {name: token for name, token in (("bos", settings.bos), ("eos", settings.eos)) if token is not None}
     if ends:
@@ -124,9 +123,13 @@ def _byte_level(keys: Metadata, tokens: TokenList, pre: PreTokenizer) -> Tokeniz
     return tokenizer
 
 
-def _sentencepiece(keys: Metadata, tokens: TokenList, scheme: str | None) -> Tokenizer:
+def _sentencepiece(keys: Metadata, tokens: TokenList, settings: TokenizerSettings) -> Tokenizer:
+    scheme = settings.prefix_scheme
     unknown = tokens.texts[tokens.kinds.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in tokens.kinds else None
-    merges = _merges_by_score(tokens, keys.numbers("scores", len(tokens.texts), whole=False))
+    if settings.lists_merges:
+        merges = list(listed_merges(keys, tokens))
+    else:
+        merges = _merges_by_score(tokens, keys.numbers("scores", len(tokens.texts), whole=False))
     tokenizer = Tokenizer(models.BPE(tokens.ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     if scheme in _PREPEND_SCHEMES:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)

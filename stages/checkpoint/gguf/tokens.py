@@ -26,7 +26,7 @@ class TokenList:
     @classmethod
     def read(cls, keys: Metadata) -> "TokenList":
         """`keys` are those under `tokenizer.ggml`."""
-        texts, sentencepiece = list(keys.texts("tokens")), keys.text("model") == "llama"
+        texts, sentencepiece = list(keys.texts("tokens")), keys.text("model") in ("llama", "gemma4")
         kinds = list(keys.numbers("token_type", len(texts)))
         if unknown := set(kinds) - set(TokenType):
             raise damaged(f"a token has the unknown type {min(unknown)}")

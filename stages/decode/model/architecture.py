@@ -10,11 +10,17 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from ....schemas.errors import SetupError
 from ...checkpoint import Checkpoint
 from .attention import AttentionLayer
+from .loading.build import empty_model
+from .loading.quantized.methods import quantization_method
+from .loading.wrappers import WRAPPERS, text_config
+from .recurrent.mixers import unserved_mixer
 
 log = logging.getLogger(__name__)
 
 _SLIDING = "sliding_attention"
-_SERVED_LAYERS = {"full_attention", _SLIDING}
+_ATTENTION = {"full_attention", _SLIDING}
+# Each of the recurrent kinds names several layers. Which of those are served is decided once the model is built.
+_SERVED_LAYERS = _ATTENTION | {"linear_attention", "conv", "mamba", "attention", "mlp", "moe"}
 
 
 def refusal(checkpoint: Checkpoint, reason: str) -> SetupError:
@@ -23,8 +29,8 @@ def refusal(checkpoint: Checkpoint, reason: str) -> SetupError:
 
 
 def read_config(checkpoint: Checkpoint, max_model_len: int) -> Any:
-    if checkpoint.config.get("quantization_config"):
-        raise SetupError(f"the model {checkpoint.name} is quantized; use a checkpoint with 16-bit or 32-bit weights")
+    """The text model's configuration, if the checkpoint is a multimodal one."""
+    quantization_method(checkpoint)
     if checkpoint.config.get("model_type") not in CONFIG_MAPPING:
         raise refusal(checkpoint, "transformers does not define it, and a checkpoint's own code is never run")
     # A copy, because transformers writes its defaults into the rope parameters.
@@ -34,6 +40,10 @@ def read_config(checkpoint: Checkpoint, max_model_len: int) -> Any:
             config = AutoConfig.for_model(**described)
         else:
             config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if config.model_type in WRAPPERS:
+            config = text_config(config)
+        # The weights reach transformers in a form that needs none of its quantizers.
+        vars(config).pop("quantization_config", None)
     except Exception as error:
         log.debug("the configuration failed to load", exc_info=True)
         raise refusal(checkpoint, f"transformers rejects its {'sizes' if described else 'config.json'}") from error
@@ -42,15 +52,15 @@ def read_config(checkpoint: Checkpoint, max_model_len: int) -> Any:
     return config
 
 
-def windows_agree(text_config: Any, layers: Sequence[AttentionLayer], max_model_len: int) -> bool:
+def windows_agree(config: Any, layers: Sequence[AttentionLayer], max_model_len: int) -> bool:
     """Whether mask and attention have the same sliding window. Ours ignores the mask, so they have to agree."""
-    window = getattr(text_config, "sliding_window", None)
+    window = getattr(config, "sliding_window", None)
     if not window or window >= max_model_len:
         return True
-    if not hasattr(type(text_config), "sliding_window") and any(layer.window for layer in layers):
+    if not hasattr(type(config), "sliding_window") and any(layer.window for layer in layers):
         return False  # The config class has no such field, so transformers builds no mask from it.
-    kinds = getattr(text_config, "layer_types", None) or [_SLIDING] * len(layers)
-    return [kind == _SLIDING for kind in kinds] == [bool(layer.window) for layer in layers]
+    kinds = getattr(config, "layer_types", None) or [_SLIDING] * len(layers)
+    return [kind == _SLIDING for kind in kinds if kind in _ATTENTION] == [bool(layer.window) for layer in layers]
 
 
 def _reason_to_refuse(config: Any, max_model_len: int) -> str | None:
@@ -60,6 +70,8 @@ def _reason_to_refuse(config: Any, max_model_len: int) -> str | None:
     text = config.get_text_config()
     if others := set(getattr(text, "layer_types", None) or ()) - _SERVED_LAYERS:
         return f"it has {', '.join(sorted(others))} layers"
+    if set(getattr(text, "layer_types", None) or ()) - _ATTENTION and (mixer := unserved_mixer(empty_model(config))):
+        return f"it has recurrent layers of the kind {mixer}"
     if not definition.is_backend_compatible():
         return "its attention cannot be replaced"
     if getattr(text, "use_bidirectional_attention", None) in (True, "all"):

@@ -8,9 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .attention import AttentionLayer, PagedCache, run_decoder
+from .block_modules import read_into_torch
 from .packing import PackedBatch
 from .parallel.group import Group
 from .plain_cache import PlainCache
+from .recurrent.layer import RecurrentLayer, StateCache
+from .recurrent.plain_states import PlainStates
 
 Step = Callable[[PackedBatch], Tensor]
 """Runs a batch through the decoder and returns the hidden states of its outputs."""
@@ -27,9 +30,11 @@ class Backend(ABC):
     group: Group | None = None
     """The tensor ranks that share the model."""
     quantizes = False
-    """Whether `prepare` carries out `--quantization`."""
-    reads_gguf = False
-    """Whether `prepare` reads a GGUF file's matrices itself, to keep them packed."""
+    """Whether `prepare` carries out `--quantization`, and keeps quantized matrices so whatever `--dtype` says."""
+    groups_experts = True
+    """Whether experts that are stored in floats become linear layers too, or stay stacked as transformers has them."""
+    has_hybrid_cache = True
+    """Whether the cache can give sliding layers a pool of their own, and let layers share keys and values."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -39,21 +44,33 @@ class Backend(ABC):
         """The token budget of a step, for a decoder with `weight_count` weights."""
 
     def prepare(self, model: nn.Module) -> None:
-        """Make a freshly loaded model ready to run on the device."""
+        """Make a freshly loaded model ready to run on the device. Some of its matrices may still be in their file."""
+        read_into_torch(model, self.device, packed=True)
         model.to(self.device)
 
     def cache_dtype(self, layers: Sequence[AttentionLayer]) -> torch.dtype:
         return self.dtype
 
-    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
-        return PlainCache(layers, page_count, self.device, self.dtype)
+    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int, window_pages: int = 0) -> PagedCache:
+        return PlainCache(layers, page_count, self.device, self.dtype, window_pages)
 
-    def create_step(self, decoder: nn.Module, layers: Sequence[AttentionLayer], cache: PagedCache, length: int) -> Step:
+    def create_states(self, layers: Sequence[RecurrentLayer], slot_count: int) -> StateCache:
+        return PlainStates(layers, slot_count, self.device)
+
+    def create_step(
+        self,
+        decoder: nn.Module,
+        layers: Sequence[AttentionLayer],
+        cache: PagedCache,
+        length: int,
+        states: StateCache | None = None,
+    ) -> Step:
         """`length` is the longest sequence that the step will be given."""
 
         def step(batch: PackedBatch) -> Tensor:
             tokens, positions = torch.tensor([batch.tokens, batch.positions], device=self.device)
-            return run_decoder(decoder, tokens, positions, cache.begin(batch), len(layers))[batch.outputs]
+            recur = states.begin(batch) if states else None
+            return run_decoder(decoder, tokens, positions, cache.begin(batch), len(layers), recur)[batch.outputs]
 
         return step
 

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,30 +14,35 @@ from ..batch import Model
 from ..device.memory import memory_errors
 from ..device.placement import CPU_MEMORY_SHARE
 from .architecture import read_config, refusal, windows_agree
-from .attention import IMPLEMENTATION, AttentionLayer, survey, values_per_token
+from .attention import IMPLEMENTATION, survey
 from .backend import Backend
+from .block_modules import read_into_torch
 from .cpu.backend import create_cpu_backend
 from .cpu.host import usable_cores
 from .cpu.recipes import QUANTIZATIONS
 from .cuda.backend import CudaBackend, create_cuda_backend, has_usable_gpu, require_gpus
 from .cuda.reference import float32_logits
-from .gguf_weights import commonest_type, read_gguf
+from .experts import active_weights
+from .formats import FLOAT_FORMATS
+from .loading.build import empty_model
+from .loading.gguf import commonest_type, read_gguf
+from .loading.quantized.methods import quantization_method
+from .loading.safetensors import read_safetensors, stored_dtype
 from .options import ModelOptions
-from .packing import PAGE_SIZE, TableTracker, pages_for
+from .packing import PAGE_SIZE, TableTracker
 from .paged_model import PagedModel
 from .parallel.group import Group
 from .parallel.leader import Followers, SharedStep
 from .parallel.sharding import check_plan, shard
-from .probe import PROBE_PAGES, agree, paged_logits, plain_logits, probe_tokens
-from .weights import STORED_TYPES, read_weights, stored_dtype, undo_rounding
+from .probe import agree, paged_logits, plain_logits, probe_tokens
+from .recurrent.mixers import has_recurrent_layers, replace_mixers, unserved_mixer
+from .sizing import size_caches
 
 log = logging.getLogger(__name__)
 
 _DTYPES = {"auto": None, "float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _COMPUTE_DTYPES = ("auto", "float32")
-_MAX_DEFAULT_SEQUENCES = 256  # A default pool holds no more full-length sequences than this.
-_MAX_MEMORY_SHARE = 0.9
-_MIB = 2**20
+_FLOAT_TYPES = {format.name: dtype for dtype, format in FLOAT_FORMATS.items()}
 
 
 def load_model(checkpoint: Checkpoint, options: ModelOptions) -> Model:
@@ -69,21 +73,22 @@ def load_share(checkpoint: Checkpoint, backend: Backend, options: ModelOptions, 
     log.info(
         "loaded %s on %s, with a KV cache of %d tokens", checkpoint.name, backend.device, model.page_count * PAGE_SIZE
     )
+    if model.hybrid.window_pages:
+        log.info("the sliding layers have a cache of their own, of %d tokens", model.hybrid.window_pages * PAGE_SIZE)
+    if model.hybrid.state_slots:
+        log.info("the recurrent layers have %d slots, for running requests and snapshots", model.hybrid.state_slots)
     return model
 
 
 def _read_source(checkpoint: Checkpoint, config: Any, backend: Backend, options: ModelOptions) -> Any:
+    is_whole = options.tensor_parallel_size == 1  # Shares are cut from floats, and from stacked experts.
     if checkpoint.gguf:
-        source = read_gguf(
-            checkpoint.name, checkpoint.gguf, config, backend.weight_dtype, matrices=not backend.reads_gguf
-        )
-        if backend.dtype != torch.float32:
-            for parameter in source.parameters():
-                parameter.data = parameter.data.to(backend.dtype)
-        return source
-    source = read_weights(checkpoint, config, backend.weight_dtype)
-    if options.dtype == "auto" and backend.device.type == "cpu":
-        undo_rounding(checkpoint, source)
+        source = read_gguf(checkpoint.name, checkpoint.gguf, config, backend.weight_dtype, backend.dtype)
+    else:
+        exact, groups = options.dtype == "auto" and backend.device.type == "cpu", backend.groups_experts and is_whole
+        source = read_safetensors(checkpoint, config, backend.weight_dtype, groups_experts=groups, exact=exact)
+    if not is_whole or not (backend.quantizes or options.dtype == "auto"):
+        read_into_torch(source, backend.device if is_whole else torch.device("cpu"), packed=False)
     return source
 
 
@@ -95,8 +100,8 @@ def choose_backend(checkpoint: Checkpoint, options: ModelOptions) -> Backend:
     if options.quantization not in (None, *QUANTIZATIONS):
         raise SetupError(f"--quantization must be one of {', '.join(QUANTIZATIONS)}, not {options.quantization!r}")
     dtype, gguf_type = _DTYPES[options.dtype], checkpoint.gguf and commonest_type(checkpoint.gguf)
-    if options.quantization and gguf_type and gguf_type not in STORED_TYPES:
-        raise SetupError(f"the model {checkpoint.name} is quantized already, as {gguf_type}; leave out --quantization")
+    if options.quantization and (stored := gguf_type or quantization_method(checkpoint)) and stored not in _FLOAT_TYPES:
+        raise SetupError(f"the model {checkpoint.name} is quantized already, as {stored}; leave out --quantization")
     if (gpu := _first_gpu(options.device)) is not None:
         if options.quantization:
             raise SetupError(f"--quantization does not work on a GPU (cuda:{gpu}); leave it out, or set --device cpu")
@@ -106,7 +111,7 @@ def choose_backend(checkpoint: Checkpoint, options: ModelOptions) -> Backend:
             dtype = torch.float32
         backend = create_cuda_backend(gpu, dtype, options)
     else:
-        dtype = dtype or (STORED_TYPES.get(gguf_type, torch.float16) if gguf_type else stored_dtype(checkpoint))
+        dtype = dtype or (_FLOAT_TYPES.get(gguf_type, torch.float16) if gguf_type else stored_dtype(checkpoint))
         backend = create_cpu_backend(checkpoint, dtype, options)
         backend.cache_share = (options.memory_share or CPU_MEMORY_SHARE) / options.tensor_parallel_size
     if options.quantization and not backend.quantizes:
@@ -124,7 +129,10 @@ def _first_gpu(device: str) -> int | None:
 
 def _lead(checkpoint: Checkpoint, options: ModelOptions) -> PagedModel:
     size = options.tensor_parallel_size
-    check_plan(read_config(checkpoint, options.max_model_len).get_text_config(), size)
+    config = read_config(checkpoint, options.max_model_len)
+    check_plan(config.get_text_config(), size)
+    if has_recurrent_layers(empty_model(config)):
+        raise refusal(checkpoint, "its recurrent layers are not sharded; set --tensor-parallel-size 1")
     if (first := _first_gpu(options.device)) is None:
         ranks = [replace(options, device="cpu", threads=max(1, (options.threads or usable_cores()) // size))] * size
     else:
@@ -149,7 +157,9 @@ def assemble(
 ) -> PagedModel:
     """`source` is transformers' model, which this takes over."""
     config, decoder = source.config.get_text_config(), source.get_decoder()
-    weight_count = decoder.num_parameters(exclude_embeddings=True)
+    if mixer := unserved_mixer(decoder):
+        raise refusal(checkpoint, f"it has recurrent layers of the kind {mixer}")
+    weight_count = active_weights(decoder)
     backend.group = group
     backend.prepare(source)
     tokens = probe_tokens(config.vocab_size)
@@ -164,45 +174,36 @@ def assemble(
         raise refusal(checkpoint, f"it has fewer logits than tokens; set vocab_size to {width} in its config.json")
 
     source.set_attn_implementation(IMPLEMENTATION)
-    layers = survey(decoder, backend.device)
+    recurrent = replace_mixers(decoder)
+    layers = survey(decoder, backend.device, recurrent)
     if not layers:
         raise refusal(checkpoint, "its attention cannot be replaced")
     if not windows_agree(config, layers, options.max_model_len):
         reason = f"its mask and its attention differ on the sliding window; set --max-model-len {config.sliding_window}"
         raise refusal(checkpoint, reason)
-    page_count = _size_pool(backend, layers, options)
+    if group:
+        backend.has_hybrid_cache = False  # The other ranks are sent one page table for each row.
+    if not backend.has_hybrid_cache:
+        layers = [replace(layer, shares=None) for layer in layers]
+    step_tokens = backend.step_tokens(weight_count)
+    page_count, hybrid = size_caches(backend, layers, recurrent, options, step_tokens)
     if group:
         page_count = group.least(page_count)
-    cache = backend.create_cache(layers, page_count)
+    cache = backend.create_cache(layers, page_count, hybrid.window_pages)
+    states = backend.create_states(recurrent, hybrid.state_slots) if recurrent else None
     model = PagedModel(
         backend=backend,
-        step=backend.create_step(decoder, layers, cache, options.max_model_len),
+        step=backend.create_step(decoder, layers, cache, options.max_model_len, states),
         head=source.get_output_embeddings(),
         logit_scale=(getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1),
         logit_cap=getattr(config, "final_logit_softcapping", None),
         page_count=page_count,
-        step_tokens=backend.step_tokens(weight_count),
+        step_tokens=step_tokens,
         checked_tables=TableTracker(options.max_num_seqs),
+        hybrid=hybrid,
     )
     if not agree(paged_logits(model, tokens), expected, backend.dtype):
         raise refusal(checkpoint, "with paged attention its logits differ from transformers' own")
     if backend.finish_checks(cache) and not agree(paged_logits(model, tokens), expected, torch.float16):
         log.warning("the fast arithmetic moves this model's logits by over a tenth; --compute-dtype float32 is exact")
     return model
-
-
-def _size_pool(backend: Backend, layers: Sequence[AttentionLayer], options: ModelOptions) -> int:
-    """Return the size of the KV pool, in pages."""
-    page_bytes = values_per_token(layers) * backend.cache_dtype(layers).itemsize * PAGE_SIZE
-    needed = max(pages_for(options.max_model_len), PROBE_PAGES) * page_bytes
-    granted = options.kv_cache_bytes
-    if granted is None:
-        free = backend.free_bytes()
-        share = min(int(free * backend.cache_share), needed * _MAX_DEFAULT_SEQUENCES)
-        granted = max(share, min(needed, int(free * _MAX_MEMORY_SHARE)))
-    if granted < needed:
-        raise SetupError(
-            f"one sequence of {options.max_model_len} tokens needs {needed / _MIB:.1f} MiB of KV cache, but the pool "
-            f"has {granted / _MIB:.1f} MiB; enlarge it, or lower --max-model-len to {granted // page_bytes * PAGE_SIZE}"
-        )
-    return granted // page_bytes

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..batch import Row
+from ..batch import Row, first_visible_page
 
 PAGE_SIZE = 16
 
@@ -82,3 +82,12 @@ def pack(rows: Sequence[Row], page_count: int, growths: Sequence[Growth] | None 
         batch.positions.extend(range(row.start, end))
         batch.outputs.extend(range(len(batch.tokens) - row.outputs, len(batch.tokens)))
     return batch
+
+
+def window_table(row: Row, window: int, page_count: int) -> Sequence[int]:
+    """The row's table in the sliding layers' own pool, checked as `pack` checks the other."""
+    pages, needed = row.window_pages or (), pages_for(row.start + len(row.tokens))
+    visible = pages[first_visible_page(row.start, window, PAGE_SIZE) : needed]
+    if len(pages) < needed or min(visible) < 0 or max(visible) >= page_count:
+        raise ValueError("a row's window must be covered by pages of the sliding layers' pool")
+    return pages

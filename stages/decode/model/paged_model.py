@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from ..batch import Row
+from ..batch import HybridCaches, Row
 from ..device.memory import memory_errors
 from .backend import Backend, Step
 from .cuda.steps import GraphStep
@@ -22,6 +22,7 @@ class PagedModel:
     page_count: int
     step_tokens: int
     checked_tables: TableTracker
+    hybrid: HybridCaches
     page_size: int = PAGE_SIZE
 
     @property

@@ -6,31 +6,47 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .attention import Attend, AttentionLayer
-from .packing import PAGE_SIZE, PackedBatch, pages_for
+from .attention import Attend, AttentionLayer, widest_window
+from .packing import PAGE_SIZE, PackedBatch, pages_for, window_table
 
 _QUERIES_AT_ONCE = 128  # Bounds the score matrix of a long prefill.
 
 
 class PlainCache:
     def __init__(
-        self, layers: Sequence[AttentionLayer], page_count: int, device: torch.device, dtype: torch.dtype
+        self,
+        layers: Sequence[AttentionLayer],
+        page_count: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        window_pages: int = 0,
     ) -> None:
+        """With `window_pages`, the sliding layers have a pool of their own, of that size."""
         self._layers = layers
         self._device = device
+        self._window, self._window_pages = widest_window(layers), window_pages
         # Left unwritten, so that the system backs a page only once it is used.
-        allocate = partial(torch.empty, page_count * PAGE_SIZE, device=device, dtype=dtype)
-        self._keys = [allocate(layer.kv_heads, layer.key_size) for layer in layers]
-        self._values = [allocate(layer.kv_heads, layer.value_size) for layer in layers]
+        self._pools: list[tuple[Tensor, Tensor]] = []
+        for layer in layers:
+            pages = (layer.window and window_pages) or page_count
+            allocate = partial(torch.empty, pages * PAGE_SIZE, layer.kv_heads, device=device, dtype=dtype)
+            self._pools.append(
+                (allocate(layer.key_size), allocate(layer.value_size))
+                if layer.shares is None
+                else self._pools[layer.shares]
+            )
 
     def begin(self, batch: PackedBatch) -> Attend:
-        contexts = [self._slots(row.pages, row.start + len(row.tokens)) for row in batch.rows]
-        new_slots = torch.cat([slots[row.start :] for row, slots in zip(batch.rows, contexts, strict=True)])
+        in_full = in_window = self._locate(batch, [row.pages for row in batch.rows])
+        if self._window_pages:
+            in_window = self._locate(batch, [window_table(row, self._window, self._window_pages) for row in batch.rows])
         lengths = [len(row.tokens) for row in batch.rows]
 
         def attend(index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            layer, keys, values = self._layers[index], self._keys[index], self._values[index]
-            keys[new_slots], values[new_slots] = key, value
+            layer, (keys, values) = self._layers[index], self._pools[index]
+            contexts, new_slots = in_window if layer.window else in_full
+            if layer.shares is None:
+                keys[new_slots], values[new_slots] = key, value
             outputs = []
             for row, slots, queries in zip(batch.rows, contexts, query.split(lengths), strict=True):
                 end = row.start
@@ -42,6 +58,13 @@ class PlainCache:
             return torch.cat(outputs)
 
         return attend
+
+    def _locate(self, batch: PackedBatch, tables: list[Sequence[int]]) -> tuple[list[Tensor], Tensor]:
+        """The slots of each row's whole context, and those of all the new tokens."""
+        contexts = [
+            self._slots(pages, row.start + len(row.tokens)) for row, pages in zip(batch.rows, tables, strict=True)
+        ]
+        return contexts, torch.cat([slots[row.start :] for row, slots in zip(batch.rows, contexts, strict=True)])
 
     def _slots(self, pages: Sequence[int], length: int) -> Tensor:
         table = torch.tensor(pages[: pages_for(length)])

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batch import Model, Row
+from ..batch import Model, Row, SavedState, StateUse
 
-PROBE_PAGES = 2
+PROBE_PAGES = PROBE_SLOTS = 2
 _LENGTH = 8
 
 
@@ -21,11 +21,20 @@ def plain_logits(model: Any, tokens: list[int], device: torch.device) -> Tensor:
     return logits[0].float()
 
 
+def probe_row(
+    tokens: list[int], start: int, pages: list[int], outputs: int, save: SavedState, source: SavedState | None = None
+) -> Row:
+    """A row that suits any model."""
+    return Row(tokens, start, pages, outputs, pages, StateUse(source, [save]))
+
+
 def paged_logits(model: Model, tokens: list[int]) -> Tensor:
-    """Feed the tokens in two steps, the second after an unrelated row, to expose any state kept outside the pages."""
+    """Feed the tokens in two steps, the second after an unrelated row, to expose any state kept outside the caches."""
     half = len(tokens) // 2
-    first = model.forward([Row(tokens[:half], 0, [0], half)])
-    second = model.forward([Row(tokens[:-3:-1], 0, [1], 0), Row(tokens[half:], half, [0], len(tokens) - half)])
+    saved = SavedState(0, half - 1)
+    first = model.forward([probe_row(tokens[:half], 0, [0], half, saved)])
+    unrelated = probe_row(tokens[:-3:-1], 0, [1], 0, SavedState(1, 2))
+    second = model.forward([unrelated, probe_row(tokens[half:], half, [0], len(tokens) - half, saved, source=saved)])
     return model.logits(torch.cat([first, second]))
 
 

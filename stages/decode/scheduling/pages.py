@@ -2,6 +2,7 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import count
 
 PrefixId = int | str
@@ -10,7 +11,10 @@ _Key = tuple[PrefixId, bytes]
 
 
 class PagePool:
-    """A full page can be registered under its tokens. Other sequences can then share it, until it is evicted."""
+    """A full page can be registered under its tokens. Other sequences can then share it, until it is evicted.
+
+    The pools of a hybrid model's other caches give no tokens: their key is the prefix that includes the page.
+    """
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -35,14 +39,27 @@ class PagePool:
         self._ref_counts[page] = 1
         return page
 
-    def acquire(self, prefix: PrefixId, tokens: list[int]) -> tuple[int, PrefixId] | None:
-        """Share the page that has `tokens` after `prefix`, if any. Returns it, and the prefix that includes it."""
-        if found := self._registered.get(_key(prefix, tokens)):
-            self._ref_counts[found[0]] += 1
-            self._evictable.pop(found[0], None)
-        return found
+    def find(self, prefix: PrefixId, tokens: Sequence[int] = ()) -> tuple[int, PrefixId] | None:
+        """The page that has `tokens` after `prefix`, if any, and the prefix that includes it."""
+        return self._registered.get(_key(prefix, tokens))
 
-    def register(self, page: int, prefix: PrefixId, tokens: list[int]) -> PrefixId:
+    def share(self, page: int) -> int:
+        self._ref_counts[page] += 1
+        self._evictable.pop(page, None)
+        return page
+
+    def acquire(self, prefix: PrefixId) -> int:
+        """Share the page that is registered under `prefix` alone."""
+        return self.share(self._registered[_key(prefix, ())][0])
+
+    def evict(self, prefix: PrefixId) -> None:
+        """Empty the page that is registered under `prefix` alone, unless it is in use."""
+        if (found := self.find(prefix)) and found[0] in self._evictable:
+            self.unregister(found[0])
+            del self._evictable[found[0]]
+            self._empty.append(found[0])
+
+    def register(self, page: int, prefix: PrefixId, tokens: Sequence[int] = ()) -> PrefixId:
         """Let others share a page, unless an equal one is registered. Returns the prefix that includes the page."""
         key = _key(prefix, tokens)
         if key not in self._registered:
@@ -67,6 +84,6 @@ class PagePool:
                 self._empty.append(page)
 
 
-def _key(prefix: PrefixId, tokens: list[int]) -> _Key:
+def _key(prefix: PrefixId, tokens: Sequence[int]) -> _Key:
     # Python salts the hash of bytes but not of a tuple of integers, so a crafted prompt could make tuples collide.
     return prefix, array("I", tokens).tobytes()

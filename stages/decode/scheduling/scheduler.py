@@ -5,33 +5,17 @@ yet, and then, if the step has room, lookahead tokens, which may turn out to be 
 """
 
 from collections import Counter, OrderedDict
+from collections.abc import Collection
 from typing import Generic, TypeVar
 
 from ..batch import Row
-from .pages import PagePool, PrefixId
-from .priority import DEFAULT_GROUP, Group, beside_dominant, displaceable, in_turns, next_to_run
-from .status import ADMIT, BLOCK, FINISH, PREEMPT, RUNNING, UNBLOCK, WAITING_BLOCKED
+from .cache_manager import CacheManager
+from .pages import PagePool
+from .priority import Group, beside_dominant, displaceable, in_turns, next_to_run
+from .sequence import Sequence
+from .status import ADMIT, BLOCK, FINISH, PREEMPT, RUNNING, UNBLOCK
 
 _RECOVERY_STEPS = 100  # Limits that were lowered for lack of memory grow by a quarter every so many steps.
-
-
-class Sequence:
-    """The scheduler's part of a request. The engine appends to `tokens`; only the scheduler writes the rest."""
-
-    def __init__(self, prompt: list[int], scope: str, group: Group = DEFAULT_GROUP) -> None:
-        self.status = WAITING_BLOCKED
-        self.group = group
-        self.tokens = prompt
-        self.prompt_length = len(prompt)
-        self.scope = scope
-        self.lookahead_tokens: list[int] = []  # Draft and forced tokens, fed after `tokens` if the step has room.
-        self.pages: list[int] = []  # Only appended to, which `TableTracker` relies on. Preemption makes a new list.
-        self.computed = 0  # Positions with keys and values. Never the last token, which is fed for its logits.
-        self.registered_pages = 0  # How many leading pages the prefix cache knows.
-        self.prefix: PrefixId = scope  # Identifies the tokens of those pages.
-        self.cached_tokens = 0
-        self.was_preempted = False
-
 
 S = TypeVar("S", bound=Sequence)
 
@@ -40,7 +24,14 @@ class Scheduler(Generic[S]):
     """No sequence may be longer than `capacity`, so the first can always go on by preempting later ones."""
 
     def __init__(
-        self, *, page_size: int, page_count: int, step_tokens: int, max_num_seqs: int, prefix_caching: bool
+        self,
+        *,
+        page_size: int,
+        page_count: int,
+        step_tokens: int,
+        max_num_seqs: int,
+        prefix_caching: bool,
+        managers: Collection[CacheManager] = (),
     ) -> None:
         self.pool = PagePool(page_count)
         self.capacity = page_size * page_count
@@ -48,13 +39,13 @@ class Scheduler(Generic[S]):
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.preemptions = 0
         self._page_size = page_size
+        self._managers = managers
         self._prefix_caching = prefix_caching
         self._token_limit = self._max_step_tokens = step_tokens
         self._running_limit = self._max_num_seqs = max_num_seqs
         self._steps = 0
         self._rows: dict[S, Row] = {}
-        # The pages that this step registers before they are filled, each with the state that `undo_step` restores.
-        self._unfilled: list[tuple[S, int, PrefixId, int]] = []
+        self._unfilled: list[tuple[S, int]] = []  # The pages that this step registers before they are filled.
         # A prefix lookup is linear in the prompt, so a sequence that did not fit is retried only after a change.
         self._did_not_fit: S | None = None
         self._groups: Counter[Group] = Counter()  # Of the running and the waiting. Most steps have only one.
@@ -86,6 +77,8 @@ class Scheduler(Generic[S]):
     def schedule(self) -> dict[S, Row]:
         """Return the next step's rows. Afterwards call `complete` for every row, or `undo_step`."""
         self._rows, self._unfilled = {}, []
+        for manager in self._managers:
+            manager.end_step(failed=False)
         self._raise_limits()
         self._admit()
         prefills = []
@@ -96,8 +89,11 @@ class Scheduler(Generic[S]):
                 self._add_row(sequence, 1)
         # Prefills keep a quarter of the budget even when the decode rows alone would use it up.
         budget = max(self._token_limit - len(self._rows), self._token_limit // 4, 0 if self._rows else 1)
-        budget = self._add_prefill_rows([sequence for sequence in prefills if sequence in self.running], budget)
+        budget = self._add_prefill_rows([each for each in prefills if self._may_prefill(each)], budget)
         self._add_lookahead_tokens(budget)
+        for manager in self._managers:
+            for sequence, row in self._rows.items():
+                manager.describe(sequence, row)
         return self._rows
 
     def schedule_overlapped(self, sampling: list[S]) -> dict[S, Row]:
@@ -118,19 +114,25 @@ class Scheduler(Generic[S]):
     def complete(self, sequence: S, row: Row) -> None:
         """Call after appending the row's new tokens. A later step overwrites the keys of rejected lookahead tokens."""
         sequence.computed = min(row.start + len(row.tokens), len(sequence.tokens) - 1)
+        for manager in self._managers:
+            manager.complete(sequence, row)
 
     def undo_step(self) -> None:
         """Undo a step that ran out of device memory, and limit the next ones to half its size."""
         unfilled = set()
-        for sequence, registered_pages, prefix, page in reversed(self._unfilled):
-            sequence.registered_pages, sequence.prefix = registered_pages, prefix
+        for sequence, page in self._unfilled:
+            if sequence.registered_pages:
+                sequence.prefixes.pop()
             self.pool.unregister(page)
             unfilled.add(page)
+        for manager in self._managers:
+            manager.end_step(failed=True)
         self._token_limit = max(1, sum(len(row.tokens) for row in self._rows.values()) // 2)
         self._running_limit = min(self._running_limit, self._token_limit)
         for index, sequence in reversed(list(enumerate(self.running))):
-            if not unfilled.isdisjoint(sequence.pages[: sequence.computed // self._page_size]):
-                sequence.computed = 0  # It counted on a shared page that the failed step never filled.
+            # The failed step may have advanced some of a sequence's state, or left a page unfilled that it shares.
+            if self._managers or not unfilled.isdisjoint(sequence.pages[: sequence.computed // self._page_size]):
+                sequence.computed = 0
                 self._preempt(sequence)
             elif index >= self._running_limit:
                 self._preempt(sequence)
@@ -160,17 +162,23 @@ class Scheduler(Generic[S]):
             needed = self._missing_pages(sequence, len(sequence.tokens))
             if is_mixed:
                 reserved -= self._make_room(sequence, reserved + needed)
-            if reserved + needed > self.pool.free or len(self.running) >= self._running_limit:
+            if not self._fits(sequence, reserved + needed):
                 self._release(sequence)
                 if not sequence.was_preempted:
                     sequence.cached_tokens = 0
                 self._did_not_fit = sequence
                 return
             reserved += needed + 1
+            for manager in self._managers:
+                manager.admit(sequence, self.running)
             sequence.status = ADMIT[sequence.status]
             self.running[sequence] = self.waiting.pop(sequence)
             if is_mixed:
                 self.running = dict.fromkeys(in_turns(self.running))
+
+    def _fits(self, newcomer: S, pages: int) -> bool:
+        has_place = len(self.running) < self._running_limit and pages <= self.pool.free
+        return has_place and all(manager.admits(newcomer, self.running) for manager in self._managers)
 
     def _make_room(self, newcomer: S, pages: int) -> int:
         """Displace sequences until there is a place and `pages` are free. Returns the pages reserved for them."""
@@ -178,7 +186,7 @@ class Scheduler(Generic[S]):
         if pages > self.pool.free + sum(len(each.pages) + self._reserved_pages(each) for each in victims):
             return 0  # The newcomer would not fit even then.
         for victim in victims:
-            if len(self.running) < self._running_limit and pages - unreserved <= self.pool.free:
+            if self._fits(newcomer, pages - unreserved):
                 break
             unreserved += self._reserved_pages(victim)
             self._preempt(victim)
@@ -187,6 +195,9 @@ class Scheduler(Generic[S]):
     def _reserved_pages(self, sequence: S) -> int:
         """Pages are allocated only as they are filled. These are the ones that its prompt still needs, and one more."""
         return self._missing_pages(sequence, len(sequence.tokens)) + 1
+
+    def _may_prefill(self, sequence: S) -> bool:
+        return sequence in self.running and not any(manager.holds_back(sequence) for manager in self._managers)
 
     def _add_prefill_rows(self, prefills: list[S], budget: int) -> int:
         """Share the token budget among the sequences that have several tokens to feed. Returns what is left of it.
@@ -224,7 +235,7 @@ class Scheduler(Generic[S]):
             end = page_end if page_end > start else start + limit
         if end == start or (end > len(sequence.pages) * self._page_size and not self._allocate(sequence, end)):
             return 0
-        if end // self._page_size > sequence.registered_pages:
+        if end // self._page_size >= len(sequence.prefixes):
             self._register_pages(sequence, end)
         if start < sequence.prompt_length:
             self._did_not_fit = None
@@ -235,8 +246,7 @@ class Scheduler(Generic[S]):
         """Lookahead tokens use only spare budget and free pages, so they never cause a preemption."""
         for sequence, row in self._rows.items():
             if sequence.lookahead_tokens and row.outputs and budget > 0:
-                room = (len(sequence.pages) + self.pool.free) * self._page_size - len(sequence.tokens)
-                extra = sequence.lookahead_tokens[: min(budget, room)]
+                extra = sequence.lookahead_tokens[: min(budget, self._room(sequence) - len(sequence.tokens))]
                 self._allocate(sequence, len(sequence.tokens) + len(extra))
                 row.tokens = [*row.tokens, *extra]
                 row.outputs += len(extra)
@@ -244,14 +254,20 @@ class Scheduler(Generic[S]):
 
     def _allocate(self, sequence: S, length: int) -> bool:
         """Get pages for `length` positions, preempting later sequences if need be. Returns whether it did."""
-        needed = self._missing_pages(sequence, length)
-        while needed > self.pool.free:
+        while length > self._room(sequence):
             last = next(other for other in reversed(self.running) if other is sequence or other not in self._rows)
             if last is sequence:
                 return False
             self._preempt(last)
-        sequence.pages.extend(self.pool.allocate() for _ in range(needed))
+        sequence.pages.extend(self.pool.allocate() for _ in range(self._missing_pages(sequence, length)))
+        for manager in self._managers:
+            manager.allocate(sequence)
         return True
+
+    def _room(self, sequence: S) -> int:
+        """The greatest length that the sequence can reach in this step without a preemption."""
+        in_pages = (len(sequence.pages) + self.pool.free) * self._page_size
+        return min([in_pages, *(manager.room(sequence) for manager in self._managers)])
 
     def _missing_pages(self, sequence: S, length: int) -> int:
         return max(0, -(-length // self._page_size) - len(sequence.pages))
@@ -273,32 +289,43 @@ class Scheduler(Generic[S]):
 
     def _release(self, sequence: S) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed, sequence.registered_pages, sequence.prefix = [], 0, 0, sequence.scope
+        for manager in self._managers:
+            manager.release(sequence)
+        sequence.pages, sequence.computed, sequence.prefixes = [], 0, [sequence.scope]
 
     def _reuse_prefix(self, sequence: S) -> None:
         """Skip the pages that another sequence has computed, or is computing in this step."""
-        size, page_count = self._page_size, len(sequence.pages)
-        if not self._prefix_caching or sequence.computed != page_count * size or sequence.registered_pages < page_count:
+        size, held, begun = self._page_size, len(sequence.pages), sequence.computed
+        if not self._prefix_caching or begun != held * size or sequence.registered_pages < held:
             return
-        while (start := sequence.computed) + size < len(sequence.tokens):
-            found = self.pool.acquire(sequence.prefix, sequence.tokens[start : start + size])
-            if not found:
-                return
-            page, sequence.prefix = found
-            sequence.pages.append(page)
-            sequence.registered_pages += 1
-            sequence.computed += size
-            if not sequence.was_preempted:
-                sequence.cached_tokens += max(0, min(size, sequence.prompt_length - start))
+        pages, prefixes = [], sequence.prefixes
+        for start in range(begun, len(sequence.tokens) - size, size):
+            if not (found := self.pool.find(prefixes[-1], sequence.tokens[start : start + size])):
+                break
+            pages.append(found[0])
+            prefixes.append(found[1])
+        for manager in self._managers if pages else ():
+            manager.note_match(sequence, begun + len(pages) * size)
+        while pages and not all(each.can_resume(sequence, prefixes, held + len(pages)) for each in self._managers):
+            del pages[-1], prefixes[-1]
+        if not pages:
+            return
+        sequence.pages += map(self.pool.share, pages)
+        sequence.computed += len(pages) * size
+        if not sequence.was_preempted:
+            sequence.cached_tokens += max(0, min(sequence.computed, sequence.prompt_length) - begun)
+        for manager in self._managers:
+            manager.resume(sequence)
 
     def _register_pages(self, sequence: S, length: int) -> None:
-        size = self._page_size
+        size, prefixes = self._page_size, sequence.prefixes
         while self._prefix_caching and (start := sequence.registered_pages * size) + size <= length:
-            page = sequence.pages[sequence.registered_pages]
+            page = sequence.pages[start // size]
             if start + size > sequence.computed:
-                self._unfilled.append((sequence, sequence.registered_pages, sequence.prefix, page))
-            sequence.prefix = self.pool.register(page, sequence.prefix, sequence.tokens[start : start + size])
-            sequence.registered_pages += 1
+                self._unfilled.append((sequence, page))
+            prefixes.append(self.pool.register(page, prefixes[-1], sequence.tokens[start : start + size]))
+            for manager in self._managers:
+                manager.register(sequence)
 
 
 def _backlog(sequence: Sequence) -> int:

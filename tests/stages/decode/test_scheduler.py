@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from headrace.stages.decode.scheduling.priority import DEFAULT_GROUP, Group, ahead_of
-from headrace.stages.decode.scheduling.scheduler import Scheduler, Sequence
+from headrace.stages.decode.scheduling.scheduler import Scheduler
+from headrace.stages.decode.scheduling.sequence import Sequence
 from headrace.stages.decode.scheduling.status import RequestStatus
 
 

@@ -8,22 +8,26 @@ import torch
 from torch import Tensor, nn
 
 from ....checkpoint import Checkpoint
-from ...batch import Row
+from ...batch import SavedState
 from ..attention import AttentionLayer, PagedCache
 from ..backend import Backend, Step
+from ..experts import stacked_weights
 from ..options import ModelOptions
 from ..packing import pack, pages_for
-from ..probe import PROBE_PAGES, agree, probe_tokens
+from ..probe import PROBE_PAGES, agree, probe_row, probe_tokens
+from ..recurrent.layer import RecurrentLayer, StateCache
 from .bindings import Kernels
 from .build import KernelsUnavailableError, load_library
 from .cache import KernelCache
-from .dense import FusedStep, has_dense_shape
+from .fused.program import UnfusableError
+from .fused.step import FusedStep
 from .host import usable_cores
 from .instructions import usable_sets
 from .linear import PackedLinear
 from .packer import Packer
 from .plain import PlainCpuBackend
 from .self_check import kernels_match_torch
+from .states import KernelStates
 
 log = logging.getLogger(__name__)
 
@@ -68,10 +72,9 @@ class KernelCpuBackend(PlainCpuBackend):
         self, checkpoint: Checkpoint, weight_dtype: torch.dtype, options: ModelOptions, kernels: Kernels, threads: int
     ) -> None:
         super().__init__(weight_dtype, threads)
-        self.reads_gguf = options.tensor_parallel_size == 1  # Shards are cut from floats.
         self._kernels = kernels
-        self._packer = Packer(kernels, checkpoint, options.quantization, self.reads_gguf and bool(checkpoint.gguf))
         self._fast = options.compute_dtype == "auto"
+        self._packer = Packer(kernels, checkpoint, options.quantization, self._fast)
         self._in_integers = False
 
     def prepare(self, model: Any) -> None:
@@ -79,8 +82,8 @@ class KernelCpuBackend(PlainCpuBackend):
         matrices = self._packer.pack(model, (self.group.rank, self.group.size) if self.group else (0, 1))
         self._in_integers = self._fast and 2 * sum(each.format.dtype is None for each in matrices) > len(matrices)
         model.float()
-        # OpenMP's threads spin after each operator and would take the cores from ours. Experts still need them.
-        if all(parameter.ndim < 3 for parameter in model.parameters()):
+        # OpenMP's threads spin after each operator and would take the cores from ours. Stacked experts need them.
+        if not stacked_weights(model):
             torch.set_num_threads(1)
 
     def step_tokens(self, weight_count: int) -> int:
@@ -90,23 +93,41 @@ class KernelCpuBackend(PlainCpuBackend):
         narrow = self._fast and self.weight_dtype != torch.float32 and self._covers(layers)
         return torch.float16 if narrow else torch.float32
 
-    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
+    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int, window_pages: int = 0) -> PagedCache:
         if self._covers(layers):
-            cache = KernelCache(self._kernels, layers, page_count, self.cache_dtype(layers))
+            cache = KernelCache(self._kernels, layers, page_count, self.cache_dtype(layers), window_pages)
             cache.set_probing(True)
             return cache
         log.info("attention runs in torch: the CPU kernels do not cover this head size")
         torch.set_num_threads(self.threads)
-        return super().create_cache(layers, page_count)
+        return super().create_cache(layers, page_count, window_pages)
 
-    def create_step(self, decoder: Any, layers: Sequence[AttentionLayer], cache: PagedCache, length: int) -> Step:
-        modular = super().create_step(decoder, layers, cache, length)
-        if isinstance(cache, KernelCache) and has_dense_shape(decoder, cache):
-            fused = FusedStep(self._kernels, decoder, cache)
-            if _steps_agree(fused, modular, probe_tokens(decoder.config.vocab_size), length):
-                log.info("the decoder's layers run fused in the CPU kernels")
-                return fused
-        return modular
+    def create_states(self, layers: Sequence[RecurrentLayer], slot_count: int) -> StateCache:
+        if all(KernelStates.suits(self._kernels, layer) for layer in layers):
+            return KernelStates(self._kernels, layers, slot_count)
+        log.info("the recurrent layers run in torch: the CPU kernels do not cover their sizes")
+        return super().create_states(layers, slot_count)
+
+    def create_step(
+        self,
+        decoder: Any,
+        layers: Sequence[AttentionLayer],
+        cache: PagedCache,
+        length: int,
+        states: StateCache | None = None,
+    ) -> Step:
+        modular = super().create_step(decoder, layers, cache, length, states)
+        if not isinstance(cache, KernelCache) or not isinstance(states, KernelStates | None):
+            return modular
+        try:
+            fused = FusedStep(self._kernels, decoder, cache, states)
+            if not _steps_agree(fused, modular, probe_tokens(decoder.config.vocab_size), length):
+                raise UnfusableError("they compute more than their modules show")
+        except UnfusableError as reason:
+            log.info("the decoder's layers run module by module, and not fused: %s", reason)
+            return modular
+        log.info("the decoder's layers run fused in the CPU kernels")
+        return fused
 
     def finish_checks(self, cache: PagedCache) -> bool:
         self._kernels.fast = self._fast
@@ -126,5 +147,6 @@ class KernelCpuBackend(PlainCpuBackend):
 def _steps_agree(fused: Step, modular: Step, tokens: list[int], length: int) -> bool:
     """Compare the steps at both ends of a sequence, because some models differ only at late positions."""
     far_pages = [0] * (pages_for(length) - 1) + [1]
-    batch = pack([Row(tokens, 0, [0], len(tokens)), Row(tokens[:1], length - 1, far_pages, 1)], PROBE_PAGES)
+    near = probe_row(tokens, 0, [0], len(tokens), SavedState(0, 0))
+    batch = pack([near, probe_row(tokens[:1], length - 1, far_pages, 1, SavedState(1, length))], PROBE_PAGES)
     return all(map(agree, fused(batch), modular(batch)))

@@ -6,7 +6,10 @@ from torch import Tensor
 
 BLOCK_PAGES = 4
 SCRATCH_BYTES = 8
-SILU, GELU_TANH = 1, 2
+MAX_EXPERTS = 1024
+NO_ACTIVATION, SILU, GELU_TANH, SIGMOID, SQUARED_RELU, CLAMPED_SILU = range(6)
+NORMALIZE, ACTIVATE, SUM, GATHER, FIND_ROTATIONS, ROTATE, STORE, ROUTE = range(8)
+PRODUCT, ATTEND, RECUR, MIX_EXPERTS, KEEP_OUTPUTS = range(8, 13)
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -24,7 +27,7 @@ class Norm(Structure):
 class Attention(Structure):
     _fields_ = (
         *_fields(c_void_p, "cache sinks"),
-        *_fields(c_int64, "format heads kv_heads head_size window"),
+        *_fields(c_int64, "format heads kv_heads head_size window shares"),
         *_fields(c_float, "scale soft_cap"),
     )
 
@@ -33,33 +36,46 @@ class Rotary(Structure):
     _fields_ = (("frequencies", c_void_p), ("scale", c_float))
 
 
-class DenseLayer(Structure):
+class Activation(Structure):
+    _fields_ = (("kind", c_int64), *_fields(c_float, "steepness limit"))
+
+
+class Recurrence(Structure):
     _fields_ = (
-        *_fields(Norm, "attention_norm query_norm key_norm attention_output_norm mlp_norm mlp_output_norm"),
-        ("query_key_value", Matrix * 3),
-        ("output", Matrix),
-        ("gate_up", Matrix * 2),
-        ("down", Matrix),
-        ("attention", POINTER(Attention)),
-        *_fields(c_int64, "rotary gate"),
-        ("residual_scale", c_float),
+        *_fields(c_void_p, "slots taps bias rates step_biases skips"),
+        *_fields(c_int64, "rule slot_size tap_count convolved channels activates heads key_heads key_size value_size"),
+        *_fields(c_float, "least_step greatest_step"),
     )
 
 
-class DenseDecoder(Structure):
+class Router(Structure):
+    _fields_ = (*_fields(c_void_p, "bias scales"), *_fields(c_int64, "by_sigmoid normalizes"), ("epsilon", c_float))
+
+
+class Experts(Structure):
+    _fields_ = (("matrices", POINTER(Matrix)), *_fields(c_int64, "count has_gate"))
+
+
+class View(Structure):
+    _fields_ = _fields(c_int64, "start stride column width")
+
+
+class Operation(Structure):
     _fields_ = (
-        ("layers", POINTER(DenseLayer)),
-        ("rotaries", POINTER(Rotary)),
-        *_fields(c_int64, "layer_count rotary_count"),
-        ("final_norm", Norm),
-        ("layers_run", POINTER(c_int64)),
+        ("kind", c_int64),
+        *_fields(View, "output input other"),
+        ("operand", c_void_p),
+        ("count", c_int64),
+        ("norm", Norm),
+        ("activation", Activation),
+        ("scale", c_float),
     )
 
 
-class DenseStep(Structure):
+class ProgramStep(Structure):
     _fields_ = (
-        *_fields(c_int64, "count output_count fast"),
-        *_fields(c_void_p, "tokens outputs hidden rotations projected attended scratch"),
+        *_fields(c_int64, "count output_count row_count fast"),
+        *_fields(c_void_p, "tokens window_tokens outputs rows room scratch layers_run"),
     )
 
 
@@ -73,7 +89,9 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "expand_rows": (None, [POINTER(Matrix), c_void_p, c_int64, c_void_p]),
     "linear": (None, [POINTER(Matrix), c_int64, c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_void_p]),
     "paged_attention": (None, [POINTER(Attention), c_void_p, c_int64, c_void_p, c_void_p]),
-    "dense_step": (None, [POINTER(DenseDecoder), POINTER(DenseStep)]),
+    "recur": (None, [POINTER(Recurrence), c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_void_p]),
+    "scratch_bytes": (c_int64, [POINTER(Operation)]),
+    "run_program": (None, [POINTER(Operation), c_int64, POINTER(ProgramStep)]),
 }
 
 

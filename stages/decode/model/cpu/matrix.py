@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..formats import FLOAT_FORMATS, INPUT_GROUP, Format
 from .bindings import Kernels, Matrix, address, round_up
-from .formats import FLOAT_FORMATS, INPUT_GROUP, Format
 
 QUANTIZER_FORMATS = (Format.Q8_0, Format.Q5_0, Format.Q4_K, Format.Q6_K)
 

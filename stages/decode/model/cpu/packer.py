@@ -5,25 +5,24 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .....schemas.errors import SetupError
 from ....checkpoint import Checkpoint
+from ..experts import stacked_weights
+from ..formats import FLOAT_FORMATS, Format
+from ..loading.stored import StoredMatrix, stored_of
 from .bindings import Kernels
 from .build import cache_folder
-from .formats import FLOAT_FORMATS, Format
 from .host import Arena
 from .linear import PackedEmbedding, PackedLinear
 from .matrix import PackedMatrix
 from .modules import WideningEmbedding
 from .recipes import format_for
 from .weight_cache import cache_path, load_or_make
-
-if TYPE_CHECKING:
-    from ....checkpoint.gguf import GgufTensor
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class _Weight:
     """One matrix: where it comes from, what it becomes, and the names of the modules that use it."""
 
     packed: PackedMatrix
-    stored: "GgufTensor | None"
+    stored: StoredMatrix | None
     users: list[str] = field(default_factory=list)
 
 
@@ -42,8 +41,8 @@ class Packer:
     kernels: Kernels
     checkpoint: Checkpoint
     quantization: str | None
-    from_gguf: bool
-    """Whether the model's matrices are placeholders, whose weights are still in the GGUF file."""
+    fast: bool
+    """Whether products may be in integers, for which FP8 has to become Q8_0."""
 
     def pack(self, model: Any, rank: tuple[int, int]) -> list[PackedMatrix]:
         """`rank` is this process's tensor rank and their number, since each holds other weights."""
@@ -63,15 +62,15 @@ class Packer:
     def _plan(self, model: Any) -> list[_Weight]:
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         layer_count = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
-        gguf = self.checkpoint.gguf if self.from_gguf else None
         weights: dict[int, _Weight] = {}
         for name, module in model.named_modules():
-            if type(module) is not nn.Linear and not (module is embedding and WideningEmbedding.can_replace(module)):
+            is_table = module is embedding or (isinstance(module, nn.Embedding) and "embed_tokens" in name)
+            if type(module) is not nn.Linear and not (is_table and WideningEmbedding.can_replace(module)):
                 continue
             if id(module.weight) not in weights:
                 outputs, inputs = module.weight.shape
-                stored = gguf.tensors[f"{name}.weight"] if gguf else None
-                chosen = _kept_format(stored) if stored else FLOAT_FORMATS[module.weight.dtype]
+                stored = stored_of(module.weight)
+                chosen = self._kept_format(stored) if stored else FLOAT_FORMATS[module.weight.dtype]
                 if self.quantization and chosen.dtype:
                     is_head = module.weight is getattr(head, "weight", None)
                     chosen = (
@@ -81,8 +80,17 @@ class Packer:
             weights[id(module.weight)].users.append(name)
         return list(weights.values())
 
+    def _kept_format(self, stored: StoredMatrix) -> Format:
+        """A type without a kernel goes to Q8_0, whose rounding is small beside that of any other quantized type."""
+        if stored.format and not (stored.format is Format.FP8 and self.fast):
+            return stored.format
+        return Format.F32 if stored.shape[1] % Format.Q8_0.block_weights else Format.Q8_0
+
     def _fill(self, model: Any, weight: _Weight) -> None:
-        rows = _read(weight.stored) if weight.stored else model.get_submodule(weight.users[0]).weight
+        if stored := weight.stored:
+            rows = stored.read() if stored.format is weight.packed.format else stored.values()
+        else:
+            rows = model.get_submodule(weight.users[0]).weight
         is_quantized_here = rows.is_floating_point() and weight.packed.format.dtype is None
         if is_quantized_here and not all(bound.isfinite() for bound in rows.aminmax()):
             raise SetupError(f"the weights {weight.users[0]} of the model {self.checkpoint.name} are not all numbers")
@@ -102,7 +110,8 @@ class Packer:
         files = [file.resolve() for file in self.checkpoint.weight_files]
         stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in (file.stat() for file in files)]
         plan = [(each.users, each.packed.format, each.packed.size) for each in weights]
-        slot = (files, self.quantization, model.dtype, self.kernels.panel_width, rank)
+        has_fp8 = any(each.packed.format is Format.FP8 for each in weights)
+        slot = (files, self.quantization, has_fp8, model.dtype, self.kernels.panel_width, rank)
         try:
             path = cache_path(cache_folder() / "weights", slot, (stamps, plan))
             mapped = load_or_make(path, files[0], [each.packed.size for each in weights], make)
@@ -116,39 +125,20 @@ class Packer:
     def _log_costs(self, model: Any, weights: Sequence[_Weight]) -> None:
         widened: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
         for each in weights:
-            if each.stored and not _has_kernel(each.stored):
-                widened[each.stored.type.name].append((each.stored.nbytes, each.packed.size))
+            if each.stored and not each.stored.format:
+                widened[each.stored.type_name].append((each.stored.nbytes, each.packed.size))
         for kind, sizes in widened.items():
             in_file, in_memory = (sum(column) / 1e6 for column in zip(*sizes, strict=True))
             log.warning(
                 "%s has no kernel, so its %d tensors are held as Q8_0: %.0f MB in place of %.0f, read for each token",
                 *(kind, len(sizes), in_memory, in_file),
             )
-        if self.quantization and (experts := sum(each.numel() for each in model.parameters() if each.ndim > 2)):
-            log.warning("--quantization leaves out the experts, which take %.0f MB in float32", experts * 4 / 1e6)
+        if experts := stacked_weights(model):
+            log.warning("these experts cannot be packed, and take %.0f MB in float32", experts * 4 / 1e6)
         totals: Counter[str] = Counter()
         for weight in weights:
             totals[weight.packed.format.name] += weight.packed.size
         log.info("weights: %s", ", ".join(f"{size / 1e6:.0f} MB of {name}" for name, size in totals.most_common()))
-
-
-def _has_kernel(stored: "GgufTensor") -> bool:
-    return stored.type.name in Format.__members__
-
-
-def _kept_format(stored: "GgufTensor") -> Format:
-    """A type without a kernel goes to Q8_0, whose rounding is small beside that of any other quantized type."""
-    if _has_kernel(stored):
-        return Format(stored.type)
-    return Format.F32 if stored.shape[1] % Format.Q8_0.block_weights else Format.Q8_0
-
-
-def _read(stored: "GgufTensor") -> Tensor:
-    """Read a tensor as its stored blocks if a kernel takes them, and otherwise as floats."""
-    if not _has_kernel(stored):
-        return torch.from_numpy(stored.values())
-    blocks, dtype = torch.from_numpy(stored.blocks()), Format(stored.type).dtype
-    return blocks.view(dtype) if dtype else blocks
 
 
 def _packed_module(original: nn.Module, packed: PackedMatrix) -> nn.Module:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..backend import Backend
+from ..block_modules import read_into_torch
 from .host import available_bytes
 from .modules import Float16Linear, WideningEmbedding
 
@@ -31,6 +32,7 @@ class PlainCpuBackend(Backend):
 
     def prepare(self, model: Any) -> None:
         torch.set_num_threads(self.threads)
+        read_into_torch(model, self.device, packed=True)
         if WideningEmbedding.can_replace(model.get_input_embeddings()):
             model.set_input_embeddings(WideningEmbedding(model.get_input_embeddings()))
         # By name, so that each original is freed as soon as it is replaced.

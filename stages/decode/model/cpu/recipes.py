@@ -2,12 +2,12 @@
 
 import re
 
-from .formats import Format
+from ..formats import Format
 
 QUANTIZATIONS = ("int8", "int4")
 
 _ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)(\.|$)")
-_SENSITIVE = re.compile(r"\.(\d+)\..*\b(v_proj|down_proj)$")
+_SENSITIVE = re.compile(r"\.(\d+)\..*\b(v_proj|down_proj|downs\.\d+)$")
 _FOR_NARROW_ROWS = {Format.Q4_K: Format.Q5_0, Format.Q6_K: Format.Q8_0}
 
 

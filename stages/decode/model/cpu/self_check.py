@@ -5,12 +5,12 @@ from torch import Tensor
 
 from ...batch import Row
 from ..attention import AttentionLayer
+from ..formats import Format
 from ..packing import pack
 from ..plain_cache import PlainCache
 from ..probe import agree
 from .bindings import Kernels
 from .cache import KernelCache
-from .formats import Format
 from .linear import PackedLinear
 from .matrix import PackedMatrix
 

@@ -13,10 +13,13 @@ from .....schemas.errors import SetupError
 from ...device.driver import gpu_obstacle, warn_of_unused_gpu
 from ..attention import AttentionLayer, PagedCache, run_decoder
 from ..backend import Backend, Step
+from ..block_modules import read_into_torch
+from ..experts import GroupedExperts
 from ..options import ModelOptions
 from ..packing import PAGE_SIZE
 from ..plain_cache import PlainCache
 from ..probe import PROBE_PAGES
+from ..recurrent.layer import StateCache
 from .capture import GraphRecorder
 from .self_check import CHECK_LENGTH, CHECK_PAGES, attention_agrees, steps_agree
 from .steps import EagerStep, GraphStep, Record
@@ -68,12 +71,14 @@ def require_gpus(first: int, count: int) -> None:
 
 class CudaBackend(Backend):
     cache_share = 1.0
+    groups_experts = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype, options: ModelOptions, processors: Processors) -> None:
         self.device = device
         self.dtype = self.weight_dtype = dtype
         self._options = options
         self._processors = processors
+        self.has_hybrid_cache = not options.kernels  # The Triton cache has one page table for all layers.
         self._dense: FusedDecoder | None = None
         self._working_bytes = 0
 
@@ -90,6 +95,7 @@ class CudaBackend(Backend):
         config = model.config.get_text_config()
         activations = config.hidden_size * _WORKING_VALUES_PER_WIDTH * self.dtype.itemsize
         self._working_bytes = activations + config.vocab_size * _WORKING_BYTES_PER_LOGIT
+        read_into_torch(model, self.device, packed=True)
         if self._options.kernels:
             try:
                 from .dense import FusedDecoder, is_dense
@@ -101,18 +107,25 @@ class CudaBackend(Backend):
         super().prepare(model)
         self._warm_sampler(model.get_output_embeddings())
 
-    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
+    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int, window_pages: int = 0) -> PagedCache:
         def check() -> bool:
             small = partial(self._triton_cache, page_count=CHECK_PAGES, length=CHECK_LENGTH)
             return attention_agrees(small, layers, self.device, self.dtype)
 
         if self._options.kernels and self._attempt("the attention kernels", check):
             return self._triton_cache(layers, page_count, max(self._options.max_model_len, PROBE_PAGES * PAGE_SIZE))
-        return super().create_cache(layers, page_count)
+        return super().create_cache(layers, page_count, window_pages)
 
-    def create_step(self, decoder: Any, layers: Sequence[AttentionLayer], cache: Any, length: int) -> Step:
-        if isinstance(cache, PlainCache):
-            return super().create_step(decoder, layers, cache, length)
+    def create_step(
+        self, decoder: Any, layers: Sequence[AttentionLayer], cache: Any, length: int, states: StateCache | None = None
+    ) -> Step:
+        # Recurrent layers and grouped experts launch other kernels for each batch, which no graph could replay.
+        if (
+            isinstance(cache, PlainCache)
+            or states
+            or any(isinstance(each, GroupedExperts) for each in decoder.modules())
+        ):
+            return super().create_step(decoder, layers, cache, length, states)
         eager = EagerStep(partial(run_decoder, decoder, layer_count=len(layers)), cache)
 
         def checked(fast: Callable[..., Any]) -> Any:
@@ -136,7 +149,7 @@ class CudaBackend(Backend):
         def logits(hidden: torch.Tensor, tokens: torch.Tensor | None = None) -> torch.Tensor:
             return self.project(head, hidden, tokens).float()
 
-        warm_sampler(logits, head.weight.new_ones(1, head.weight.shape[1]), self._options.max_num_seqs)
+        warm_sampler(logits, head.weight.new_ones(1, head.in_features), self._options.max_num_seqs)
 
     def _triton_cache(self, layers: Sequence[AttentionLayer], page_count: int, length: int) -> TritonCache:
         from .cache import TritonCache

@@ -9,6 +9,8 @@ from torch.nn.functional import linear
 from triton import cdiv, next_power_of_2
 
 from ..attention import Attend, AttentionLayer
+from ..block_modules import BlockModule
+from ..loading.stored import ReorderedInputs
 from . import layer_kernels as kernels
 from .tiling import ARITHMETIC
 
@@ -24,7 +26,8 @@ class Joined(NamedTuple):
 
 
 def is_dense(decoder: Any) -> bool:
-    return decoder.config.model_type in _FAMILIES and decoder.config.hidden_act == "silu"
+    is_in_floats = not any(isinstance(module, BlockModule | ReorderedInputs) for module in decoder.modules())
+    return decoder.config.model_type in _FAMILIES and decoder.config.hidden_act == "silu" and is_in_floats
 
 
 class FusedDecoder:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..block_modules import BlockEmbedding
 from ..probe import plain_logits
 
 
@@ -34,7 +35,7 @@ def float32_logits(model: Any, tokens: list[int], device: torch.device) -> Tenso
         for part in _parts(model):
             if part is head:
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, given: given[0].to(head.weight.dtype)))
-            elif isinstance(part, nn.Embedding):
+            elif isinstance(part, nn.Embedding | BlockEmbedding):
                 hooks.enter_context(part.register_forward_hook(lambda _, given, rows: rows.float()))
             else:
                 hooks.enter_context(part.register_forward_pre_hook(widen))

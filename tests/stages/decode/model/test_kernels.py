@@ -12,11 +12,11 @@ import torch
 from headrace.stages.decode.batch import Row
 from headrace.stages.decode.model.attention import AttentionLayer
 from headrace.stages.decode.model.cpu.cache import KernelCache
-from headrace.stages.decode.model.cpu.formats import FLOAT_FORMATS, Format
 from headrace.stages.decode.model.cpu.instructions import INSTRUCTION_SETS, usable_sets
 from headrace.stages.decode.model.cpu.linear import PackedLinear
 from headrace.stages.decode.model.cpu.matrix import QUANTIZER_FORMATS
 from headrace.stages.decode.model.cpu.self_check import kernels_match_torch
+from headrace.stages.decode.model.formats import FLOAT_FORMATS, Format
 from headrace.stages.decode.model.packing import pack
 from headrace.stages.decode.model.plain_cache import PlainCache
 from support.kernels import QUANTIZED, expanded, kernels_for, packed, random_blocks, rounded_to_8_bits, with_scales

@@ -15,7 +15,7 @@ from headrace.stages.checkpoint import Checkpoint
 from headrace.stages.decode.batch import Row
 from headrace.stages.decode.model import ModelOptions, load_model
 from headrace.stages.decode.model.cpu import backend, build, plain
-from headrace.stages.decode.model.cpu.dense import FusedStep
+from headrace.stages.decode.model.cpu.fused.step import FusedStep
 from headrace.stages.decode.model.cpu.instructions import usable_sets
 from support.tiny import build_checkpoint
 
@@ -63,11 +63,11 @@ def test_a_wrong_option_is_named(llama, options, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "is quantized"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "is quantized with 'bitsandbytes'"),
         ({"model_type": "mine", "architectures": ["Mine"], "auto_map": {"AutoConfig": "a.B"}}, "Mine .* never run"),
         ({"model_type": "t5", "architectures": ["T5Model"]}, "T5Model .* not a decoder-only"),
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM .* cannot be served"),
-        ({"model_type": "qwen3_next", "architectures": ["Next"]}, "Next .* linear_attention layers"),
+        ({"model_type": "jamba", "architectures": ["Jamba"]}, "Jamba .* recurrent layers of the kind JambaMambaMixer"),
         ({"rope_parameters": LONG_ROPE}, "--max-model-len 128"),
         ({"num_hidden_layers": 3}, "lacks 9 of its weights"),
         ({"intermediate_size": 96}, "unlike its config.json"),

@@ -8,7 +8,7 @@ import torch
 
 from headrace.stages.decode.batch import Row
 from headrace.stages.decode.model import ModelOptions, load_model
-from headrace.stages.decode.model.cpu.dense import FusedStep
+from headrace.stages.decode.model.cpu.fused.step import FusedStep
 from headrace.stages.decode.progress import LAYERS_RUN
 from support.logits import random_tokens, reference, run_in_chunks
 from support.tiny import build_checkpoint

@@ -14,10 +14,10 @@ from headrace.stages.checkpoint import Checkpoint
 from headrace.stages.decode.batch import Row
 from headrace.stages.decode.model import ModelOptions, load_model
 from headrace.stages.decode.model.cpu import weight_cache
-from headrace.stages.decode.model.cpu.dense import FusedStep
-from headrace.stages.decode.model.cpu.formats import Format
+from headrace.stages.decode.model.cpu.fused.step import FusedStep
 from headrace.stages.decode.model.cpu.matrix import PackedMatrix
 from headrace.stages.decode.model.cpu.recipes import format_for
+from headrace.stages.decode.model.formats import Format
 from support.gguf_files import build_gguf, rebuilt_model
 from support.logits import random_tokens, reference, run_in_chunks
 from support.tiny import build_checkpoint

@@ -13,7 +13,8 @@ enum { TILE_QUERIES = 6, TASK_QUERIES = 96, TASKS_PER_THREAD = 3 };
 typedef struct {
     const Attention *layer;
     const Token *tokens;
-    const float *projected;
+    const float *vectors;
+    int64_t stride;
     float *output;
     int64_t queries, runs;  // For each kv head.
 } Job;
@@ -55,10 +56,10 @@ INLINE void store_head(int format, char *keys, int64_t size, int64_t slot, const
     }
 }
 
-void store_token(const Attention *layer, Token token, const float *projected) {
+void store_token(const Attention *layer, Token token, const float *keys_and_values) {
     int64_t size = layer->head_size, slot = token.position % PAGE_TOKENS;
     for (int64_t head = 0; head < layer->kv_heads; head++) {
-        const float *key = projected + (layer->heads + head) * size, *value = key + layer->kv_heads * size;
+        const float *key = keys_and_values + head * size, *value = key + layer->kv_heads * size;
         char *keys = keys_on(layer, token.pages[token.position / PAGE_TOKENS], head);
         if (layer->format == FLOAT16) store_head(FLOAT16, keys, size, slot, key, value);
         else store_head(FLOAT32, keys, size, slot, key, value);
@@ -178,7 +179,7 @@ static Query begin_query(const Job *job, int64_t index, int64_t head) {
     Query query = {
         .total = {layer->sinks ? 1 : 0},
         .peak = layer->sinks ? layer->sinks[head] : -FLT_MAX,
-        .vector = job->projected + index * projected_width(layer) + head * layer->head_size,
+        .vector = job->vectors + index * job->stride + head * layer->head_size,
         .output = job->output + (index * layer->heads + head) * layer->head_size,
         .pages = token.pages,
         .first = layer->window ? larger(0, token.position + 1 - layer->window) : 0,
@@ -224,8 +225,9 @@ static void attend_run(const void *argument, int64_t index) {
     }
 }
 
-void attend(const Attention *layer, const Token *tokens, int64_t count, const float *projected, float *output) {
-    Job job = {layer, tokens, projected, output, .queries = count * (layer->heads / layer->kv_heads)};
+void attend(const Attention *layer, const Token *tokens, int64_t count, const float *queries, int64_t stride,
+            float *output) {
+    Job job = {layer, tokens, queries, stride, output, .queries = count * (layer->heads / layer->kv_heads)};
     // Long runs read shared pages fewer times; short ones keep every thread busy.
     int64_t for_balance = divide_up(TASKS_PER_THREAD * thread_count(), layer->kv_heads);
     job.runs = larger(divide_up(job.queries, TASK_QUERIES), smaller(for_balance, divide_up(job.queries, TILE_QUERIES)));
@@ -234,6 +236,8 @@ void attend(const Attention *layer, const Token *tokens, int64_t count, const fl
 
 void paged_attention(const Attention *layer, const Token *tokens, int64_t count, const float *projected,
                      float *output) {
-    for (int64_t at = 0; at < count; at++) store_token(layer, tokens[at], projected + at * projected_width(layer));
-    attend(layer, tokens, count, projected, output);
+    int64_t queries = layer->heads * layer->head_size, stride = queries + 2 * layer->kv_heads * layer->head_size;
+    for (int64_t at = 0; at < count && !layer->shares; at++)
+        store_token(layer, tokens[at], projected + at * stride + queries);
+    attend(layer, tokens, count, projected, stride, output);
 }

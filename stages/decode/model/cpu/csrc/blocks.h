@@ -27,13 +27,15 @@ INLINE Layout layout_of(int64_t format) {
         case Q4_K: return (Layout){256, 2, 35, 0, 4, .run = 32, .has_minimum = true};
         case Q5_K: return (Layout){256, 2, 43, 0, 4, .run = 32, .offset = 16, .has_minimum = true};
         case Q6_K: return (Layout){256, 1, 52, 208, 0, .run = 16, .offset = 32};
+        case FP4: return (Layout){32, 1, 4, 0, 2, .run = 32, .offset = 12};
+        case FP8: return (Layout){32, 0, 9, .run = 32};
         case FLOAT16: return (Layout){INPUT_GROUP, INPUT_GROUP, 0};
         case BFLOAT16: return (Layout){INPUT_GROUP, 0, INPUT_GROUP / 2};
         default: return (Layout){INPUT_GROUP, 0, INPUT_GROUP};
     }
 }
 
-// Expands to a switch that runs `CALL(format)` with a constant, so that each format gets code of its own.
+// Expands to a switch that runs `CALL(format)` with a constant, so that each integer format gets code of its own.
 #define FOR_QUANTIZED(format, CALL)   \
     switch (format) {                 \
         case Q4_0: CALL(Q4_0); break; \
@@ -42,6 +44,7 @@ INLINE Layout layout_of(int64_t format) {
         case Q4_K: CALL(Q4_K); break; \
         case Q5_K: CALL(Q5_K); break; \
         case Q6_K: CALL(Q6_K); break; \
+        case FP4: CALL(FP4); break;   \
     }
 
 INLINE bool is_quantized(int64_t format) { return layout_of(format).run != 0; }
@@ -68,12 +71,16 @@ INLINE Bits word_of(int format, const char *block, int64_t index, int v) {
 
 #define EACH_BYTE(value) (0x01010101u * (value))
 
+// Twice the value of each 4-bit float, plus the format's offset.
+static const uint8_t FP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 // The weights of the inputs `4 * step` to `4 * step + 3` in a block's group, a byte each.
 INLINE Bits block_bytes(int format, const char *block, uint32_t group, int step, int v) {
 #define WORD(index) word_of(format, block, index, v)
 #define LOW_BITS(index, shift) (WORD(index) >> (shift) & EACH_BYTE(0x0f))
     switch (format) {
         case Q4_0: return LOW_BITS(step % 4, step / 4 * 4);
+        case FP4: return look_up(FP4_VALUES, LOW_BITS(step % 4, step / 4 * 4));
         case Q5_0: {
             Bits fifth = WORD(0) >> 4 * step & 0x0f;  // Its four bits move to a byte each.
             fifth |= fifth << 14;
@@ -106,7 +113,7 @@ INLINE Vector signed_byte(Bits word, int index) { return to_floats((Integers)(wo
 INLINE void block_scales(int format, const char *block, RunScales *runs) {
     const Layout layout = layout_of(format);
     UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-        Vector unit = load_float16(block + half_place(0, v));
+        Vector unit = format == FP4 ? load_bfloat16(block + half_place(0, v)) : load_float16(block + half_place(0, v));
         if (layout.has_minimum) {
             Vector minimum_unit = load_float16(block + half_place(1, v));
             Bits a = word_of(format, block, 0, v), b = word_of(format, block, 1, v), c = word_of(format, block, 2, v);

@@ -36,6 +36,17 @@ INLINE Integers splat_word(const void *from) {
     return word + (Integers){0};
 }
 
+// Replaces each byte, which is below 16, by that entry of the table.
+INLINE Bits look_up(const uint8_t *table, Bits indexes) {
+#if defined(WITH_NEON)
+    return (Bits)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indexes);
+#else
+    Bits tables;
+    UNROLLED for (int lane = 0; lane < LANES; lane += 4) memcpy((uint32_t *)&tables + lane, table, 16);
+    return (Bits)X86(shuffle_epi8)((Native)tables, (Native)indexes);
+#endif
+}
+
 #if defined(WITH_NEON) || defined(WITH_VNNI)
 
 // What `dot_start` needs to know of a run of inputs: the sums of the first two, and of the last two, in each four.

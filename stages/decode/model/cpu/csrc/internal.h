@@ -16,19 +16,36 @@ int64_t thread_count(void);
 typedef struct {
     const Matrix *matrices;
     int64_t matrix_count;
-    int64_t gate;       // With one, two matrices give one result: gate(first) * second.
-    float added_scale;  // Unless it is 0, so much of the result is added to what the output holds.
+    Activation activation;  // With one, the result is activation(first), times the second matrix's if there is one.
+    float added_scale;      // Unless it is 0, so much of the result is added to what the output holds.
     bool fast;
     const int64_t *chosen_panels;
     int64_t chosen_count;
     Norm norm;
     const float *input;
-    int64_t rows;
+    const int64_t *input_rows;  // Null, or for each row of the product its row of the input.
+    int64_t input_stride, rows;
     void *scratch;
     float *output;
 } Product;
-void multiply(Product product);
+void multiply(const Product *products, int64_t count);  // At most MAX_EXPERTS, whose tasks the threads share.
 float norm_factor(Norm norm, const float *values, int64_t count);
+
+INLINE Vector sigmoid(Vector x) { return 1.0f / (1.0f + exponential(-x)); }
+
+// GELU's tanh form is x times a sigmoid too, of 2 sqrt(2 / pi) (x + 0.044715 x^3).
+INLINE Vector activate(Activation activation, Vector x, Vector gated) {
+    switch (activation.kind) {
+        case SILU: return x / (1.0f + exponential(-x)) * gated;
+        case GELU_TANH: return x / (1.0f + exponential(-1.5957691216f * (x + 0.044715f * x * x * x))) * gated;
+        case SIGMOID: return sigmoid(x) * gated;
+        case SQUARED_RELU: return maximum(splat(0), x) * x * gated;
+        case CLAMPED_SILU:
+            x = minimum(splat(activation.limit), x);
+            return x * sigmoid(x * activation.steepness) * (clamp(gated, -activation.limit, activation.limit) + 1.0f);
+        default: return x * gated;
+    }
+}
 
 // A product's rows are cut into blocks, which a panel serves while it is in the cache, and those into tiles, whose
 // sums fit the registers. `inputs` holds the block's rows in the form and order that its kernel reads.
@@ -109,10 +126,22 @@ void multiply_int8(RowBlock block, const Matrix *matrix, int64_t panel, RowSums 
 void expand_block(int64_t format, const char *block, RowSums *weights);
 
 // attention.c
-INLINE int64_t projected_width(const Attention *layer) {
-    return (layer->heads + 2 * layer->kv_heads) * layer->head_size;
-}
-void store_token(const Attention *layer, Token token, const float *projected);
-void attend(const Attention *layer, const Token *tokens, int64_t count, const float *projected, float *output);
+void store_token(const Attention *layer, Token token, const float *keys_and_values);
+void attend(const Attention *layer, const Token *tokens, int64_t count, const float *queries, int64_t stride,
+            float *output);
+
+// experts.c: a row of `choices` holds the numbers of a token's experts, as floats, and then their weights.
+typedef struct {
+    const Experts *experts;
+    Activation activation;
+    bool fast;
+    const float *input, *choices;
+    int64_t input_stride, tokens, chosen;
+    void *scratch;
+    float *output;
+} Mixture;
+void route(const Router *router, const float *logits, int64_t expert_count, int64_t chosen, float *choices);
+int64_t bytes_per_choice(const Experts *experts);
+void mix_experts(Mixture mixture);
 
 #pragma GCC visibility pop

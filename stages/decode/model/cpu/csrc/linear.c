@@ -33,7 +33,7 @@ int64_t multiplies_bfloat16(void) { return HAS_BFLOAT16_DOT; }
 
 // It depends on the matrix and never on the batch, so that a row's results do not either.
 INLINE int arithmetic_of(const Product *product, const Matrix *matrix) {
-    if (product->fast && is_quantized(matrix->format)) return IN_INT8;
+    if (product->fast && is_quantized(matrix->format) && matrix->format != FP8) return IN_INT8;
     return product->fast && HAS_BFLOAT16_DOT && matrix->format == BFLOAT16 ? IN_BFLOAT16 : IN_FLOAT32;
 }
 
@@ -53,12 +53,6 @@ static void compute(const Job *job, const Matrix *matrix, int64_t panel, Span sp
     if (!matrix->bias) return;
     for (int64_t row = 0; row < span.rows; row++)
         for (int v = 0; v < PANEL_VECTORS; v++) sums[row][v] += load(matrix->bias + panel * PANEL_WIDTH + v * LANES);
-}
-
-// GELU's tanh form is x times a sigmoid too, of 2 sqrt(2 / pi) (x + 0.044715 x^3).
-INLINE Vector activate(int64_t gate, Vector x) {
-    Vector steepness = gate == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
-    return x / (1.0f + exponential(-steepness));
 }
 
 static void write_row(float *output, const Vector *sums, int64_t columns, float added_scale) {
@@ -90,10 +84,11 @@ static void multiply_panel(const void *argument, int64_t index) {
     Span span = rows_of_block(job, index / job->panels);
     RowSums sums[MAX_BLOCK_ROWS], up[MAX_BLOCK_ROWS];
     compute(job, matrix, panel, span, sums);
-    if (product->gate) compute(job, matrix + 1, panel, span, up);
+    const bool is_gated = product->activation.kind && product->matrix_count == 2;
+    if (is_gated) compute(job, matrix + 1, panel, span, up);
     for (int64_t row = 0; row < span.rows; row++) {
-        for (int v = 0; product->gate && v < PANEL_VECTORS; v++)
-            sums[row][v] = activate(product->gate, sums[row][v]) * up[row][v];
+        for (int v = 0; product->activation.kind && v < PANEL_VECTORS; v++)
+            sums[row][v] = activate(product->activation, sums[row][v], is_gated ? up[row][v] : splat(1));
         float *output = product->output + (span.first + row) * job->output_width + column;
         write_row(output, sums[row], columns, product->added_scale);
     }
@@ -113,7 +108,8 @@ static void arrange_rows(const void *argument, int64_t index) {
     const Norm norm = job->product.norm;
     int64_t width = job->product.matrices->inputs, end = smaller(job->product.rows, (index + 1) * ARRANGED_PER_TASK);
     for (int64_t row = index * ARRANGED_PER_TASK; row < end; row++) {
-        const float *values = job->product.input + row * width;
+        const int64_t from = job->product.input_rows ? job->product.input_rows[row] : row;
+        const float *values = job->product.input + from * job->product.input_stride;
         InputRow input = {values, norm.weight, norm.weight ? norm_factor(norm, values, width) : 1, width};
         Span span = rows_of_block(job, row / job->block_rows);
         for (const Arithmetic *each = ARITHMETICS; each < ARITHMETICS + ARITHMETIC_COUNT; each++)
@@ -121,8 +117,7 @@ static void arrange_rows(const void *argument, int64_t index) {
     }
 }
 
-void multiply(Product product) {
-    if (!product.rows) return;
+static Job plan(Product product) {
     Job job = {.product = product, .depth = depth_of(product.matrices)};
     int64_t most_rows = MAX_BLOCK_ROWS;
     for (int64_t index = 0; index < product.matrix_count; index++) {
@@ -130,7 +125,7 @@ void multiply(Product product) {
         const Arithmetic *arithmetic = &ARITHMETICS[arithmetic_of(&product, matrix)];
         job.uses[arithmetic - ARITHMETICS] = true;
         most_rows = smaller(most_rows, arithmetic->block_bytes / (job.depth * arithmetic->input_bytes));
-        if (product.gate && index) continue;
+        if (product.activation.kind && index) continue;
         job.panels += panels_of(matrix);
         job.output_width += matrix->outputs;
     }
@@ -142,13 +137,43 @@ void multiply(Product product) {
     job.blocks = divide_up(product.rows, larger(MIN_BLOCK_ROWS, most_rows));
     job.block_rows = divide_up(product.rows, 12 * job.blocks) * 12;
     job.blocks = divide_up(product.rows, job.block_rows);
-    run_tasks(arrange_rows, &job, divide_up(product.rows, ARRANGED_PER_TASK));
-    run_tasks(multiply_panel, &job, job.blocks * job.panels);
+    return job;
+}
+
+// The tasks of several jobs, numbered in one row. Job `n` has those from `starts[n]` on.
+typedef struct {
+    Task *task;
+    const Job *jobs;
+    const int64_t *starts;
+    int64_t count;
+} Jobs;
+
+static void run_one_of(const void *argument, int64_t index) {
+    const Jobs *all = argument;
+    int64_t low = 0, high = all->count;
+    while (high - low > 1) *(index < all->starts[(low + high) / 2] ? &high : &low) = (low + high) / 2;
+    all->task(all->jobs + low, index - all->starts[low]);
+}
+
+void multiply(const Product *products, int64_t product_count) {
+    Job jobs[product_count + 1];
+    int64_t arrangements[product_count + 1], panels[product_count + 1], count = 0;
+    arrangements[0] = panels[0] = 0;
+    for (const Product *product = products; product < products + product_count; product++) {
+        if (!product->rows) continue;
+        jobs[count] = plan(*product);
+        arrangements[count + 1] = arrangements[count] + divide_up(product->rows, ARRANGED_PER_TASK);
+        panels[count + 1] = panels[count] + jobs[count].blocks * jobs[count].panels;
+        count++;
+    }
+    run_tasks(run_one_of, &(Jobs){arrange_rows, jobs, arrangements, count}, arrangements[count]);
+    run_tasks(run_one_of, &(Jobs){multiply_panel, jobs, panels, count}, panels[count]);
 }
 
 void linear(const Matrix *matrix, int64_t fast, const float *input, int64_t rows, const int64_t *panels,
             int64_t panel_count, void *scratch, float *output) {
-    multiply((Product){.matrices = matrix, .matrix_count = 1, .fast = fast, .chosen_panels = panels,
-                       .chosen_count = panel_count, .input = input, .rows = rows, .scratch = scratch,
-                       .output = output});
+    multiply(&(Product){.matrices = matrix, .matrix_count = 1, .fast = fast, .chosen_panels = panels,
+                        .chosen_count = panel_count, .input = input, .input_stride = matrix->inputs, .rows = rows,
+                        .scratch = scratch, .output = output},
+             1);
 }

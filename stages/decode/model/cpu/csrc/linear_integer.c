@@ -196,7 +196,7 @@ INLINE void multiply_format(int format, RowBlock block, const char *packed, RowS
     APART void multiply_##FORMAT(RowBlock block, const char *packed, RowSums *sums) { \
         multiply_format(FORMAT, block, packed, sums);                                 \
     }
-DEFINE(Q4_0) DEFINE(Q5_0) DEFINE(Q8_0) DEFINE(Q4_K) DEFINE(Q5_K) DEFINE(Q6_K)
+DEFINE(Q4_0) DEFINE(Q5_0) DEFINE(Q8_0) DEFINE(Q4_K) DEFINE(Q5_K) DEFINE(Q6_K) DEFINE(FP4)
 
 void multiply_int8(RowBlock block, const Matrix *matrix, int64_t panel, RowSums *sums) {
 #define MULTIPLY(FORMAT) multiply_##FORMAT(block, panel_at(matrix, panel), sums)

@@ -47,9 +47,22 @@ INLINE void expand_quantized(int format, const char *block, RowSums *weights) {
     }
 }
 
+// An 8-bit float's seven low bits move into a float32's exponent and mantissa, unless its own exponent is zero.
+static void expand_fp8(const char *block, RowSums *weights) {
+    for (int v = 0; v < PANEL_VECTORS; v++) {
+        const Vector scale = (Vector)word_of(FP8, block, 0, v);
+        for (int k = 0; k < GROUP; k++) {
+            const Bits byte = word_of(FP8, block, 1 + k / 4, v) >> k % 4 * 8, size = byte & 0x7f;
+            const Vector normal = (Vector)((size << 20) + (120u << 23)), small = to_floats((Integers)size) * 0x1p-9f;
+            weights[k][v] = (Vector)((Bits)choose((Integers)size < 8, small, normal) | (byte & 0x80) << 24) * scale;
+        }
+    }
+}
+
 void expand_block(int64_t format, const char *block, RowSums *weights) {
 #define EXPAND(FORMAT) expand_quantized(FORMAT, block, weights)
     FOR_QUANTIZED(format, EXPAND)
+    if (format == FP8) expand_fp8(block, weights);
     if (is_quantized(format)) return;
     for (int k = 0; k < INPUT_GROUP; k++)
         for (int v = 0; v < PANEL_VECTORS; v++) weights[k][v] = block_floats(format, block, k, v);

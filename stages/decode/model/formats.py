@@ -1,4 +1,4 @@
-"""The formats in which the kernels hold weights. csrc/blocks.h has their layouts."""
+"""The formats in which weights are held. cpu/csrc/blocks.h has their layouts in the kernels."""
 
 from enum import IntEnum
 
@@ -8,7 +8,7 @@ INPUT_GROUP = 16
 
 
 class Format(IntEnum):
-    """A weight format, named and numbered as in GGUF."""
+    """A weight format, named and numbered as in GGUF, but for the last two."""
 
     F32 = 0
     F16 = 1
@@ -19,6 +19,10 @@ class Format(IntEnum):
     Q5_K = 13
     Q6_K = 14
     BF16 = 30
+    FP4 = 100
+    """MXFP4 as in GGUF, with half of its power of two as a bfloat16 in place of the exponent's byte."""
+    FP8 = 101
+    """A float32 scale, and then 32 floats of 8 bits (e4m3). The kernels multiply it in float32 alone."""
 
     @property
     def block_weights(self) -> int:
@@ -44,4 +48,6 @@ _BLOCKS = {
     Format.Q4_K: (256, 144),
     Format.Q5_K: (256, 176),
     Format.Q6_K: (256, 210),
+    Format.FP4: (32, 18),
+    Format.FP8: (32, 36),
 } | {each: (INPUT_GROUP, INPUT_GROUP * dtype.itemsize) for dtype, each in FLOAT_FORMATS.items()}

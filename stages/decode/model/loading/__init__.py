@@ -1,0 +1,1 @@
+"""From a checkpoint's files to transformers' definition of the model, with its large matrices still unread."""

@@ -1,0 +1,1 @@
+"""Layers that carry a state from token to token, in place of keys and values."""
