@@ -25,6 +25,7 @@ import _paths  # noqa: F401
 import anyio
 import nats.errors
 import nats.js.api
+import nats.js.errors
 import psutil
 from checker import Evidence, violations
 from injector import ON_A_CLUSTER, ON_ONE_BROKER, FaultInjector
@@ -138,6 +139,15 @@ async def wait_for_results(evidence, count):
             done, progressed_at = now_done, anyio.current_time()
 
 
+async def until_stored(publish, *arguments):
+    """A broker whose disk is full refuses the message, and a service would then send it again."""
+    with anyio.fail_after(PATIENCE_S):
+        while True:
+            with suppress(nats.js.errors.APIError):
+                return await publish(*arguments)
+            await anyio.sleep(0.2)
+
+
 async def run_with_faults(brokers, cluster, evidence, bodies, options):
     rng, claims = random.Random(options.seed), Counter()
     duration_s = options.faults * options.interval
@@ -159,14 +169,14 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
     async def submit_all():
         for number, id in enumerate(bodies):
             await anyio.sleep_until(started + duration_s * number / len(bodies))
-            await wire.submit(bodies[id], id, tenant_of(id))
+            await until_stored(wire.submit, bodies[id], id, tenant_of(id))
             evidence.bodies[id] = bodies[id]
             if id in evidence.cancelled:
                 load.start_soon(cancel_soon, id)
 
     async def cancel_soon(id):
         await anyio.sleep(0.4)
-        await wire.cancel(id, tenant_of(id))
+        await until_stored(wire.cancel, id, tenant_of(id))
 
     async with AsyncExitStack() as stack:
         await injector.start_stages(stack)
