@@ -19,12 +19,13 @@ if "--rehearse" in sys.argv:
 import _paths  # noqa: F401
 import torch
 import transformers
-from gpu import correctness, served, speed
+from gpu import correctness, families, served, speed
 from gpu.rig import Finding, Rig
 
 # By name: the check, its shapes, and how many GPUs it needs.
 CORRECTNESS = {
     "logits": (correctness.against_transformers, ("0.6B", "8B"), 1),
+    "families": (families.against_transformers, ("tiny",), 1),
     "ranks": (correctness.two_tensor_ranks, ("0.6B",), 2),
     "served": (served.whole_pipeline, ("0.6B",), 1),
 }

@@ -84,8 +84,16 @@ WRAPPERS = {
     "qwen3_5": (*ARCHITECTURES["qwen3.5"], _QWEN_VISION),
     "qwen3_5_moe": (*ARCHITECTURES["qwen3.5-moe"], _QWEN_VISION),
     "qwen3_vl": ("qwen3_vl_text", _QWEN3_VL, _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
-    "qwen3_vl_moe": ("qwen3_vl_moe_text", _QWEN3_VL | _EXPERTS, _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
-    "gemma3": ("gemma3_text", {}, _VISION | {"image_size": 32, "patch_size": 2}),
+    "qwen3_vl_moe": (
+        "qwen3_vl_moe_text",
+        _QWEN3_VL | _EXPERTS | {"moe_intermediate_size": 96},
+        _QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {"final_logit_softcapping": None, "query_pre_attn_scalar": 16},
+        _VISION | {"image_size": 32, "patch_size": 2},
+    ),
     "gemma4": (*ARCHITECTURES["gemma4"], _VISION | {"head_dim": 8, "position_embedding_size": 4}),
     "mistral3": ("mistral", {"sliding_window": None}, _VISION | {"model_type": "pixtral", "head_dim": 8}),
 }
@@ -94,6 +102,7 @@ WRAPPERS = {
 def build_wrapper(folder, name, **config):
     """Returns the checkpoint, and transformers' whole model in float32."""
     import torch
+    from safetensors.torch import load_file, save_file
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     model_type, text, vision = WRAPPERS[name]
@@ -101,5 +110,8 @@ def build_wrapper(folder, name, **config):
     settings = AutoConfig.for_model(name, text_config=text_config, vision_config=vision)
     model = randomized(lambda: AutoModelForImageTextToText.from_config(settings, attn_implementation="eager"), seed=0)
     model.save_pretrained(folder)
+    if name == "qwen3_vl_moe":  # Its releases hold the experts transposed.
+        weights = load_file(file := folder / "model.safetensors")
+        save_file({key: each.mT.contiguous() if ".experts." in key else each for key, each in weights.items()}, file)
     write_tokenizer(folder)
     return Checkpoint.open(str(folder), weights=True), model.to(torch.float32).eval().requires_grad_(False)

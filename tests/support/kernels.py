@@ -75,7 +75,9 @@ def expanded(blocks, format):
             values = torch.from_numpy(each[:, 4:]).view(torch.float8_e4m3fn).float().numpy()
             return (values * each.view(np.float32)[:, :1]).reshape(len(blocks), -1)
         doubled = gguf.dequantize(np.insert(each[:, 2:], 0, 128, axis=1), gguf.GGMLQuantizationType.MXFP4)
-        return (doubled * (each.view(np.uint16)[:, :1].astype(np.uint32) << 16).view(np.float32)).reshape(len(blocks), -1)
+        return (doubled * (each.view(np.uint16)[:, :1].astype(np.uint32) << 16).view(np.float32)).reshape(
+            len(blocks), -1
+        )
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType(format))
 
 

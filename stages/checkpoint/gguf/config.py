@@ -23,7 +23,10 @@ def build_config(architecture: Architecture, keys: Metadata, entries: Mapping[st
     config: dict[str, Any] = {"model_type": architecture.model_type, "architectures": [architecture.class_name]}
     config |= _sizes(keys, entries)
     config |= architecture.constants
-    config["rms_norm_eps"] = keys.positive("attention.layer_norm_rms_epsilon")
+    epsilon = "attention.layer_norm_rms_epsilon"
+    if epsilon not in keys and architecture.model_type == "nemotron_h":  # Its files with experts name it otherwise.
+        epsilon = "attention.layer_norm_epsilon"
+    config["rms_norm_eps"] = keys.positive(epsilon)
     config["tie_word_embeddings"] = HEAD not in entries
     for name, modules in architecture.bias_switches.items():
         config[name] = any(f"blk.0.{module}.bias" in entries for module in modules)

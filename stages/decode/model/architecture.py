@@ -70,9 +70,10 @@ def _reason_to_refuse(config: Any, max_model_len: int) -> str | None:
     text = config.get_text_config()
     if others := set(getattr(text, "layer_types", None) or ()) - _SERVED_LAYERS:
         return f"it has {', '.join(sorted(others))} layers"
-    if set(getattr(text, "layer_types", None) or ()) - _ATTENTION and (mixer := unserved_mixer(empty_model(config))):
+    is_hybrid = set(getattr(text, "layer_types", None) or ()) - _ATTENTION
+    if is_hybrid and (mixer := unserved_mixer(empty_model(config))):
         return f"it has recurrent layers of the kind {mixer}"
-    if not definition.is_backend_compatible():
+    if not is_hybrid and not definition.is_backend_compatible():  # Hybrids disclaim it for their recurrent layers.
         return "its attention cannot be replaced"
     if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         return "its attention is not causal"

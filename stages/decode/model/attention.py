@@ -32,6 +32,8 @@ class AttentionLayer:
     """For each head, a score that takes part in the softmax and has no value."""
     shares: int | None = None
     """The index of an earlier layer whose keys and values this one reads, in place of having its own."""
+    window_pages: int = 0
+    """For a sliding layer, the size of the pool that such layers have to themselves. With 0 it uses the main pool."""
 
 
 class PagedCache(Protocol):
@@ -45,6 +47,10 @@ def values_per_token(layers: Sequence[AttentionLayer]) -> int:
 
 def widest_window(layers: Sequence[AttentionLayer]) -> int:
     return max(layer.window or 0 for layer in layers)
+
+
+def window_pool_size(layers: Sequence[AttentionLayer]) -> int:
+    return max(layer.window_pages for layer in layers)
 
 
 def run_decoder(

@@ -29,11 +29,13 @@ class Backend(ABC):
     """How much of the free memory the cache takes by default."""
     group: Group | None = None
     """The tensor ranks that share the model."""
+    states: StateCache | None = None
+    """What `create_states` gave, if the model has recurrent layers."""
     quantizes = False
     """Whether `prepare` carries out `--quantization`, and keeps quantized matrices so whatever `--dtype` says."""
     groups_experts = True
     """Whether experts that are stored in floats become linear layers too, or stay stacked as transformers has them."""
-    has_hybrid_cache = True
+    has_hybrid_cache = False
     """Whether the cache can give sliding layers a pool of their own, and let layers share keys and values."""
 
     @abstractmethod
@@ -51,25 +53,18 @@ class Backend(ABC):
     def cache_dtype(self, layers: Sequence[AttentionLayer]) -> torch.dtype:
         return self.dtype
 
-    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int, window_pages: int = 0) -> PagedCache:
-        return PlainCache(layers, page_count, self.device, self.dtype, window_pages)
+    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
+        return PlainCache(layers, page_count, self.device, self.dtype)
 
     def create_states(self, layers: Sequence[RecurrentLayer], slot_count: int) -> StateCache:
         return PlainStates(layers, slot_count, self.device)
 
-    def create_step(
-        self,
-        decoder: nn.Module,
-        layers: Sequence[AttentionLayer],
-        cache: PagedCache,
-        length: int,
-        states: StateCache | None = None,
-    ) -> Step:
+    def create_step(self, decoder: nn.Module, layers: Sequence[AttentionLayer], cache: PagedCache, length: int) -> Step:
         """`length` is the longest sequence that the step will be given."""
 
         def step(batch: PackedBatch) -> Tensor:
             tokens, positions = torch.tensor([batch.tokens, batch.positions], device=self.device)
-            recur = states.begin(batch) if states else None
+            recur = self.states.begin(batch) if self.states else None
             return run_decoder(decoder, tokens, positions, cache.begin(batch), len(layers), recur)[batch.outputs]
 
         return step

@@ -24,6 +24,10 @@ class Format(IntEnum):
     FP8 = 101
     """A float32 scale, and then 32 floats of 8 bits (e4m3). The kernels multiply it in float32 alone."""
 
+    def __bool__(self) -> bool:
+        """F32 is numbered 0, and must not pass for the absence of a format."""
+        return True
+
     @property
     def block_weights(self) -> int:
         return _BLOCKS[self][0]

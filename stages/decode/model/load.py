@@ -189,11 +189,12 @@ def assemble(
     page_count, hybrid = size_caches(backend, layers, recurrent, options, step_tokens)
     if group:
         page_count = group.least(page_count)
-    cache = backend.create_cache(layers, page_count, hybrid.window_pages)
-    states = backend.create_states(recurrent, hybrid.state_slots) if recurrent else None
+    layers = [replace(layer, window_pages=hybrid.window_pages) if layer.window else layer for layer in layers]
+    cache = backend.create_cache(layers, page_count)
+    backend.states = backend.create_states(recurrent, hybrid.state_slots) if recurrent else None
     model = PagedModel(
         backend=backend,
-        step=backend.create_step(decoder, layers, cache, options.max_model_len, states),
+        step=backend.create_step(decoder, layers, cache, options.max_model_len),
         head=source.get_output_embeddings(),
         logit_scale=(getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1),
         logit_cap=getattr(config, "final_logit_softcapping", None),

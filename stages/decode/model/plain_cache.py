@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .attention import Attend, AttentionLayer, widest_window
+from .attention import Attend, AttentionLayer, widest_window, window_pool_size
 from .packing import PAGE_SIZE, PackedBatch, pages_for, window_table
 
 _QUERIES_AT_ONCE = 128  # Bounds the score matrix of a long prefill.
@@ -14,21 +14,15 @@ _QUERIES_AT_ONCE = 128  # Bounds the score matrix of a long prefill.
 
 class PlainCache:
     def __init__(
-        self,
-        layers: Sequence[AttentionLayer],
-        page_count: int,
-        device: torch.device,
-        dtype: torch.dtype,
-        window_pages: int = 0,
+        self, layers: Sequence[AttentionLayer], page_count: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        """With `window_pages`, the sliding layers have a pool of their own, of that size."""
         self._layers = layers
         self._device = device
-        self._window, self._window_pages = widest_window(layers), window_pages
+        self._window, self._window_pages = widest_window(layers), window_pool_size(layers)
         # Left unwritten, so that the system backs a page only once it is used.
         self._pools: list[tuple[Tensor, Tensor]] = []
         for layer in layers:
-            pages = (layer.window and window_pages) or page_count
+            pages = layer.window_pages or page_count
             allocate = partial(torch.empty, pages * PAGE_SIZE, layer.kv_heads, device=device, dtype=dtype)
             self._pools.append(
                 (allocate(layer.key_size), allocate(layer.value_size))

@@ -83,7 +83,7 @@ def test_damaged_bytes(good, tmp_path, change, said):
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
-        ({"general.architecture": "qwen35moe"}, "architecture 'qwen35moe' is not one of llama"),
+        ({"general.architecture": "deepseek2"}, "architecture 'deepseek2' is not one of llama"),
         ({"general.architecture": "\x1b[2J\n" * 9999}, r"architecture '\x1b[2J\n"),
         ({"general.architecture": "clip"}, "mmproj"),
         ({"general.type": "adapter"}, "LoRA"),

@@ -93,14 +93,14 @@ class KernelCpuBackend(PlainCpuBackend):
         narrow = self._fast and self.weight_dtype != torch.float32 and self._covers(layers)
         return torch.float16 if narrow else torch.float32
 
-    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int, window_pages: int = 0) -> PagedCache:
+    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
         if self._covers(layers):
-            cache = KernelCache(self._kernels, layers, page_count, self.cache_dtype(layers), window_pages)
+            cache = KernelCache(self._kernels, layers, page_count, self.cache_dtype(layers))
             cache.set_probing(True)
             return cache
         log.info("attention runs in torch: the CPU kernels do not cover this head size")
         torch.set_num_threads(self.threads)
-        return super().create_cache(layers, page_count, window_pages)
+        return super().create_cache(layers, page_count)
 
     def create_states(self, layers: Sequence[RecurrentLayer], slot_count: int) -> StateCache:
         if all(KernelStates.suits(self._kernels, layer) for layer in layers):
@@ -108,15 +108,8 @@ class KernelCpuBackend(PlainCpuBackend):
         log.info("the recurrent layers run in torch: the CPU kernels do not cover their sizes")
         return super().create_states(layers, slot_count)
 
-    def create_step(
-        self,
-        decoder: Any,
-        layers: Sequence[AttentionLayer],
-        cache: PagedCache,
-        length: int,
-        states: StateCache | None = None,
-    ) -> Step:
-        modular = super().create_step(decoder, layers, cache, length, states)
+    def create_step(self, decoder: Any, layers: Sequence[AttentionLayer], cache: PagedCache, length: int) -> Step:
+        modular, states = super().create_step(decoder, layers, cache, length), self.states
         if not isinstance(cache, KernelCache) or not isinstance(states, KernelStates | None):
             return modular
         try:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention import Attend, AttentionLayer, values_per_token, widest_window
+from ..attention import Attend, AttentionLayer, values_per_token, widest_window, window_pool_size
 from ..formats import FLOAT_FORMATS
 from ..packing import PAGE_SIZE, PackedBatch, pages_for, window_table
 from ..probe import PROBE_PAGES
@@ -35,20 +35,12 @@ class TokenTable:
 
 
 class KernelCache:
-    def __init__(
-        self,
-        kernels: Kernels,
-        layers: Sequence[AttentionLayer],
-        page_count: int,
-        dtype: torch.dtype,
-        window_pages: int = 0,
-    ) -> None:
-        """With `window_pages`, the sliding layers have a pool of their own, of that size."""
+    def __init__(self, kernels: Kernels, layers: Sequence[AttentionLayer], page_count: int, dtype: torch.dtype) -> None:
         self._kernels = kernels
         self._layers = layers  # They own the sinks.
         self._dtype = dtype
-        self._window, self._window_pages = widest_window(layers), window_pages
-        counts = [(layer.window and window_pages) or page_count for layer in layers]
+        self._window, self._window_pages = widest_window(layers), window_pool_size(layers)
+        counts = [layer.window_pages or page_count for layer in layers]
         sizes = [
             values_per_token([layer]) * max(count * dtype.itemsize, PROBE_PAGES * torch.float32.itemsize) * PAGE_SIZE
             for layer, count in zip(layers, counts, strict=True)

@@ -18,6 +18,7 @@ class PlainCpuBackend(Backend):
     device = torch.device("cpu")
     dtype = torch.float32
     cache_share = 0.25
+    has_hybrid_cache = True
 
     def __init__(self, weight_dtype: torch.dtype, threads: int) -> None:
         self.weight_dtype = weight_dtype

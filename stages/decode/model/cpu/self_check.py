@@ -3,16 +3,19 @@
 import torch
 from torch import Tensor
 
-from ...batch import Row
+from ...batch import Row, SavedState
 from ..attention import AttentionLayer
 from ..formats import Format
 from ..packing import pack
 from ..plain_cache import PlainCache
-from ..probe import agree
+from ..probe import agree, probe_row
+from ..recurrent.layer import RecurrentLayer, Rule
+from ..recurrent.plain_states import PlainStates
 from .bindings import Kernels
 from .cache import KernelCache
 from .linear import PackedLinear
 from .matrix import PackedMatrix
+from .states import KernelStates
 
 _OUTPUTS, _INPUTS = 40, 768
 
@@ -20,9 +23,42 @@ _OUTPUTS, _INPUTS = 40, 768
 def kernels_match_torch(kernels: Kernels) -> bool:
     generator = torch.Generator().manual_seed(0)
     checked = Kernels(kernels.library)
-    return all(_products_match(checked, format, generator) for format in Format) and all(
-        _attention_matches(checked, dtype, generator) for dtype in (torch.float32, torch.float16)
+    return (
+        all(_products_match(checked, format, generator) for format in Format)
+        and all(_attention_matches(checked, dtype, generator) for dtype in (torch.float32, torch.float16))
+        and all(_recurrence_matches(checked, rule, generator) for rule in Rule)
     )
+
+
+def random_recurrent_layer(rule: Rule, generator: torch.Generator) -> RecurrentLayer:
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator) / 2
+
+    if rule is Rule.CONVOLUTION:
+        return RecurrentLayer(rule=rule, taps=noise(3, 80))
+    heads, key_heads, key_size, value_size = 4, 2, 32, 80
+    convolved = 2 * key_heads * key_size + heads * value_size
+    return RecurrentLayer(
+        rule=rule,
+        taps=noise(4, convolved),
+        bias=noise(convolved),
+        activates=True,
+        heads=heads,
+        key_heads=key_heads,
+        key_size=key_size,
+        value_size=value_size,
+        rates=-noise(heads).abs(),
+        step_biases=noise(heads),
+        skips=noise(heads) if rule is Rule.MAMBA2 else None,
+    )
+
+
+def _recurrence_matches(kernels: Kernels, rule: Rule, generator: torch.Generator) -> bool:
+    layers = [random_recurrent_layer(rule, generator)]
+    batch = pack([probe_row([0] * 9, 0, [0], 0, SavedState(0, 9))], 1)
+    inputs = torch.randn(9, layers[0].channels, generator=generator)
+    fast, plain = KernelStates(kernels, layers, 1), PlainStates(layers, 1, torch.device("cpu"))
+    return agree(fast.begin(batch)(0, inputs), plain.begin(batch)(0, inputs))
 
 
 def _products_match(kernels: Kernels, format: Format, generator: torch.Generator) -> bool:

@@ -19,7 +19,6 @@ from ..options import ModelOptions
 from ..packing import PAGE_SIZE
 from ..plain_cache import PlainCache
 from ..probe import PROBE_PAGES
-from ..recurrent.layer import StateCache
 from .capture import GraphRecorder
 from .self_check import CHECK_LENGTH, CHECK_PAGES, attention_agrees, steps_agree
 from .steps import EagerStep, GraphStep, Record
@@ -107,25 +106,23 @@ class CudaBackend(Backend):
         super().prepare(model)
         self._warm_sampler(model.get_output_embeddings())
 
-    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int, window_pages: int = 0) -> PagedCache:
+    def create_cache(self, layers: Sequence[AttentionLayer], page_count: int) -> PagedCache:
         def check() -> bool:
             small = partial(self._triton_cache, page_count=CHECK_PAGES, length=CHECK_LENGTH)
             return attention_agrees(small, layers, self.device, self.dtype)
 
         if self._options.kernels and self._attempt("the attention kernels", check):
             return self._triton_cache(layers, page_count, max(self._options.max_model_len, PROBE_PAGES * PAGE_SIZE))
-        return super().create_cache(layers, page_count, window_pages)
+        return super().create_cache(layers, page_count)
 
-    def create_step(
-        self, decoder: Any, layers: Sequence[AttentionLayer], cache: Any, length: int, states: StateCache | None = None
-    ) -> Step:
+    def create_step(self, decoder: Any, layers: Sequence[AttentionLayer], cache: Any, length: int) -> Step:
         # Recurrent layers and grouped experts launch other kernels for each batch, which no graph could replay.
         if (
             isinstance(cache, PlainCache)
-            or states
+            or self.states
             or any(isinstance(each, GroupedExperts) for each in decoder.modules())
         ):
-            return super().create_step(decoder, layers, cache, length, states)
+            return super().create_step(decoder, layers, cache, length)
         eager = EagerStep(partial(run_decoder, decoder, layer_count=len(layers)), cache)
 
         def checked(fast: Callable[..., Any]) -> Any:

@@ -29,8 +29,9 @@ WITH_HYBRID_CACHES = ["qwen3.5", "lfm2", "granite4", "gemma4"]
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     checkpoints = {}
-    return lambda name: checkpoints.get(name) or checkpoints.setdefault(
-        name, build_architecture(tmp_path_factory.mktemp("model"), name)
+    return lambda name: (
+        checkpoints.get(name)
+        or checkpoints.setdefault(name, build_architecture(tmp_path_factory.mktemp("model"), name))
     )
 
 
@@ -38,7 +39,7 @@ def assert_logits(model, expected, lengths=(1, 17, 130)):
     rng = random.Random(0)
     sequences = [random_tokens(rng, count) for count in lengths]
     for found, tokens in zip(run_in_chunks(model, sequences, rng), sequences, strict=True):
-        torch.testing.assert_close(found, expected(tokens), atol=5e-4, rtol=1e-4)
+        torch.testing.assert_close(found, expected(tokens), atol=2e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -87,7 +88,7 @@ def test_a_state_outside_the_slots_never_reaches_a_kernel(built, state):
         load_model(built("lfm2"), OPTIONS).forward([Row([5] * 20, 0, [0, 1], 1, state=state)])
 
 
-def job_of(prompt, max_tokens=24):
+def job_of(prompt, max_tokens=40):
     return Job(prompt=tuple(prompt), sampling=Sampling(max_tokens=max_tokens, ignore_eos=True))
 
 

@@ -84,13 +84,25 @@ def test_loading_compares_with_the_float32_reference(tmp_path):
 
 @pytest.mark.parametrize(("family", "kind"), [("llama", "Q8_0"), ("qwen3", "Q4_0")])
 @runs_kernels
-def test_a_gguf_file_is_expanded_and_takes_every_fast_path(tmp_path, family, kind):
+def test_with_a_named_type_a_gguf_file_is_expanded_and_takes_every_fast_path(tmp_path, family, kind):
     original = build_checkpoint(tmp_path, family, intermediate_size=96, **SMALL)
     checkpoint = build_gguf(original, tmp_path / "model.gguf", kind)
-    model = load.load_share(checkpoint, cuda_backend(HALF, OPTIONS), OPTIONS, None)
+    named = replace(OPTIONS, dtype=str(HALF).removeprefix("torch."))
+    model = load.load_share(checkpoint, cuda_backend(HALF, named), named, None)
     assert model.supports_overlap
     assert model.step.eager.decoder.func == model.backend._dense.run
     assert (model.head.weight.dtype, model.head.weight.device) == (HALF, DEVICE)
+    plain = load_model(checkpoint, replace(OPTIONS, device="cpu", dtype="float32", kernels=False))
+    found, expected = paged_logits(model, TOKENS).cpu(), paged_logits(plain, TOKENS)
+    assert (found - expected).norm() < 0.03 * expected.norm()
+
+
+@runs_kernels
+def test_by_default_a_gguf_file_stays_packed(tmp_path):
+    original = build_checkpoint(tmp_path, intermediate_size=96, **SMALL)
+    checkpoint = build_gguf(original, tmp_path / "model.gguf", "Q4_0")
+    model = load.load_share(checkpoint, cuda_backend(HALF, OPTIONS), OPTIONS, None)
+    assert (model.head.blocks.nbytes, model.head.blocks.device) == (VOCABULARY_SIZE * 64 * 18 // 32, DEVICE)
     plain = load_model(checkpoint, replace(OPTIONS, device="cpu", dtype="float32", kernels=False))
     found, expected = paged_logits(model, TOKENS).cpu(), paged_logits(plain, TOKENS)
     assert (found - expected).norm() < 0.03 * expected.norm()

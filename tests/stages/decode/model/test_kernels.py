@@ -9,16 +9,19 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.stages.decode.batch import Row
+from headrace.stages.decode.batch import Row, SavedState, StateUse
 from headrace.stages.decode.model.attention import AttentionLayer
 from headrace.stages.decode.model.cpu.cache import KernelCache
 from headrace.stages.decode.model.cpu.instructions import INSTRUCTION_SETS, usable_sets
 from headrace.stages.decode.model.cpu.linear import PackedLinear
 from headrace.stages.decode.model.cpu.matrix import QUANTIZER_FORMATS
-from headrace.stages.decode.model.cpu.self_check import kernels_match_torch
+from headrace.stages.decode.model.cpu.self_check import kernels_match_torch, random_recurrent_layer
+from headrace.stages.decode.model.cpu.states import KernelStates
 from headrace.stages.decode.model.formats import FLOAT_FORMATS, Format
 from headrace.stages.decode.model.packing import pack
 from headrace.stages.decode.model.plain_cache import PlainCache
+from headrace.stages.decode.model.recurrent.layer import Rule
+from headrace.stages.decode.model.recurrent.plain_states import PlainStates
 from support.kernels import QUANTIZED, expanded, kernels_for, packed, random_blocks, rounded_to_8_bits, with_scales
 
 PAGES = 64
@@ -119,6 +122,8 @@ class TestQuantizedWeights:
         """With scales of 1, and inputs that are integers already, no float operation rounds."""
         rng, width = np.random.default_rng(rows), 768 + 32 * (format.block_weights == 32)
         blocks = random_blocks(rng, format, 37, width, [1, -1])
+        if format is Format.FP8:  # Its whole numbers from 8 to 15, of either sign.
+            blocks.reshape(-1, 36)[:, 4:] = blocks.reshape(-1, 36)[:, 4:] & 0x87 | 0x50
         inputs = rng.integers(-9, 10, (rows, width))
         inputs[:, 7::32] = rng.choice([127, -127], (rows, width // 32))
         linear, kernels.fast = block_linear(kernels, format, blocks, width), True
@@ -145,7 +150,8 @@ class TestQuantizedWeights:
         inputs = rng.standard_t(3, (31, 768)).astype(np.float32)
         inputs[6], inputs[7, :32], inputs[8] = 0, 0, inputs[8] * 1e20
         linear, kernels.fast = block_linear(kernels, format, blocks, 768), fast
-        expected = (rounded_to_8_bits(inputs) if fast else inputs) @ expanded(blocks, format).astype(np.float64).T
+        is_rounded = fast and format is not Format.FP8
+        expected = (rounded_to_8_bits(inputs) if is_rounded else inputs) @ expanded(blocks, format).astype(np.float64).T
         errors = np.abs(linear(torch.from_numpy(inputs)).numpy() - expected)
         assert (errors <= 1e-5 * np.abs(expected).max(1, keepdims=True)).all()
         assert_same_in_any_batch(linear, torch.from_numpy(inputs))
@@ -216,6 +222,27 @@ def test_a_value_beyond_float16_is_stored_as_its_largest_number(kernels):
     cache = KernelCache(kernels, [layer], PAGES, torch.float16)
     found = attend(cache, layer, [Row([0], 0, [0], 0)], lambda *shape: torch.full(shape, -1e6))
     assert torch.equal(found, torch.full_like(found, -65504))
+
+
+@pytest.mark.parametrize("rule", Rule, ids=lambda each: each.name)
+def test_recurrent_layers_equal_torch_through_replays_and_snapshots(kernels, rule):
+    layer, rng = random_recurrent_layer(rule, torch.Generator().manual_seed(1)), random.Random(0)
+    fast, plain = KernelStates(kernels, [layer], 8), PlainStates([layer], 8, torch.device("cpu"))
+    sources, lengths = [None] * 3, [0] * 3
+    for _ in range(6):
+        rows = []
+        for index, start in enumerate(lengths):
+            count = rng.choice([1, 1, 5, 13, 40])
+            pending = rng.randint(0, min(count, 13))
+            kept = SavedState(index, start + count - pending)
+            snapshot = SavedState(index + 4, rng.randint(start, kept.position))
+            rows.append(Row([0] * count, start, range(16), 0, state=StateUse(sources[index], [snapshot, kept])))
+            # The next row goes on after some of the pending tokens, or from the snapshot.
+            after = (kept, kept.position + rng.randint(0, pending)), (snapshot, snapshot.position)
+            sources[index], lengths[index] = rng.choice(after)
+        batch = pack(rows, PAGES)
+        inputs = torch.randn(len(batch.tokens), layer.channels)
+        torch.testing.assert_close(fast.begin(batch)(0, inputs), plain.begin(batch)(0, inputs), atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -5,6 +5,7 @@ import random
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,19 +14,22 @@ from headrace.schemas.errors import SetupError
 from headrace.stages.checkpoint import Checkpoint
 from headrace.stages.decode.batch import Row
 from headrace.stages.decode.model import ModelOptions, load_model
+from headrace.stages.decode.model.block_modules import BlockLinear
 from headrace.stages.decode.model.cpu import weight_cache
 from headrace.stages.decode.model.cpu.fused.step import FusedStep
 from headrace.stages.decode.model.cpu.matrix import PackedMatrix
 from headrace.stages.decode.model.cpu.recipes import format_for
+from headrace.stages.decode.model.dequantize import dequantize
 from headrace.stages.decode.model.formats import Format
 from support.gguf_files import build_gguf, rebuilt_model
+from support.kernels import QUANTIZED, expanded, random_blocks
 from support.logits import random_tokens, reference, run_in_chunks
 from support.tiny import build_checkpoint
 
 OPTIONS = ModelOptions(device="cpu", max_model_len=256, threads=1)
 INT4 = replace(OPTIONS, quantization="int4")
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.04}
-KERNEL_TYPES = [each.name for each in Format]
+KERNEL_TYPES = [each.name for each in Format if each not in (Format.FP4, Format.FP8)]  # Those are no types of GGUF.
 TOKENS = random_tokens(random.Random(0), 70)
 
 
@@ -99,11 +103,18 @@ def test_a_type_without_a_kernel_is_served_and_its_cost_logged(wide, tmp_path, c
     assert f"{kind} has no kernel, so its 16 tensors are held as Q8_0" in caplog.text
 
 
-def test_without_the_kernels_a_file_is_expanded(wide, tmp_path, caplog):
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_without_the_kernels_a_file_stays_packed_unless_a_type_is_named(wide, tmp_path, caplog, dtype):
     checkpoint = build_gguf(wide, tmp_path / "model.gguf", "Q8_0")
-    found = logits_of(load_model(checkpoint, replace(OPTIONS, kernels=False)))
-    assert error_of(found, rebuilt_model(checkpoint)(torch.tensor([TOKENS])).logits[0]) < 0.01
-    assert "only the CPU kernels" in caplog.text
+    model = load_model(checkpoint, replace(OPTIONS, kernels=False, dtype=dtype))
+    assert error_of(logits_of(model), rebuilt_model(checkpoint)(torch.tensor([TOKENS])).logits[0]) < 0.01
+    assert isinstance(model.head, BlockLinear) == (dtype == "auto") != ("quantized weights become" in caplog.text)
+
+
+@pytest.mark.parametrize("format", QUANTIZED, ids=lambda each: each.name)
+def test_torch_expands_blocks_as_another_reader_does(format):
+    blocks = random_blocks(np.random.default_rng(0), format, 5, 512, [0.5, -0.75, 0, 2**-8])
+    assert np.array_equal(dequantize(torch.from_numpy(blocks), format), expanded(blocks, format))
 
 
 def test_more_bits_come_closer_to_the_checkpoint(wide):
