@@ -89,6 +89,7 @@ def main():
     parser.add_argument("--model", default=MODEL, help="a checkpoint, or a GGUF file, which llama.cpp then gets too")
     parser.add_argument("--short", action="store_true", help="a third of the requests, for billions of weights")
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--no-drafts", action="store_true", help="run Headrace without drafts only")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--llama-server", metavar="PATH", help="llama.cpp's server, built for this CPU")
     parser.add_argument("--gguf", metavar="FILE", help="the model for it, if --model is a checkpoint")
@@ -108,7 +109,8 @@ def main():
 
     workloads = {name: make_workload(name, args.seed, short=args.short) for name in args.workloads}
     showings = {}
-    ours = {name: partial(servers.headrace, *flags, model=args.model) for name, flags in HEADRACE.items()}
+    chosen = {name: flags for name, flags in HEADRACE.items() if flags or not args.no_drafts}
+    ours = {name: partial(servers.headrace, *flags, model=args.model) for name, flags in chosen.items()}
     for server, start in (ours | peers).items():
         print(f"Measuring {server}", file=sys.stderr)
         showings[server] = try_server(start, args.model, workloads)

@@ -52,7 +52,11 @@ def write_gguf(checkpoint, file, types="F32", *, keys=None, tensors=None, parts=
     """
     architecture = _ARCHITECTURES.get(checkpoint.config["model_type"], checkpoint.config["model_type"])
     arrays = _without_none(_tensors(checkpoint, architecture) | (tensors or {}))
-    fields = _model_keys(checkpoint.config, architecture) | _tokenizer_keys(checkpoint) | (keys or {})
+    fields = model_keys(checkpoint.config, architecture) | tokenizer_keys(checkpoint) | (keys or {})
+    return write_arrays(file, architecture, fields, arrays, types, parts)
+
+
+def write_arrays(file, architecture, fields, arrays, types="F32", parts=1):
     file = Path(file)
     writer = gguf.GGUFWriter(file, architecture, split_max_tensors=-(-len(arrays) // parts) if parts > 1 else 0)
     writer.kv_data[0].clear()
@@ -99,13 +103,18 @@ def _without_none(entries):
 
 def _pack(array, kind, rng):
     if kind.name not in _RANDOM_BLOCKS:
-        return gguf.quantize(array, kind)
+        return gguf.quantize(np.ascontiguousarray(array), kind)
     values, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = rng.integers(0, 256, (len(array), array.shape[1] // values, size), np.uint8)
+    blocks = rng.integers(0, 256, (*array.shape[:-1], array.shape[-1] // values, size), np.uint8)
     for at, scale in _RANDOM_BLOCKS[kind.name].items():
-        scales = rng.uniform(scale / 2, scale, (*blocks.shape[:2], 1))
+        scales = rng.uniform(scale / 2, scale, (*blocks.shape[:-1], 1))
         blocks[..., at : at + 2] = scales.astype(np.float16).view(np.uint8)
-    return blocks.reshape(len(array), -1)
+    return blocks.reshape(*array.shape[:-1], -1)
+
+
+def paired(array, heads):
+    half = len(array) // heads // 2
+    return array[[row + part * half for row in range(len(array)) if row // half % 2 == 0 for part in (0, 1)]]
 
 
 def _tensors(checkpoint, architecture):
@@ -119,16 +128,14 @@ def _tensors(checkpoint, architecture):
     for parameter, tensor in load_file(checkpoint.weight_files[0]).items():
         array = tensor.float().numpy()
         if architecture in _PAIRED and (count := heads.get(parameter.split(".")[-2])):
-            half = len(array) // count // 2
-            order = [row + part * half for row in range(len(array)) if row // half % 2 == 0 for part in (0, 1)]
-            array = array[order]
+            array = paired(array, count)
         if architecture.startswith("gemma") and parameter.endswith("norm.weight"):
             array = array + 1
         arrays[names.get_name(parameter, try_suffixes=(".weight", ".bias"))] = array
     return arrays
 
 
-def _model_keys(config, architecture):
+def model_keys(config, architecture):
     keys = {key: config.get(name) for name, key in _PLAIN_KEYS.items()}
     rope = config["rope_parameters"]
     keys["rope.freq_base_swa"] = rope.get("sliding_attention", {}).get("rope_theta")
@@ -146,7 +153,7 @@ def _model_keys(config, architecture):
     return {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
 
 
-def _tokenizer_keys(checkpoint):
+def tokenizer_keys(checkpoint):
     spec, config = json.loads(checkpoint.tokenizer.to_str()), checkpoint.config
     texts = [checkpoint.tokenizer.id_to_token(token) for token in range(config["vocab_size"])]
     kinds = [TokenType.UNUSED if text is None else TokenType.NORMAL for text in texts]
