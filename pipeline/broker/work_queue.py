@@ -133,9 +133,10 @@ class WorkQueue:
                 continue
             partition, room = found
             if self._spread:
-                room = min(room, 1 + self._capacity // 16)
                 await anyio.sleep(0.004 * self.held / self._capacity if self.held < self._capacity else 0.03)
             partition, share = self._scheduler.take(room, partition)
+            if self._spread:  # The limit is on one pull, or several tenants would each get one message a round trip.
+                share = min(share, 1 + self._capacity // 16)
             was_notified = partition in self._notified
             self._notified.discard(partition)
             got = await self._pull_from(partition, share)
