@@ -11,7 +11,7 @@ import time
 import psutil
 
 from headrace.stages.checkpoint import Checkpoint
-from headrace.stages.decode.batch import Row
+from headrace.stages.decode.batch import Row, SavedState, StateUse
 from headrace.stages.decode.model import ModelOptions, load_model
 
 # Name, sequences, new tokens each, of which need logits, context before them, of which shared by all.
@@ -36,13 +36,22 @@ def make_rows(model, sequences, new, outputs, context, shared):
     common = list(itertools.islice(unused, shared // model.page_size))
     own_count = -(-(context + new) // model.page_size) - len(common)
     tables = [common + list(itertools.islice(unused, own_count)) for _ in range(sequences)]
-    return [Row(list(range(100, 100 + new)), context, table, outputs) for table in tables]
+    tokens = list(range(100, 100 + new))
+    return [row_of(model, tokens, context, table, outputs, slot) for slot, table in enumerate(tables)]
+
+
+def row_of(model, tokens, start, table, outputs, slot):
+    """A recurrent state is read and written as in the engine, where a decoding row replays its last token."""
+    kept = start + len(tokens) - outputs
+    slot, window_pages = slot % max(1, model.hybrid.state_slots), max(1, model.hybrid.window_pages)
+    state = StateUse(SavedState(slot, start - 1) if start else None, [SavedState(slot, kept)])
+    return Row(tokens, start, table, outputs, [page % window_pages for page in table], state)
 
 
 def touch_pages(model, page_count):
     """Unwritten pages all map to the system's one page of zeros, which would flatter attention."""
     for first in range(0, page_count, 16):
-        model.forward([Row([100], 0, [page], 0) for page in range(first, first + 16)])
+        model.forward([row_of(model, [100], 0, [page], 0, page) for page in range(first, first + 16)])
 
 
 def median_ms(model, rows, seconds):

@@ -172,6 +172,30 @@ def test_a_file_that_is_not_a_chat_template_is_refused(folder, name, text):
         _ = Checkpoint.open(str(folder), chat_template=folder / name).chat_templates
 
 
+@pytest.mark.parametrize(
+    ("rope", "length"),
+    [
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}}, 131072),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, 81920),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096}}, 40960),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": "many"}}, 40960),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, 40960),
+    ],
+)
+def test_yarn_raises_the_length_limit(folder, rope, length):
+    (folder / "config.json").write_text(json.dumps({"max_position_embeddings": 40960} | rope))
+    assert Checkpoint.open(str(folder)).context_length == length
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+def test_an_adapters_folder_is_refused_with_the_way_to_merge_it(folder, has_config):
+    (folder / "adapter_config.json").write_text("{}")
+    if not has_config:
+        (folder / "config.json").unlink()
+    with pytest.raises(SetupError, match=r"is a LoRA adapter.*merge_and_unload"):
+        Checkpoint.open(str(folder), weights=True)
+
+
 def test_a_url_is_not_taken_for_a_repository_and_a_tag():
     with pytest.raises(SetupError, match="takes no URL"):
         Checkpoint.open("https://example.invalid/maker/model/resolve/main/m.gguf")

@@ -39,8 +39,8 @@ def _expected(
     architecture: Architecture, config: dict[str, Any], entries: Mapping[str, TensorEntry]
 ) -> Iterator[Placement]:
     family, table = architecture.family, (config["vocab_size"], config["hidden_size"])
-    outside = {EMBEDDING: "model.embed_tokens.weight", "output_norm.weight": "model.norm.weight"}
-    outside = {**outside, **(family.outside(entries, config) if family else {})}
+    outside: dict[str, str | None] = {EMBEDDING: "model.embed_tokens.weight", "output_norm.weight": "model.norm.weight"}
+    outside |= family.outside(entries, config) if family else {}
     yield Placement(EMBEDDING, outside.pop(EMBEDDING), table)
     for number in range(config["num_hidden_layers"]):
         layer = Layer(number, entries)

@@ -47,7 +47,7 @@ class BlockEmbedding(BlockModule):
         self.scale: float = getattr(original, "scalar_embed_scale", 1.0)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = dequantize(self.blocks[tokens.flatten()], self.format).unflatten(0, tokens.shape)
+        rows = torch.unflatten(dequantize(self.blocks[tokens.flatten()], self.format), 0, tokens.shape)
         return (rows * self.scale).to(self.weight.dtype)
 
 

@@ -21,7 +21,7 @@ def _number(blocks: Tensor, at: int, dtype: torch.dtype = torch.float16) -> Tens
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
     """For each `run` bytes: the lowest field of each, then the next field of each, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
-    return (packed.unflatten(1, (-1, 1, run)) >> shifts[:, None] & (1 << bits) - 1).flatten(1)
+    return (torch.unflatten(packed, 1, (-1, 1, run)) >> shifts[:, None] & (1 << bits) - 1).flatten(1)
 
 
 def _q4_0(blocks: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def _with_minimums(blocks: Tensor, integers: Tensor) -> Tensor:
     first, second, both = blocks[:, 4:16].chunk(3, 1)
     scales = torch.cat([first & 63, both & 15 | first >> 6 << 4], 1) * _number(blocks, 0)
     minimums = torch.cat([second & 63, both >> 4 | second >> 6 << 4], 1) * _number(blocks, 2)
-    return integers.unflatten(1, (8, 32)) * scales[..., None] - minimums[..., None]
+    return torch.unflatten(integers, 1, (8, 32)) * scales[..., None] - minimums[..., None]
 
 
 def _q4_k(blocks: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def _q5_k(blocks: Tensor) -> Tensor:
 def _q6_k(blocks: Tensor) -> Tensor:
     integers = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4
     scales = blocks[:, 192:208].view(torch.int8) * _number(blocks, 208)
-    return (integers.float() - 32).unflatten(1, (16, 16)) * scales[..., None]
+    return torch.unflatten(integers.float() - 32, 1, (16, 16)) * scales[..., None]
 
 
 def _fp4(blocks: Tensor) -> Tensor:

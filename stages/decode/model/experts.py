@@ -26,7 +26,7 @@ class GroupedExperts(nn.Module):
         counts = chosen.flatten().bincount(minlength=len(self.ups)).tolist()
         groups = hidden[order // chosen.shape[1]].split(counts)
         results = torch.cat([self._run(expert, group) for expert, group in enumerate(groups) if len(group)])
-        by_token = results[order.argsort()].unflatten(0, chosen.shape)
+        by_token = results[order.argsort()].view(*chosen.shape, -1)
         return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
 
     def _run(self, expert: int, hidden: Tensor) -> Tensor:

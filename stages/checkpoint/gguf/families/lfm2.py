@@ -30,7 +30,7 @@ def _layer(layer: Layer, config: Config) -> Iterator[Placement]:
     else:
         yield from layer.attention(output="out_proj")
         yield from layer.modules({"attn_q_norm": "q_layernorm", "attn_k_norm": "k_layernorm"}, "self_attn.")
-    if layer.number < config.get("num_dense_layers", config["num_hidden_layers"]):
+    if "num_experts" not in config or layer.number < config["num_dense_layers"]:
         yield from layer.modules({"ffn_gate": "w1", "ffn_up": "w3", "ffn_down": "w2"}, "feed_forward.")
         return
     yield layer.tensor("ffn_gate_inp.weight", "feed_forward.gate.weight")

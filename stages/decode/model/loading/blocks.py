@@ -10,7 +10,7 @@ BLOCK = 32
 
 def as_bytes(numbers: Tensor, dtype: torch.dtype) -> Tensor:
     """From `[rows, blocks]` to `[rows, blocks, bytes of one number]`."""
-    return numbers.to(dtype).contiguous().view(torch.uint8).unflatten(1, (numbers.shape[1], -1))
+    return numbers.to(dtype).contiguous().view(torch.uint8).view(*numbers.shape, -1)
 
 
 def nibbles(codes: Tensor) -> Tensor:

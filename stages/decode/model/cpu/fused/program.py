@@ -147,7 +147,11 @@ class Program:
         require(not activation or widths in ([width], [width] * 2), "a gate of an unexpected width")
         require(not into or into.stride == width, "a projection of an unexpected width")
         self._owners.append(linears)
-        fields = {"count": len(linears), "activation": activation or Activation(), "scale": scale if into else 0}
+        fields: dict[str, Any] = {
+            "count": len(linears),
+            "activation": activation or Activation(),
+            "scale": scale if into else 0,
+        }
         described = Norm(self.own(norm.weights), norm.epsilon) if norm else Norm()
         return self.add(bindings.PRODUCT, into or self.new(width), inputs, operand=matrices, norm=described, **fields)
 
@@ -177,6 +181,8 @@ class Program:
     def finish(self) -> "Array[Operation]":
         """Once the last cache is written only the tokens with outputs matter, so the others are dropped there."""
         place, live = self._last_write
-        self.add(bindings.KEEP_OUTPUTS, ABSENT, operand=(View * len(live))(*live), count=len(live))
+        self.add(
+            bindings.KEEP_OUTPUTS, ABSENT, operand=(View * len(live))(*(View(*each) for each in live)), count=len(live)
+        )
         self._operations.insert(place, self._operations.pop())
         return (Operation * len(self._operations))(*self._operations)

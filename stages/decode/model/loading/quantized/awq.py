@@ -21,4 +21,4 @@ def read_awq(settings: Settings, parts: Parts) -> StoredMatrix | None:
 
 
 def _by_output(words: Tensor) -> Tensor:
-    return unpack(words, 4).unflatten(1, (-1, 8))[..., _NIBBLE_OF_OUTPUT].flatten(1).T
+    return unpack(words, 4).view(len(words), -1, 8)[..., _NIBBLE_OF_OUTPUT].flatten(1).T

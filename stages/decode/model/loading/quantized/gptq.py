@@ -20,7 +20,7 @@ def read_gptq(settings: Settings, parts: Parts) -> StoredMatrix | None:
     require_shape(scales, len(scales), weights.shape[1])
 
     def zeros() -> Tensor:
-        return (unpack(parts["qzeros"], bits).T + _ADDED_TO_ZEROS[layout]) % 2**bits
+        return (unpack(parts["qzeros"], bits).T + _ADDED_TO_ZEROS[layout]) % (1 << bits)
 
     # Some symmetric checkpoints store their zeros in another layout than they name, so those are not read.
     if not (is_symmetric := settings.get("sym", True)):
