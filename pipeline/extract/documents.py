@@ -65,10 +65,17 @@ def _no_column(path: Path, names: tuple[str, ...], columns: Iterable[str]) -> Se
     return SetupError(f"no header of {path} clearly has {' or '.join(names)}; give --column. It has {listed}")
 
 
+def _is_fence(line: str) -> bool:
+    """Text that was copied from a chat has such a line before and after it."""
+    return bool(re.fullmatch(r"```\w*", line.strip()))
+
+
 def _objects(path: Path, head: list[str], file: TextIO, names: tuple[str, ...]) -> Iterator[Row]:
     first_keys: list[str] = []
     usual: str | None = None
     for piece in pieces_of(chain(head, iter(partial(file.read, 2**16), ""))):
+        if _is_fence(piece.text or ""):
+            continue
         place, cells = f"line {piece.line}", None
         with suppress(ValueError, RecursionError):
             dumps(parsed := loads(piece.text or ""))  # A row must also be shallow enough to be written again.
@@ -109,17 +116,21 @@ def _table(path: Path, head: list[str], file: TextIO, names: tuple[str, ...]) ->
         header = _distinct(header)
         line = skipped + reader.line_num + 1
         for cells in reader:
-            if any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
+            if any(cell.strip(" \t\n\xa0\x1a") for cell in cells) and not (len(cells) == 1 and _is_fence(cells[0])):
                 row = dict(zip(header, chain(cells, [""] * len(header)), strict=False))
-                extra = any(map(str.strip, cells[len(header) :]))
-                problem = (
-                    f"It has more cells than the header has names. A cell with {delimiter!r} must begin with a quote."
-                )
-                yield Row(f"line {line}", row, row[column], problem if extra else None)
+                yield Row(f"line {line}", row, row[column], _misfit(cells, header, column, delimiter))
             line = skipped + reader.line_num + 1
     except csv.Error:
         cause = "has a quote that is not closed, or not doubled inside a quoted cell"
         raise SetupError(f"the row that begins on line {line} of {path} {cause}") from None
+
+
+def _misfit(cells: list[str], header: list[str], column: str, delimiter: str) -> str | None:
+    if any(map(str.strip, cells[len(header) :])):
+        return f"It has more cells than the header has names. A cell with {delimiter!r} must begin with a quote."
+    if len(cells) <= header.index(column):
+        return f"It ends before {column}. If it goes on from the row above, that row's cell must be in quotes."
+    return None
 
 
 def _distinct(header: list[str]) -> list[str]:
@@ -150,7 +161,7 @@ def _file(path: Path, encoding: str) -> Row:
         if path.stat().st_size > _MAX_FILE_BYTES:
             return row(problem="It is far longer than a model's context.")
         if "\0" not in (text := path.read_text(encoding)):
-            return row(text)
+            return row(text.strip())
     except OSError as error:
         return row(problem=f"It cannot be read: {error.strerror}.")
     except UnicodeError:

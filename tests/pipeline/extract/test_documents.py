@@ -34,6 +34,7 @@ def delimited(by):
         "sep=;\nGuests;\n" + delimited(";"),
         CLEAN.replace("text\n", "text,,\n").replace("Al", "Al,,"),
         CLEAN.rstrip(),
+        f"```csv\n{CLEAN}```\n",
         "Message\n" + CLEAN,
         "Guests, March\n" + CLEAN,
         CLEAN.replace("id,", '"Guest\nid",'),
@@ -70,6 +71,15 @@ def test_what_is_ambiguous_gets_a_message_that_names_the_cause(tmp_path, saved, 
         read(tmp_path, saved)
 
 
+def test_the_rest_of_a_cell_that_lacks_its_quotes_fails_with_that_cause(tmp_path):
+    assert "must be in quotes" in read(tmp_path, "id,text\n1,Dear desk\nI cancel\n")[1].problem
+
+
+def test_a_fence_around_objects_is_no_row(tmp_path):
+    rows = read(tmp_path, '```jsonl\n{"text": "a"}\n{"text": "b"}\n```\n', "in.jsonl")
+    assert [(row.document, row.problem) for row in rows] == [("a", None), ("b", None)]
+
+
 def test_a_lone_column_keeps_its_commas_and_a_row_with_too_many_cells_fails_alone(tmp_path):
     assert [row.document for row in read(tmp_path, 'Review\na, b\n"c\nd"\n', column="review")] == ["a, b", "c\nd"]
     assert [bool(row.problem) for row in read(tmp_path, "id,text\n1,a, b\n2,c\n")] == [True, False]
@@ -97,7 +107,7 @@ def test_a_folder_gives_its_files_in_order_without_hidden_ones_or_the_output(tmp
         (tmp_path / name).write_bytes(data)
     rows = list(rows_in(tmp_path, None, "utf-8-sig", leave_out=tmp_path / "out.csv"))
     assert [(row.cells["file"], row.document, bool(row.problem)) for row in rows] == [
-        ("b.txt", "b\n", False),
+        ("b.txt", "b", False),
         ("c.png", "", True),
         ("sub/a.md", "a", False),
     ]
