@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _REPOSITORY_AND_TAG = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?):([\w./+-]+)", re.ASCII)
 _MAX_YARN_FACTOR = 2**16
+_UNSTATED_LENGTHS = {"gemma3_text": 131_072}  # Its releases leave this to the default in transformers.
 _GGUF_HINT = "; a GGUF repository is named with its quantization, as in REPO:Q4_K_M"
 _ADAPTER = (
     "is a LoRA adapter, and not a whole model; merge it into its base model with peft, as in "
@@ -110,6 +111,7 @@ class Checkpoint:
     @property
     def context_length(self) -> int | None:
         length: int | None = self.config.get("max_position_embeddings") or self.config.get("n_positions")
+        length = length or _UNSTATED_LENGTHS.get(str(self.config.get("model_type")))
         rope = self.config.get("rope_scaling") or self.config.get("rope_parameters")
         if length and isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "yarn":
             # Makers tell their users to add YaRN to config.json, and to leave the length there as it is.

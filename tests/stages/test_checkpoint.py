@@ -187,6 +187,11 @@ def test_yarn_raises_the_length_limit(folder, rope, length):
     assert Checkpoint.open(str(folder)).context_length == length
 
 
+def test_gemma_3_has_its_length_though_its_config_states_none(folder):
+    (folder / "config.json").write_text('{"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}')
+    assert Checkpoint.open(str(folder)).context_length == 131072
+
+
 @pytest.mark.parametrize("has_config", [True, False])
 def test_an_adapters_folder_is_refused_with_the_way_to_merge_it(folder, has_config):
     (folder / "adapter_config.json").write_text("{}")

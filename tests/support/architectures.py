@@ -48,6 +48,7 @@ _GEMMA4 = {
     "vocab_size_per_layer_input": 320,
     "final_logit_softcapping": 30.0,
 }
+_GROWING_QUERIES = {"rope_type": "default", "llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 32}
 ARCHITECTURES = {
     "qwen3.5": ("qwen3_5_text", _DELTA),
     "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA_EXPERTS),
@@ -66,6 +67,7 @@ ARCHITECTURES = {
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
     ),
     "qwen3-moe": ("qwen3_moe", _EXPERTS | {"head_dim": 32, "norm_topk_prob": True}),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": _GROWING_QUERIES}),
     "gpt-oss": ("gpt_oss", {}),
 }
 

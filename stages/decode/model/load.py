@@ -22,12 +22,13 @@ from .cpu.host import usable_cores
 from .cpu.recipes import QUANTIZATIONS
 from .cuda.backend import CudaBackend, create_cuda_backend, has_usable_gpu, require_gpus
 from .cuda.reference import float32_logits
-from .experts import active_weights
+from .experts import GroupedExperts, active_weights
 from .formats import FLOAT_FORMATS
 from .loading.build import empty_model
 from .loading.gguf import commonest_type, read_gguf
 from .loading.quantized.methods import quantization_method
 from .loading.safetensors import read_safetensors, stored_dtype
+from .loading.stored import ReorderedInputs
 from .options import ModelOptions
 from .packing import PAGE_SIZE, TableTracker
 from .paged_model import PagedModel
@@ -59,6 +60,7 @@ def load_share(checkpoint: Checkpoint, backend: Backend, options: ModelOptions, 
         with memory_errors():
             source = _read_source(checkpoint, config, backend, options)
             if group:
+                _require_shardable(checkpoint, source)
                 shard(source.get_decoder(), group)
             model = assemble(checkpoint, source, backend, options, group)
     except SetupError:
@@ -90,6 +92,15 @@ def _read_source(checkpoint: Checkpoint, config: Any, backend: Backend, options:
     if not is_whole or not (backend.quantizes or options.dtype == "auto"):
         read_into_torch(source, backend.device if is_whole else torch.device("cpu"), packed=False)
     return source
+
+
+def _require_shardable(checkpoint: Checkpoint, source: Any) -> None:
+    kinds = {
+        GroupedExperts: "quantized experts, and those of a GGUF file,",
+        ReorderedInputs: "weights in activation order",
+    }
+    if kind := next((kinds[type(each)] for each in source.modules() if type(each) in kinds), None):
+        raise refusal(checkpoint, f"{kind} are not sharded; set --tensor-parallel-size 1")
 
 
 def choose_backend(checkpoint: Checkpoint, options: ModelOptions) -> Backend:

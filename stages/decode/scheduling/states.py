@@ -18,6 +18,7 @@ from .sequence import Sequence
 # Templates write an assistant's header in another way once its turn is over, so the last snapshot lies before it.
 _HEADER_TOKENS = 16
 _OUTPUT_PAGES = 4  # A sequence has one snapshot in its output, which moves on by so many pages.
+_SLOTS_TO_SPARE = 4  # With fewer, that snapshot would displace those of its prompt, which are worth more.
 _PAGES_WORTH_WAITING = 4
 
 
@@ -122,6 +123,8 @@ class StateSlots(CacheManager):
             if not self.pool.free or self.pool.find(prefix) or any(prefix == each[1] for each in self._unfilled):
                 continue
             if position > sequence.prompt_length:
+                if self.pool.free < _SLOTS_TO_SPARE:
+                    continue
                 replaced, state.in_output = state.in_output, prefix
             saves.append(SavedState(self.pool.allocate(), position))
             self._unfilled.append((saves[-1].slot, prefix, replaced))

@@ -156,6 +156,12 @@ def test_a_turn_that_repeats_the_last_answer_goes_on_from_within_it():
     assert bench.answer(prompt + [0] * 100 + [5] * 10) <= 16 + 10
 
 
+def test_with_few_slots_a_long_answer_does_not_displace_its_prompts_snapshot():
+    bench, prompt = Bench(slots=3), list(range(100, 200))
+    bench.answer(prompt, length=100)
+    assert bench.answer(prompt + [5] * 10) == 16 + 10
+
+
 def test_another_scope_gets_no_snapshot():
     bench, prompt = Bench(slots=20), list(range(100, 200))
     assert [bench.answer(prompt, scope=scope) for scope in "aab"] == [100, 16, 100]

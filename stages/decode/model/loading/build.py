@@ -1,5 +1,6 @@
 """Builds transformers' definition of a model around tensors that were read and matrices that were not."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,7 +64,7 @@ def build_model(name: str, config: Any, weights: Weights, dtype: torch.dtype, *,
             model.set_submodule(path, _grouped(module, stored))
         elif groups_experts:
             model.set_submodule(path, _grouped(module, None))
-    if changed := sorted(unplaced - _unused(report, unplaced)):
+    if changed := sorted(unplaced - _unused(model, report, unplaced)):
         raise SetupError(f"the model {name} cannot be served: transformers rearranges {changed[0]}, which is packed")
     return model.eval()
 
@@ -86,10 +87,16 @@ def _stack_shapes(name: str, key: str, matrices: ExpertMatrices) -> dict[str, tu
     return first | {"down_proj": down.pop()}
 
 
-def _unused(report: Mapping[str, Any], keys: set[str]) -> set[str]:
+def _unused(model: Any, report: Mapping[str, Any], keys: set[str]) -> set[str]:
     """The keys that the model has no place for, such as those of a head for multi-token prediction."""
     unexpected = {each.partition("layers.")[2] or each for each in report["unexpected_keys"]}
-    return {key for key in keys if (key.partition("layers.")[2] or key) in unexpected}
+    # The report leaves out those that the definition expects to find and to pass over.
+    ignored = [each for part in (model, model.base_model) for each in part._keys_to_ignore_on_load_unexpected or ()]
+    return {
+        key
+        for key in keys
+        if (key.partition("layers.")[2] or key) in unexpected or any(re.search(each, key) for each in ignored)
+    }
 
 
 def _place_matrices(model: nn.Module, matrices: Mapping[str, StoredMatrix], key_of: Callable[[Tensor], str]) -> None:

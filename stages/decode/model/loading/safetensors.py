@@ -93,7 +93,7 @@ def _undo_rounding(tensors: dict[str, Tensor], model: Any) -> None:
     """Restore the norms or routers that a checkpoint keeps in float32: transformers loads all weights as one type."""
     loaded = model.state_dict(keep_vars=True)
     for name, stored in tensors.items():
-        weight = loaded.get(name)
+        weight = loaded.get(name, loaded.get(f"{model.base_model_prefix}.{name.partition('.')[2]}"))
         if weight is None or weight.dtype in (torch.float32, stored.dtype) or stored.dtype not in FLOAT_FORMATS:
             continue
         if torch.equal(stored.to(weight.dtype), weight):  # They differ if transformers rearranged the tensor.

@@ -46,4 +46,5 @@ def upright_experts(tensors: dict[str, Tensor], width: int) -> dict[str, Tensor]
     """Qwen3-VL stores stacked experts as `[experts, inputs, outputs]`, unlike the definition that runs them."""
     stacks = [name for name in tensors if name.endswith((".experts.gate_up_proj", ".experts.down_proj"))]
     is_upright = all(tensors[name].shape[1 if "down" in name else 2] == width for name in stacks)
-    return tensors if is_upright else tensors | {name: tensors[name].mT for name in stacks}
+    with_scales = [each for name in stacks for each in (name, f"{name}_scale_inv") if each in tensors]
+    return tensors if is_upright else tensors | {name: tensors[name].mT for name in with_scales}

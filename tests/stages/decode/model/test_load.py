@@ -15,8 +15,12 @@ from headrace.stages.checkpoint import Checkpoint
 from headrace.stages.decode.batch import Row
 from headrace.stages.decode.model import ModelOptions, load_model
 from headrace.stages.decode.model.cpu import backend, build, plain
+from headrace.stages.decode.model.cpu.fused import mixers
 from headrace.stages.decode.model.cpu.fused.step import FusedStep
 from headrace.stages.decode.model.cpu.instructions import usable_sets
+from headrace.stages.decode.model.probe import paged_logits
+from headrace.stages.decode.scheduling.windows import window_span
+from support.architectures import build_architecture
 from support.tiny import build_checkpoint
 
 OPTIONS = ModelOptions(device="cpu", max_model_len=256, threads=1, compute_dtype="float32")
@@ -80,6 +84,37 @@ def test_a_wrong_option_is_named(llama, options, message):
 def test_a_checkpoint_that_would_be_served_wrongly_is_refused(llama, tmp_path, config, message):
     with pytest.raises(SetupError, match=message):
         load_model(edited(llama, tmp_path, **config), OPTIONS)
+
+
+def test_a_layer_for_multi_token_prediction_is_passed_over(tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    checkpoint = build_checkpoint(tmp_path, "glm4_moe", head_dim=16, **experts)
+    expected, weights = some_logits(load_model(checkpoint, OPTIONS)), load_file(file := checkpoint.weight_files[0])
+    extra = {name.replace("layers.1.", "layers.46."): each.clone() for name, each in weights.items()}
+    save_file(extra | weights, file)
+    assert torch.equal(some_logits(load_model(checkpoint, OPTIONS)), expected)
+
+
+def test_float32_tensors_are_kept_where_the_definition_has_another_prefix(tmp_path):
+    checkpoint = build_architecture(tmp_path, "nemotron-h")
+    weights = load_file(file := checkpoint.weight_files[0])
+    assert any(name.startswith("backbone.") for name in weights)
+    save_file(weights | {name: each.float() * 1.003 for name, each in weights.items() if each.ndim == 1}, file)
+    found, exact = (load_model(checkpoint, replace(OPTIONS, dtype=dtype)) for dtype in ("auto", "float32"))
+    assert torch.equal(paged_logits(found, [*range(8)]), paged_logits(exact, [*range(8)]))
+
+
+@pytest.mark.parametrize(("name", "sequence_bytes"), [("qwen3.5", 2 * 2 * 32 * 4), ("gemma4", 2 * 2 * 32 * 4)])
+def test_a_long_context_leaves_room_for_other_requests_states_and_windows(tmp_path, monkeypatch, name, sequence_bytes):
+    """One sequence of the greatest length takes half of the free memory, which is more than the default share."""
+    monkeypatch.setattr(plain, "available_bytes", lambda: 2 * 2**15 * sequence_bytes)
+    hybrid = load_model(build_architecture(tmp_path, name), replace(OPTIONS, max_model_len=2**15)).hybrid
+    assert hybrid.state_slots >= 32 or hybrid.window_pages >= 16 * window_span(20, 16)
+
+
+def test_too_few_slots_get_a_warning(tmp_path, caplog):
+    model = load_model(build_architecture(tmp_path, "qwen3.5"), replace(OPTIONS, kv_cache_bytes=2**18))
+    assert f"only {model.hybrid.state_slots} requests" in caplog.text
 
 
 def test_a_truncated_weight_file_is_refused(llama, tmp_path):
@@ -173,7 +208,8 @@ def test_kernels_that_fail_their_check_are_not_used(llama, monkeypatch, caplog):
     assert "disagree with torch" in caplog.text
 
 
-def test_a_llama_shape_that_changes_only_far_along_is_not_fused(tmp_path):
+def test_a_llama_shape_that_changes_only_far_along_is_not_fused(tmp_path, monkeypatch):
+    monkeypatch.setattr(mixers, "_query_growth", lambda module: None)  # As if the fused path did not know of it.
     rope = {"rope_type": "default", "llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 128}
     checkpoint = build_checkpoint(tmp_path, "ministral3", head_dim=16, rope_parameters=rope)
     assert isinstance(load_model(checkpoint, replace(OPTIONS, max_model_len=128)).step, FusedStep)

@@ -12,7 +12,10 @@ from safetensors.torch import load_file
 from headrace.schemas.errors import SetupError
 from headrace.stages.decode.model import ModelOptions, load_model
 from headrace.stages.decode.model.cpu.fused.step import FusedStep
-from support.architectures import build_architecture
+from headrace.stages.decode.model.load import choose_backend, load_share
+from headrace.stages.decode.model.parallel.group import Group
+from headrace.stages.decode.model.probe import paged_logits
+from support.architectures import build_architecture, build_wrapper
 from support.logits import random_tokens, reference, run_in_chunks
 from support.quantized import copy_with, quantize, quantize_mxfp4
 from support.quantized_formats import METHODS
@@ -58,6 +61,37 @@ def test_gpt_oss_is_served_from_its_mxfp4_release(tmp_path, caplog):
     assert "MB of FP4" in caplog.text
 
 
+def test_stacked_and_transposed_fp8_experts_are_served(tmp_path, caplog):
+    (checkpoint, _), (write, settings) = build_wrapper(tmp_path / "whole", "qwen3_vl_moe"), METHODS["block-fp8"]
+    stored = load_file(checkpoint.weight_files[0])
+    expanded = dict(stored)
+    for name in [each for each in stored if ".experts." in each]:
+        parts, weights = zip(*map(write, stored[name].mT), strict=True)
+        stored[name], stored[f"{name}_scale_inv"] = (torch.stack([each[key] for each in parts]).mT for key in parts[0])
+        expanded[name] = torch.stack(weights).mT
+    with caplog.at_level(logging.INFO):
+        found = load_model(copy_with(checkpoint, tmp_path / "fp8", stored, quantization_config=settings), OPTIONS)
+    assert "MB of FP8" in caplog.text
+    expected = load_model(copy_with(checkpoint, tmp_path / "floats", expanded), OPTIONS)
+    torch.testing.assert_close(*(paged_logits(each, [*range(8)]) for each in (found, expected)), atol=5e-4, rtol=1e-4)
+
+
+def test_quantized_keys_and_values_of_layers_that_share_anothers_are_passed_over(tmp_path, caplog):
+    checkpoint = build_architecture(tmp_path / "whole", "gemma4")
+    weights = load_file(checkpoint.weight_files[0])
+    unused = {f"model.layers.2.self_attn.{role}_proj.weight": torch.randn(32, 64) for role in "kv"}
+    quantized, _ = quantize(copy_with(checkpoint, tmp_path / "more", weights | unused), tmp_path, *METHODS["w8a8"])
+    assert isinstance(load_model(quantized, OPTIONS).step, FusedStep)
+
+
+@pytest.mark.parametrize(("name", "method"), [("qwen3-moe", "awq"), ("ministral3", "gptq-activation-order")])
+def test_what_tensor_ranks_cannot_share_out_is_refused(tmp_path, name, method):
+    quantized, _ = quantize(build_architecture(tmp_path / "whole", name), tmp_path, *METHODS[method])
+    options = replace(OPTIONS, tensor_parallel_size=2)
+    with pytest.raises(SetupError, match="are not sharded; set --tensor-parallel-size 1"):
+        load_share(quantized, choose_backend(quantized, options), options, Group(0, 2, torch.device("cpu")))
+
+
 @pytest.mark.parametrize("method", ["awq", "block-fp8"])
 def test_the_default_arithmetic_stays_close(qwen2, tmp_path, method):
     quantized, expanded = quantize(qwen2, tmp_path, *METHODS[method])
@@ -77,6 +111,8 @@ def test_the_default_arithmetic_stays_close(qwen2, tmp_path, method):
         ("gptq", {"checkpoint_format": "marlin"}, {}, "GPTQ's layout 'marlin'"),
         ("gptq", {}, {f"{UP}.qweight": torch.zeros(6, 96, dtype=torch.int32)}, "weights of 3 bits"),
         ("w4a16", {}, {f"{UP}.weight_packed": torch.zeros(96, 32, dtype=torch.uint8)}, "NVFP4"),
+        ("w4a16", {}, {f"{UP}.weight_scale": torch.ones(4, 96, 2)}, "quantized as one stack"),
+        ("w4a16", {}, {"model.layers.0.mlp.down_proj.weight_scale": torch.ones(64, 2)}, "groups of unequal size"),
         ("w4a16", {"transform_config": {"config_groups": {"u": {}}}}, {}, "rotated weights"),
         ("block-fp8", {}, {f"{UP}.weight_scale_inv": None}, "float8_e4m3fn in an unknown arrangement"),
         ("block-fp8", {"quant_method": "modelopt"}, {}, "quantized with 'modelopt', which is not served"),

@@ -115,6 +115,7 @@ enum {
     GATHER,          // output[i] = input[operand[i]]
     FIND_ROTATIONS,  // output = the cosines, and then the sines, of the Rotary `operand` at the token's position
     ROTATE,          // Turns the start of each head of `count` columns in output by the rotations in input.
+    GROW,            // output = input * (1 + scale * log(1 + floor(position / count)))
     STORE,           // Caches the keys and values in input, for the Attention `operand`.
     ROUTE,           // output = the numbers of the experts that the Router `operand` chooses, then their weights
     PRODUCT,         // As `Product` in internal.h, with the `count` matrices `operand`. `scale` is its `added_scale`.

@@ -76,6 +76,11 @@ static void apply_to_token(const Operation *operation, const Step *step, int64_t
             for (int64_t at = 0; at < width; at += operation->count)
                 rotate(output + at, operation->input.width / 2, input);
             break;
+        case GROW: {
+            const float factor = 1 + scale * logf(1 + step->tokens[token].position / operation->count);
+            for (int64_t at = 0; at < width; at++) output[at] = input[at] * factor;
+            break;
+        }
         case STORE: store_token(operation->operand, tokens_for(step, operation->operand)[token], input); break;
         case ROUTE: route(operation->operand, input, operation->input.width, width / 2, output); break;
     }

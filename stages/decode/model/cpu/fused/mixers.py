@@ -43,10 +43,20 @@ def attention(
         require(rotations.width <= size, "a rotary embedding that is wider than a head")
         program.add(bindings.ROTATE, states._replace(width=sum(widths[:2])), rotations, count=size)
     query, stored = states.split(widths[0], sum(widths[1:]))
+    if growth := _query_growth(module):
+        program.add(bindings.GROW, query, query, scale=growth[0], count=growth[1])
     if not layer.shares:
         program.add(bindings.STORE, ABSENT, stored, operand=layer)
     attended = program.add(bindings.ATTEND, program.new(query.width), query, operand=layer)
     return program.gate(gate, attended, Activation(bindings.SIGMOID)) if gates else attended, parts["o_proj"]
+
+
+def _query_growth(module: Any) -> tuple[float, int] | None:
+    """Ministral 3 enlarges its queries each time that the position passes a multiple of its original length."""
+    rope = getattr(getattr(module, "config", None), "rope_parameters", None) or {}
+    if not rope.get("llama_4_scaling_beta") or rope.get("original_max_position_embeddings", 0) < 1:
+        return None
+    return rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"]
 
 
 def recurrent(

@@ -1,17 +1,39 @@
 """8-bit floats, with a scale for the whole matrix, for each row or for each rectangle."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from ...formats import Format
 from ..blocks import BLOCK, as_bytes
+from ..build import ExpertMatrices
 from ..stored import StoredMatrix
 from .integers import Parts, Settings, UnservedError, require_shape
+
+STACKED_PARTS = ("gate_up_proj_scale_inv", "gate_up_proj", "down_proj_scale_inv", "down_proj")
 
 
 def read_fp8(settings: Settings, parts: Parts) -> StoredMatrix | None:
     scales = parts.get("weight_scale_inv", parts.get("weight_scale"))  # Both multiply, whatever the name says.
     return None if scales is None else fp8_matrix(parts["weight"], scales, settings.get("weight_block_size"))
+
+
+def read_fp8_experts(settings: Settings, parts: Parts) -> ExpertMatrices:
+    """For a checkpoint that has one tensor for all of a layer's experts."""
+
+    def matrices(stack: str) -> list[StoredMatrix]:
+        pairs = zip(parts[stack], parts[f"{stack}_scale_inv"], strict=True)
+        return [fp8_matrix(weights, scales, settings.get("weight_block_size")) for weights, scales in pairs]
+
+    both = matrices("gate_up_proj")
+    halves = {role: [_half(each, at) for each in both] for at, role in enumerate(("gate", "up"))}
+    return halves | {"down": matrices("down_proj")}
+
+
+def _half(whole: StoredMatrix, which: int) -> StoredMatrix:
+    shape = whole.shape[0] // 2, whole.shape[1]
+    return replace(whole, shape=shape, nbytes=whole.nbytes // 2, read=lambda: whole.read().chunk(2)[which].clone())
 
 
 def fp8_matrix(weights: Tensor, scales: Tensor, rectangle: list[int] | None) -> StoredMatrix:
@@ -30,7 +52,7 @@ def fp8_matrix(weights: Tensor, scales: Tensor, rectangle: list[int] | None) -> 
         if format is None:
             return weights.float() * factors.repeat_interleave(columns, 1)[:, :inputs]
         factors = factors.repeat_interleave(columns // BLOCK, 1)[:, : inputs // BLOCK]
-        codes = weights.view(torch.uint8).unflatten(1, (-1, BLOCK))
+        codes = weights.contiguous().view(torch.uint8).unflatten(1, (-1, BLOCK))
         return torch.cat([as_bytes(factors, torch.float32), codes], -1).flatten(1)
 
     return StoredMatrix((outputs, inputs), "FP8", format, weights.nbytes + scales.nbytes, read)

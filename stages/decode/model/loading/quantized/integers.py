@@ -52,7 +52,8 @@ def integer_matrix(
     """
     outputs, count = scales.shape
     size, order = inputs // count, None
-    if inputs % count:
+    # Groups have a power of two for their size. Any other quotient means that the last one is shorter.
+    if inputs % count or (count > 1 and size.bit_count() > 1):
         raise UnservedError("groups of unequal size")
     if groups is not None and not torch.equal(groups.long(), in_order := torch.arange(inputs) // size):
         order = groups.argsort(stable=True)

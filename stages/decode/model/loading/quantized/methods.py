@@ -14,7 +14,7 @@ from ..stored import StoredMatrix
 from . import mxfp4
 from .awq import read_awq
 from .compressed_tensors import read_compressed_tensors
-from .fp8 import read_fp8
+from .fp8 import STACKED_PARTS, read_fp8, read_fp8_experts
 from .gptq import read_gptq
 from .integers import Parts, Settings, UnservedError
 
@@ -28,7 +28,7 @@ _READERS: dict[str, Callable[[Settings, Parts], StoredMatrix | None]] = {
     "fp8": read_fp8,
     "mxfp4": lambda settings, parts: None,
 }
-_ADVICE = "use its 16-bit, AWQ, GPTQ, FP8, compressed-tensors or GGUF release"
+_ADVICE = "use another release of it, such as a GGUF file or the 16-bit one"
 
 
 def quantization_method(checkpoint: Checkpoint) -> str | None:
@@ -44,6 +44,7 @@ def quantization_method(checkpoint: Checkpoint) -> str | None:
 
 def take_quantized(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> Weights:
     method, weights = quantization_method(checkpoint), Weights()
+    settings = checkpoint.config.get("quantization_config") or {}
     layers: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         layer, dot, part = name.rpartition(".")
@@ -53,7 +54,12 @@ def take_quantized(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> Weight
             if method and mxfp4.PARTS[0] in parts:
                 weights.experts[layer[:-1]] = mxfp4.read_mxfp4_experts(parts)
                 parts = {part: tensor for part, tensor in parts.items() if part not in mxfp4.PARTS}
-            elif method and (stored := _READERS[method](checkpoint.config["quantization_config"], parts)):
+            elif method == "fp8" and STACKED_PARTS[0] in parts:
+                weights.experts[layer[:-1]] = read_fp8_experts(settings, parts)
+                parts = {}
+            elif "weight_scale" in parts and max(each.ndim for each in parts.values()) > 2:
+                raise UnservedError("experts that are quantized as one stack")
+            elif method and (stored := _READERS[method](settings, parts)):
                 weights.matrices[f"{layer}weight"] = stored
                 parts = {"bias": parts["bias"]} if "bias" in parts else {}
             _require_floats(parts)
