@@ -8,6 +8,8 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+import torch
+
 from headrace.stages.decode.progress import LAYERS_RUN
 from support.scripted import CostFreeModel
 
@@ -16,6 +18,7 @@ POISON = 7  # A token id that no test's text contains.
 
 def paced_model(startup, wait_s=0.005, step_tokens=8192, kind=CostFreeModel):
     """Writes letters for ever, as a function of the last token and its position, at a steady pace."""
+    torch.set_num_threads(1)  # As the CPU backend does. Threads that spin for each other crawl on a busy machine.
     vocabulary = startup.checkpoint.vocabulary
     letters = [vocabulary.encode(letter)[0] for letter in "abcdefghijklmnopqrstuvwxyz"]
     return kind(len(vocabulary), letters, wait_s=wait_s, step_tokens=step_tokens)
