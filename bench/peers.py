@@ -45,6 +45,8 @@ def peers_of(args):
     peers = {name: partial(servers.elsewhere, url) for name, url in args.url}
     if args.llama_server:
         peers["llama.cpp"] = partial(servers.llama_cpp, args.llama_server, args.gguf or args.model)
+        for flags in args.llama_also:
+            peers[f"llama.cpp {flags}"] = partial(peers["llama.cpp"], *flags.split())
     if args.vllm:
         flags = ["--enforce-eager"] * args.vllm_eager
         peers[f"vLLM {args.vllm_dtype}"] = partial(servers.vllm, args.vllm, args.model, args.vllm_dtype, *flags)
@@ -92,6 +94,7 @@ def main():
     parser.add_argument("--no-drafts", action="store_true", help="run Headrace without drafts only")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--llama-server", metavar="PATH", help="llama.cpp's server, built for this CPU")
+    parser.add_argument("--llama-also", action="append", default=[], metavar="FLAGS", help="another run of it")
     parser.add_argument("--gguf", metavar="FILE", help="the model for it, if --model is a checkpoint")
     parser.add_argument("--vllm", metavar="PATH", help="the `vllm` command of a CPU build")
     parser.add_argument("--vllm-dtype", default="bfloat16", help="try float32 on a CPU without bfloat16 instructions")

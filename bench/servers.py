@@ -51,10 +51,10 @@ def headrace(*flags, model=MODEL):
 
 
 @contextmanager
-def llama_cpp(program, gguf):
+def llama_cpp(program, gguf, *flags):
     port = free_port(HOST, 0, "")
     command = [program, "-m", gguf, "-np", 16, "-c", 32768, "-t", CORES, "--jinja", "--host", HOST, "--port", port]
-    with _running(command, port, _is_healthy) as server:
+    with _running([*command, *flags], port, _is_healthy) as server:
         yield server
 
 
