@@ -38,6 +38,17 @@ class DecodeLoad(Value):
     kv_pages_used: int = 0
     kv_pages_total: int = 0
     tokens_per_s: float = 0.0
+    room: int | None = None
+    """How many more requests the worker would take now."""
+
+
+class CachedPrefixes(Record):
+    """A decode worker tells admission what it has computed, and its load at that moment."""
+
+    worker: str
+    hashes: tuple[int, ...]
+    requests: int
+    room: int
 
 
 class Alarm(Value):
@@ -61,6 +72,8 @@ class WorkerStatus(Record):
     engine_count: int = 1
     load: DecodeLoad | None = None
     leaving: bool | None = None
+    version: str | None = None
+    """Headrace's. Release 1 gives none."""
     template: tuple[str, ...] | None = None
     """What an admission worker's probes found in its chat template, as lines for a person."""
     alarms: tuple[Alarm, ...] | None = None

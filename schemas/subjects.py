@@ -45,12 +45,17 @@ class WorkAddress(NamedTuple):
     """None if a worker of any rank may take the item."""
     priority_class: int
     tenant: str
+    worker: str | None = None
+    """The worker that is preferred for the item."""
 
 
 def work_address_of(subject: str) -> WorkAddress | None:
-    """The inverse of `Subjects.work`, or None for a subject that it cannot have built."""
-    found = re.fullmatch(r"\w+\.work\.(\w+)\.(?:any|(\d+))\.(\d+)\.([^.]+)", subject)
-    return WorkAddress(found[1], int(found[2]) if found[2] else None, int(found[3]), found[4]) if found else None
+    """The inverse of `Subjects.work` and `Subjects.routed`, or None for a subject that neither can have built."""
+    found = re.fullmatch(r"\w+\.work\.(\w+)\.(?:any|(\d+)|to-([^.]+))\.(\d+)\.([^.]+)", subject)
+    if found is None:
+        return None
+    stage, rank, worker, priority_class, tenant = found.groups()
+    return WorkAddress(stage, int(rank) if rank else None, int(priority_class), tenant, worker)
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,10 @@ class Subjects:
 
     def work(self, stage: str, rank: int | None, priority_class: int, tenant: str) -> str:
         return self.stored("work", stage, "any" if rank is None else rank, priority_class, tenant)
+
+    def routed(self, worker: str, priority_class: int, tenant: str) -> str:
+        """Where decode's work waits if it prefers one worker. Release 1's workers pass over these subjects."""
+        return self.stored("work", "decode", f"to-{worker}", priority_class, tenant)
 
     def batches(self, tenant: str) -> str:
         """The tenant's batches that have not ended. Gateways work on them."""

@@ -48,6 +48,8 @@ class WorkItem(Record):
     job_after: int = 0
     """Sequences just before the log and the job, to search from. A search from 0 slows down as a stream grows."""
     job_bytes: int = 0
+    preferred_worker: str | None = None
+    """The decode worker that has the prompt's prefix cached."""
 
 
 class Timer(Record):

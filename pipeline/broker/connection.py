@@ -7,27 +7,29 @@ import logging
 import re
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 import nats.errors
-from nats.aio.client import Client
 from nats.aio.msg import Msg as Msg
 from nats.aio.subscription import Subscription
+from pydantic_core import from_json
 
 from ...schemas.errors import SetupError
 from ...schemas.subjects import Subjects
 from .auth import Auth
+from .nats_client import NatsClient, RawListener, header_block
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 REQUEST_TIMEOUT_S = 3.0
+# One timer looks for overdue requests this often. A timer for each would cost more than sending it.
+_TIMEOUT_CHECK_S = 0.1
 # The same call may work in a moment: JetStream is starting, has no leader yet or is offline; or it is still storing a
 # message with the same id (10158); or it has too many requests (10167).
 _TRANSIENT_API_ERRORS = frozenset({10004, 10008, 10009, 10118, 10119, 10158, 10167})
-_BLANKS = " \t\r\n\v\f"
 _FORBIDDEN = re.compile(r'permissions violation for publish to "(.*)"', re.IGNORECASE)
 # A client tries both, and most have the right to only one. It raises an error of its own if it has neither.
 _WAYS_TO_REPLAY = ("$js.api.consumer.create.", ".control.replay.")
@@ -54,6 +56,11 @@ class ApiError(Exception):
         self.code = code
 
 
+class Answer(NamedTuple):
+    data: bytes
+    has_no_responders: bool
+
+
 def status_of(message: Msg) -> str | None:
     """The status code of a message from the server itself, as opposed to one that was published."""
     return message.headers.get("Status") if message.headers and not message.reply and not message.data else None
@@ -70,39 +77,6 @@ async def retry_until_available(call: Callable[[], Awaitable[T]]) -> T:
             pause_s = min(2 * pause_s, 0.5)
 
 
-class _Client(Client):
-    """Overrides private hooks of nats-py. `tests/test_private_hooks.py` checks that a release still has them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.listeners: dict[int, Callable[[Msg], None]] = {}
-        """Callbacks by subscription id. The read loop calls them directly, which saves a queue and a task switch."""
-
-    def _build_message(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: Any) -> Any:
-        # The server passes on subjects that are not UTF-8, and one such would stop nats-py's read loop.
-        if not (subject.isascii() and reply.isascii()):
-            subject, reply = (each.decode(errors="replace").encode() for each in (subject, reply))
-        message = super()._build_message(sid, subject, reply, data, headers)
-        if listener := self.listeners.get(sid):
-            try:
-                listener(message)
-            except Exception:  # noqa: BLE001 - It would end the read loop, and leave the connection deaf.
-                _log_failed_handler(message)
-            return None
-        return message
-
-    async def _attempt_reconnect(self) -> None:
-        # nats-py waits until the old transport has sent its buffer, which a silent broker never lets it do.
-        if writer := getattr(self._transport, "_io_writer", None):
-            writer.transport.abort()
-        await super()._attempt_reconnect()
-
-    @staticmethod
-    def _parse_header_lines(raw: bytes) -> dict[str, str]:
-        lines = [line.partition(":") for line in raw.decode(errors="replace").split("\r\n")]
-        return {name.strip(_BLANKS): value.strip(_BLANKS) for name, colon, value in lines if colon}
-
-
 class Connection:
     def __init__(self, auth: Auth, subjects: Subjects) -> None:
         self.auth = auth
@@ -112,11 +86,12 @@ class Connection:
         """Set when the connection is closed and will not reconnect, as after its credentials were revoked."""
         self.last_error: Exception | None = None
         """A subscription that the permissions forbid shows only here."""
-        self._client = _Client()
+        self._client = NatsClient(_log_failed_handler)
         self._inbox = ""
         self._numbers = itertools.count()
-        self._waiting: dict[str, tuple[str, asyncio.Future[Msg]]] = {}
-        """By reply subject: the subject that was asked, and its answer."""
+        self._waiting: dict[str, tuple[str, asyncio.Future[Answer], float]] = {}
+        """By reply subject: the subject that was asked, its answer, and its deadline."""
+        self._timeout_check: asyncio.TimerHandle | None = None
 
     @property
     def connected(self) -> bool:
@@ -143,44 +118,42 @@ class Connection:
         self, subject: str, data: bytes = b"", *, reply: str = "", headers: dict[str, str] | None = None
     ) -> None:
         """Send without a receipt. While disconnected the message is dropped, since it would be stale on arrival."""
+        block = header_block(headers) if headers else b""
         # nats-py checks only the body's size. The server counts the headers too, and closes the connection if over.
-        header_bytes = 12 + sum(len(f"{name}: {text}\r\n".encode()) for name, text in headers.items()) if headers else 0
-        if len(data) + header_bytes > self.max_payload:
+        if len(data) + len(block) > self._client.max_payload:
             raise ValueError(f"a message of {len(data)} bytes is over the broker's limit of {self.max_payload}")
-        if self.connected:
+        if self._client.is_connected and not self._client.publish_now(subject, reply, block, data):
             await self._client.publish(subject, data, reply, headers)
 
     async def request(
         self, subject: str, data: bytes, *, headers: dict[str, str] | None = None, timeout: float = REQUEST_TIMEOUT_S
-    ) -> Msg:
-        reply, answer = self._expect_answer(subject)
-        timer = answer.get_loop().call_later(timeout, _fail, answer, "no answer in time")
+    ) -> Answer:
+        reply, expected = self._expect_answer(subject, timeout)
         try:
             await self.publish(subject, data, reply=reply, headers=headers)
-            message: Msg = await answer
+            answer = await expected
         finally:
-            timer.cancel()
             del self._waiting[reply]
-        if status_of(message) == "503":
+        if answer.has_no_responders:
             raise NoResponders(subject)
-        return message
+        return answer
 
     async def call(
         self, subject: str, data: bytes, *, headers: dict[str, str] | None = None, timeout: float = REQUEST_TIMEOUT_S
     ) -> dict[str, Any]:
         """A request that JetStream answers: a publish to a stream, or a call of its API."""
-        answer: dict[str, Any] = json.loads((await self.request(subject, data, headers=headers, timeout=timeout)).data)
-        if error := _error_in(answer):
+        answer: dict[str, Any] = from_json((await self.request(subject, data, headers=headers, timeout=timeout)).data)
+        if "error" in answer and (error := _error_in(answer)):
             raise error
         return answer
 
     async def call_many(self, subject: str, bodies: Sequence[bytes]) -> list[Exception | None]:
         """Send several calls without waiting between them. Returns what `call` would have raised for each."""
-        expected = [self._expect_answer(subject) for _ in bodies]
+        expected = [self._expect_answer(subject, REQUEST_TIMEOUT_S) for _ in bodies]
         try:
             for body, (reply, _) in zip(bodies, expected, strict=True):
                 await self.publish(subject, body, reply=reply)
-            await asyncio.wait([answer for _, answer in expected], timeout=REQUEST_TIMEOUT_S)
+            await asyncio.wait([answer for _, answer in expected])
         finally:
             for reply, answer in expected:
                 _fail(answer, "no answer in time")
@@ -188,8 +161,8 @@ class Connection:
                 del self._waiting[reply]
         return [
             Unavailable("no answer came")
-            if answer.exception() or status_of(answer.result())
-            else _error_in(json.loads(answer.result().data))
+            if answer.exception() or answer.result().has_no_responders
+            else _error_in(from_json(answer.result().data))
             for _, answer in expected
         ]
 
@@ -208,7 +181,7 @@ class Connection:
             try:
                 await handle(message)
             except Exception:  # noqa: BLE001 - It is logged.
-                _log_failed_handler(message)
+                _log_failed_handler(message.subject)
 
         subscription = await self._client.subscribe(subject, queue=queue, cb=logged)
         try:
@@ -216,15 +189,12 @@ class Connection:
         finally:
             await _unsubscribe(subscription)
 
-    @asynccontextmanager
-    async def listen(self, subject: str, take: Callable[[Msg], None]) -> AsyncIterator[None]:
+    def listen(self, subject: str, take: Callable[[Msg], None]) -> AbstractAsyncContextManager[None]:
         """A cheaper subscription. `take` must be quick, and bound what it keeps."""
-        subscription = await self._listen(subject, take)
-        try:
-            yield
-        finally:
-            del self._client.listeners[subscription._id]
-            await _unsubscribe(subscription)
+        return self._listen(subject, take, self._client.listeners)
+
+    def listen_raw(self, subject: str, take: RawListener) -> AbstractAsyncContextManager[None]:
+        return self._listen(subject, take, self._client.raw_listeners)
 
     async def flush(self) -> None:
         """Wait until the server has what was sent so far, subscriptions included."""
@@ -256,35 +226,48 @@ class Connection:
         if not self.connected:
             raise SetupError(f"cannot connect to NATS at {self.auth.public_url}: {_why(self.last_error)}")
         self._inbox = self._client.new_inbox()
-        await self._listen(f"{self._inbox}.*", self._on_answer)
+        answers = await self._client.subscribe(f"{self._inbox}.*")
+        self._client.raw_listeners[answers._id] = self._on_answer
 
-    async def _listen(self, subject: str, take: Callable[[Msg], None]) -> Subscription:
-        async def handle(message: Msg) -> None:
-            take(message)
-
-        subscription = await self._client.subscribe(subject, cb=handle)
-        self._client.listeners[subscription._id] = take
-        return subscription
+    @asynccontextmanager
+    async def _listen(self, subject: str, take: T, listeners: dict[int, T]) -> AsyncIterator[None]:
+        subscription = await self._client.subscribe(subject)
+        listeners[subscription._id] = take
+        try:
+            yield
+        finally:
+            del listeners[subscription._id]
+            await _unsubscribe(subscription)
 
     async def _close(self) -> None:
         self.closed.set()
         with anyio.move_on_after(2, shield=True), suppress(nats.errors.Error, OSError):
             await self._client.close()
 
-    def _expect_answer(self, subject: str) -> tuple[str, asyncio.Future[Msg]]:
-        if not self.connected:
+    def _expect_answer(self, subject: str, timeout: float) -> tuple[str, asyncio.Future[Answer]]:
+        if not self._client.is_connected:
             raise Unavailable("not connected")
-        reply, answer = f"{self._inbox}.{next(self._numbers)}", asyncio.get_running_loop().create_future()
-        self._waiting[reply] = subject, answer
+        loop = asyncio.get_running_loop()
+        reply, answer = f"{self._inbox}.{next(self._numbers)}", loop.create_future()
+        self._waiting[reply] = subject, answer, loop.time() + timeout
+        self._timeout_check = self._timeout_check or loop.call_later(_TIMEOUT_CHECK_S, self._fail_overdue)
         return reply, answer
 
-    def _on_answer(self, message: Msg) -> None:
-        if (waiting := self._waiting.get(message.subject)) and not waiting[1].done():
-            waiting[1].set_result(message)
+    def _fail_overdue(self) -> None:
+        loop = asyncio.get_running_loop()
+        now = loop.time()
+        for _, answer, deadline in self._waiting.values():
+            if deadline <= now:
+                _fail(answer, "no answer in time")
+        self._timeout_check = loop.call_later(_TIMEOUT_CHECK_S, self._fail_overdue) if self._waiting else None
+
+    def _on_answer(self, subject: bytes, data: bytes, headers: bytes | None) -> None:
+        if (waiting := self._waiting.get(subject.decode(errors="replace"))) and not waiting[1].done():
+            waiting[1].set_result(Answer(data, not data and (headers or b"").startswith(b"NATS/1.0 503")))
 
     async def _on_error(self, error: Exception) -> None:
         if forbidden := _FORBIDDEN.search(str(error)):
-            for subject, answer in self._waiting.values():
+            for subject, answer, _ in self._waiting.values():
                 if subject.lower() == forbidden[1].lower() and not answer.done():
                     answer.set_exception(Forbidden(subject))
             if any(way in forbidden[1].lower() for way in _WAYS_TO_REPLAY):
@@ -299,7 +282,7 @@ class Connection:
     async def _on_disconnect(self) -> None:
         if not self.closed.is_set():
             log.warning("lost the broker; reconnecting")
-        for _, answer in self._waiting.values():
+        for _, answer, _ in self._waiting.values():
             _fail(answer, "the connection was lost")
 
     async def _on_reconnect(self) -> None:
@@ -329,7 +312,7 @@ async def _unsubscribe(subscription: Subscription) -> None:
         await subscription.unsubscribe()
 
 
-def _fail(answer: asyncio.Future[Msg], why: str) -> None:
+def _fail(answer: asyncio.Future[Answer], why: str) -> None:
     if not answer.done():
         answer.set_exception(Unavailable(why))
 
@@ -341,8 +324,8 @@ def _error_in(answer: dict[str, Any]) -> Exception | None:
     return Unavailable(description) if code in _TRANSIENT_API_ERRORS else ApiError(code, description)
 
 
-def _log_failed_handler(message: Msg) -> None:
-    log.exception("the handler of a message on %r failed", message.subject[:300])
+def _log_failed_handler(subject: str) -> None:
+    log.exception("the handler of a message on %r failed", subject[:300])
 
 
 def _is_refusal(error: Exception | None) -> bool:

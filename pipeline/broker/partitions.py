@@ -4,6 +4,7 @@ Invariant: a notification only saves time. If it is lost, a later scan finds the
 """
 
 import logging
+import random
 from contextlib import suppress
 from typing import Protocol
 
@@ -54,6 +55,44 @@ class StagePartitions:
     def _partition_of(self, subject: str) -> Partition | None:
         address = work_address_of(subject)
         return Partition(address.priority_class, subject) if address and address.rank in (None, self._rank) else None
+
+
+class DecodePartitions(StagePartitions):
+    """Decode also has partitions whose items prefer one worker. That one is woken for them, and the others only scan.
+
+    So if it is full, frozen or dead, another takes its items within a scan or two, with no need to know which it is.
+    """
+
+    # The preferred worker has this long to take an item.
+    _HEAD_START_S = 0.4
+    # Each worker scans a random part of the others' partitions, such that this many try each one.
+    _WORKERS_FOR_A_PARTITION = 4
+
+    def __init__(self, stream: Stream, rank: int | None, worker: str) -> None:
+        super().__init__(stream, "decode", rank)
+        self._worker = worker
+        self._notified_at: dict[str, float] = {}
+
+    def on_notification(self, subject: str, seq: int) -> Partition | None:
+        if self._other_worker_of(subject):
+            self._notified_at[subject] = anyio.current_time()
+            return None
+        return self._partition_of(subject)
+
+    async def scan(self) -> set[Partition]:
+        workers = {partition: self._other_worker_of(partition.subject) for partition in await super().scan()}
+        since = anyio.current_time() - self._HEAD_START_S
+        self._notified_at = {subject: at for subject, at in self._notified_at.items() if at > since}
+        chance = self._WORKERS_FOR_A_PARTITION / max(len(set(workers.values()) - {None}), 1)
+        return {
+            partition
+            for partition, worker in workers.items()
+            if worker is None or (partition.subject not in self._notified_at and random.random() < chance)
+        }
+
+    def _other_worker_of(self, subject: str) -> str | None:
+        address = work_address_of(subject)
+        return address.worker if address and address.worker != self._worker else None
 
 
 class TenantPartitions:

@@ -9,10 +9,10 @@ for a message that is merely late, or everyone who waits for a busy broker would
 """
 
 import random
+import re
+import time
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
-
-import anyio
 
 from ...schemas.subjects import StreamKind
 from .connection import Connection
@@ -20,34 +20,39 @@ from .replay import POLL_S, Closed, Replay
 from .stream import Stored, Stream
 from .wakeup import RingBuffer
 
+_SEQUENCE = re.compile(rb"\nNats-Sequence: (\d+)")
+_LAST_SEQUENCE = re.compile(rb"\nNats-Last-Sequence: (\d+)")
+
 
 class SubjectReader:
     """The gap rule. Its subclasses fill a gap in different ways, because a client has fewer rights than a worker."""
 
     def __init__(self, subject: str, after: int, max_buffered: int) -> None:
-        self.buffer = RingBuffer(max_buffered)
+        self.buffer: RingBuffer[tuple[bytes, bytes]] = RingBuffer(max_buffered)
         self._subject, self._cursor = subject, after
         self._gap_end = 0
         """While this sequence is above the cursor, the messages up to it must be read from storage."""
+
+    def hear(self, _: bytes, data: bytes, headers: bytes | None) -> None:
+        self.buffer.put((data, headers or b""))
 
     def _take_live(self) -> list[Stored]:
         """Take the buffered messages up to the first gap."""
         batch = []
         while self.buffer.messages:
-            message = self.buffer.messages.popleft()
-            headers = message.headers or {}
-            if (seq := int(headers.get("Nats-Sequence", 0))) <= self._cursor:
+            data, headers = self.buffer.messages.popleft()
+            if not (found := _SEQUENCE.search(headers)) or (seq := int(found[1])) <= self._cursor:
                 continue
-            if headers.get("Nats-Last-Sequence") != str(self._cursor):
+            if not (found := _LAST_SEQUENCE.search(headers)) or int(found[1]) != self._cursor:
                 self._gap_end = seq
                 break
             self._cursor = seq
-            batch.append(Stored(seq, self._subject, message.data))
+            batch.append(Stored(seq, self._subject, data))
         return batch
 
 
 class WorkerReader(SubjectReader):
-    """Fills gaps through the stream's API. The caller subscribes `buffer.put` to the live subject."""
+    """Fills gaps through the stream's API. The caller subscribes `hear` to the live subject."""
 
     _IDLE_S = 1.5
 
@@ -72,7 +77,8 @@ class WorkerReader(SubjectReader):
         batch = []
         while self.buffer.messages:
             batch += self._take_live()
-            batch += await self._read_stored(self._gap_end)
+            if self._gap_end:
+                batch += await self._read_stored(self._gap_end)
         return batch
 
     async def _read_stored(self, until: int) -> list[Stored]:
@@ -102,7 +108,7 @@ class ClientReader(SubjectReader):
     async def open(self) -> None:
         if self._connection.closed.is_set():
             raise Closed
-        await self._subscription.enter_async_context(self._connection.listen(self._live_subject, self.buffer.put))
+        await self._subscription.enter_async_context(self._connection.listen_raw(self._live_subject, self.hear))
 
     async def close(self) -> None:
         await self._subscription.aclose()
@@ -110,7 +116,7 @@ class ClientReader(SubjectReader):
     async def read(self) -> AsyncGenerator[bytes | None]:
         """Yield the messages for ever, and None after each replay to say that the reader has caught up."""
         connection = self._connection
-        idle_s, idle_since = self._FIRST_IDLE_S * random.uniform(0.75, 1.25), anyio.current_time()
+        idle_s, idle_since = self._FIRST_IDLE_S * random.uniform(0.75, 1.25), time.monotonic()
         while True:
             if self._must_replay or self._gap_end > self._cursor:
                 self._must_replay, self._gap_end, self._reconnects = False, 0, connection.reconnects
@@ -120,14 +126,14 @@ class ClientReader(SubjectReader):
                         self._cursor = stored.seq
                         yield stored.data
                 yield None
-                idle_since = anyio.current_time()
+                idle_since = time.monotonic()
             elif self.buffer.messages:
                 for stored in self._take_live():
-                    idle_since = anyio.current_time()
+                    idle_since = time.monotonic()
                     yield stored.data
             elif connection.reconnects != self._reconnects or connection.closed.is_set():
                 self._must_replay = True
-            elif anyio.current_time() - idle_since > idle_s:
+            elif time.monotonic() - idle_since > idle_s:
                 self._must_replay, idle_s = True, min(2 * idle_s, self._LONGEST_IDLE_S)
             else:
                 await self.buffer.wait(POLL_S)

@@ -103,7 +103,7 @@ class Replay:
 
     async def _ask_a_stage(self, follow: bool) -> AsyncGenerator[Stored]:
         connection, kind, (*_, tenant, id) = self._connection, self._stream.kind, self._subject.split(".")
-        subject, news = connection.subjects.control("replay", tenant), RingBuffer(1)
+        subject, news = connection.subjects.control("replay", tenant), RingBuffer[Msg](1)
         async with AsyncExitStack() as listening:
             if follow:
                 live = connection.subjects.live(kind, tenant, id)
@@ -135,7 +135,8 @@ class Replay:
         connection, size = self._connection, self._page_size
         if connection.closed.is_set():
             raise Closed
-        inbox, buffer, reconnects, largest = connection.new_inbox(), RingBuffer(2 * size), connection.reconnects, 1
+        inbox, buffer = connection.new_inbox(), RingBuffer[Msg](2 * size)
+        reconnects, largest = connection.reconnects, 1
         async with connection.listen(inbox, buffer.put):
             created = await self._create(inbox, size)
             if self.after is None:
@@ -149,7 +150,7 @@ class Replay:
         self._caught_up = backlog <= size
         self._page_size = min(8 * size, _PAGE_BYTES // largest or 1, _LARGEST_PAGE)
 
-    async def _delivery(self, buffer: RingBuffer, position: int, reconnects: int, follow: bool) -> Msg:
+    async def _delivery(self, buffer: RingBuffer[Msg], position: int, reconnects: int, follow: bool) -> Msg:
         received_at = anyio.current_time()
         while True:
             while buffer.messages:

@@ -5,6 +5,7 @@ process allows itself a part of the free room, and asks the broker again once th
 """
 
 import math
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -56,7 +57,7 @@ class Room:
             waited_s += _POLL_S
 
     def _spend(self, size: int) -> bool:
-        if size > self._allowance or anyio.current_time() - self._asked_at > _ALLOWANCE_S:
+        if size > self._allowance or time.monotonic() - self._asked_at > _ALLOWANCE_S:
             return False
         self._allowance -= size
         self._free -= size
@@ -68,7 +69,7 @@ class Room:
             await self._answered.wait()
             if self._spend(size):
                 return True
-        if size <= self._free or anyio.current_time() - self._asked_at >= _POLL_S:
+        if size <= self._free or time.monotonic() - self._asked_at >= _POLL_S:
             self._answered = answered = anyio.Event()
             try:
                 info = await self._info()
@@ -77,6 +78,6 @@ class Room:
                 answered.set()
             limit = info["config"]["max_bytes"]
             self._usable = _USABLE * limit if limit > 0 else 2.0**63
-            self._free, self._asked_at = self._usable - info["state"]["bytes"], anyio.current_time()
+            self._free, self._asked_at = self._usable - info["state"]["bytes"], time.monotonic()
             self._allowance = max(self._free / _WRITERS, size if size <= self._free else 0)
         return self._spend(size)

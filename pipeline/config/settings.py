@@ -74,6 +74,7 @@ class Settings(BrokerSettings):
     threads: Positive | None = _flag(None, "CPU threads of one decode worker. Default: its share of the cores.")
     kernels: bool = _flag(True, "Use Headrace's own kernels, and not torch's operators alone.")
     prefix_caching: bool = _flag(True, "Reuse the KV pages of a prompt's beginning.")
+    prefix_routing: bool = _flag(True, "Prefer the decode worker that has a prompt's beginning cached.")
     share_prefix_cache: bool = _flag(False, "Let tenants reuse, and so detect, each other's cached prompts.")
     drafts: bool = _flag(True, "Propose draft tokens from the text so far, and verify them in one step.")
     jump_forward: bool = _flag(True, "Feed text that the grammar forces in one step.")
@@ -93,11 +94,15 @@ class Settings(BrokerSettings):
     port: Port = _flag(8000, "The gateway's port. 0 picks a free one.")
     api_key: tuple[SecretStr, ...] = _flag((), "A key that the gateway accepts: KEY, or TENANT:KEY. Repeatable.")
     serve_prefix: tuple[str, ...] = _flag((), "A deployment that the gateway serves, chosen by `model`. Repeatable.")
+    stage_wait: Seconds = _flag("5m", "How long an accepted HTTP call waits while decode or detokenize has no worker.")
     cors_origin: tuple[str, ...] = _flag((), "An origin whose pages may call the gateway. Repeatable.")
 
     nats_port: Port = _flag(4222, "The private broker's port, without --nats-url. 0 picks a free one.")
     data_dir: Path | None = _flag(None, "Where the private broker keeps its streams. Default: a temporary folder.")
     nats_wait: Seconds = _flag("10s", "How long to wait for the broker at start.")
+    nats_service_prefix: Annotated[str, Field(pattern=r"^[$\w-]+(\.[$\w-]+)*$")] = _flag(
+        "$SRV", "Where a stage answers NATS's service discovery."
+    )
     events_retention: Seconds = _flag("24h", "How long events are kept, and an id stays used.")
     results_retention: Seconds = _flag("72h", "How long results are kept.")
     storage_size: Bytes = _flag("8GiB", "The size limit of all streams together.")

@@ -18,6 +18,7 @@ from ..api.translation import Translation
 from ..observability.logging import about_request
 from ..observability.metrics import HTTP_CALLS
 from ..observability.tracing import Spans, traceparent_in
+from ..workers.service_discovery import RequestCounts
 from ..workers.turns import TenantTurns
 from .bodies import OpenBodies
 from .completions import CompletionHandler
@@ -38,8 +39,8 @@ class Body(NamedTuple):
 
 
 class Calls:
-    def __init__(self, deployments: Deployments, spans: Spans) -> None:
-        self.deployments, self._spans = deployments, spans
+    def __init__(self, deployments: Deployments, spans: Spans, counts: RequestCounts) -> None:
+        self.deployments, self._spans, self._counts = deployments, spans, counts
         self.bodies, self._parsing = OpenBodies(), TenantTurns(1)
         self.handlers: set[CompletionHandler] = set()
         self.draining = False
@@ -92,6 +93,7 @@ class Calls:
             finally:
                 self.handlers.remove(handler)
             HTTP_CALLS.labels(handler.status).inc()
+            self._counts.add(time.monotonic() - began, None if handler.status == 200 else str(handler.status))
             log.info("%s %d in %.3fs", scope["route"].path, handler.status, time.monotonic() - began)
 
 

@@ -24,8 +24,6 @@ log = logging.getLogger(__name__)
 _TICK_S = 1.0
 _KEEP_ALIVE_S = 10.0
 _MISSING_BEFORE_ACCEPTED_S = 5.0
-# Long enough for a restarted decode worker to load its weights and resume the request.
-_MISSING_AFTER_ACCEPTED_S = 300.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -168,7 +166,7 @@ class CompletionHandler:
             missing = await self._missing_dependency() if self._quiet_ticks > 1 else None
             missing_since = (missing_since or anyio.current_time()) if missing else None
             is_under_way = self._accepted.is_set() or self._call.is_stored
-            limit_s = _MISSING_AFTER_ACCEPTED_S if is_under_way else _MISSING_BEFORE_ACCEPTED_S
+            limit_s = self._deployment.stage_wait_s if is_under_way else _MISSING_BEFORE_ACCEPTED_S
             if missing and missing_since and anyio.current_time() - missing_since >= limit_s:
                 self.end(unavailable(describe_missing(missing)))
                 return

@@ -27,7 +27,8 @@ _BROKER_TIMEOUT_S = 30.0
 
 
 class Deployment:
-    def __init__(self, streams: Streams, view: GatewayView) -> None:
+    def __init__(self, streams: Streams, view: GatewayView, stage_wait_s: float) -> None:
+        self.stage_wait_s = stage_wait_s
         self.streams, self.view, self.connection = streams, view, streams.connection
         self.registry, self.store = WorkerRegistry(self.connection, view), ObjectStore(streams)
 
@@ -62,7 +63,7 @@ class Deployment:
 class Deployments:
     def __init__(self, context: Context, view: GatewayView) -> None:
         self._settings = context.startup.settings
-        self.home = Deployment(context.streams, view)
+        self.home = Deployment(context.streams, view, self._settings.stage_wait)
         """It holds the files and the batches, and serves a call that names no model."""
         self.all: Sequence[Deployment] = [self.home]
 
@@ -75,7 +76,7 @@ class Deployments:
                 startup = start_up(Settings(prefix=prefix))
                 opening = connect(settings.auth, startup.settings.subjects, name="gateway", wait_s=settings.nats_wait)
                 streams = Streams(await stack.enter_async_context(opening), settings.when_full)
-                others.append(Deployment(streams, GatewayView(streams, startup)))
+                others.append(Deployment(streams, GatewayView(streams, startup), settings.stage_wait))
             self.all = [self.home, *others]
             async with anyio.create_task_group() as tasks:
                 for each in self.all:

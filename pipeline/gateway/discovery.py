@@ -21,7 +21,8 @@ class WorkerRegistry:
         self._connection, self._client, self._deployment = connection, Client._over(connection), deployment
         self._lock = anyio.Lock()
         self._discovered_at = -math.inf
-        self._status: Status | None = None
+        self.status: Status | None = None
+        """The last answer. None if there was none."""
 
     async def workers(self, max_age_s: float = 0) -> tuple[WorkerStatus, ...] | None:
         """The live workers, as of at most `max_age_s` ago. None if the broker does not answer."""
@@ -29,12 +30,12 @@ class WorkerRegistry:
         async with self._lock:
             if self._discovered_at < asked_at - max_age_s:
                 started_at = anyio.current_time()
-                self._status, self._discovered_at = await self._discover(), started_at
-        return self._status.workers if self._status else None
+                self.status, self._discovered_at = await self._discover(), started_at
+        return self.status.workers if self.status else None
 
     async def alarms(self, max_age_s: float = 0) -> tuple[Alarm, ...]:
         await self.workers(max_age_s)
-        if (status := self._status) is None:
+        if (status := self.status) is None:
             return (alarm("broker_unreachable", describe_missing(BROKER)),)
         return (diagnosed(status) if status.healthy is None else status).alarms
 

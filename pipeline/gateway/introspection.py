@@ -1,9 +1,7 @@
 """The routes that describe the deployments: their models, health, metrics and size."""
 
-import math
 from datetime import UTC, datetime
-from itertools import product
-from typing import Any, get_args
+from typing import Any
 
 import anyio
 from prometheus_client import generate_latest
@@ -12,8 +10,7 @@ from starlette.responses import JSONResponse, Response
 
 from ...schemas.status import Alarm
 from ..api.openai.errors import bad_request, unavailable, unknown_model
-from ..observability.alarms import AlarmName, alarm, why_unhealthy
-from ..observability.metrics import ALARMS
+from ..observability.alarms import alarm, why_unhealthy
 from . import metrics
 from .calls import DRAINING, Calls
 from .deployments import Deployment
@@ -58,10 +55,9 @@ class IntrospectionRoutes:
 
     async def metrics(self, _: str, __: Request) -> Response:
         registry = self._home.registry
-        raised = {(each.name, each.blocking) for each in await registry.alarms()}
-        for name, blocking in product(get_args(AlarmName), (True, False)):
-            ALARMS.labels(name, str(blocking).lower()).set((name, blocking) in raised)
-        workers = await registry.workers(math.inf)
+        alarms = await registry.alarms()
+        metrics.export_status(registry.status, alarms)
+        workers = registry.status.workers if registry.status else ()
         pages = await metrics.gather(self._home.connection, [each.worker for each in workers]) if workers else {}
         if (own := ("gateway", self._worker_name)) not in pages:
             pages[own] = generate_latest()

@@ -1,18 +1,44 @@
 """The whole cluster's metrics as one page, each series labelled with its stage and worker."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import product
+from typing import get_args
 
 import anyio
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from ...schemas.errors import Stage
+from ...schemas.status import Alarm, Status
 from ..broker.connection import Connection, Msg
+from ..observability.alarms import AlarmName
+from ..observability.metrics import ALARMS, QUEUE_DEPTH, STORAGE_USE, WORKERS
 
 Pages = dict[tuple[str, str], bytes]
 """Prometheus text, by stage and worker."""
 
 _ANSWER_S = 1.0
+
+
+def export_status(status: Status | None, alarms: Iterable[Alarm]) -> None:
+    """Set the gauges of the whole deployment. One that cannot be known is left out: a zero would scale a stage down."""
+    raised = {(each.name, each.blocking) for each in alarms}
+    for name, blocking in product(get_args(AlarmName), (True, False)):
+        ALARMS.labels(name, str(blocking).lower()).set((name, blocking) in raised)
+    for gauge in (QUEUE_DEPTH, STORAGE_USE, WORKERS):
+        gauge.clear()
+    if status is None:
+        return
+    workers = Counter(each.stage for each in status.workers)
+    for stage in (*get_args(Stage), "gateway"):
+        WORKERS.labels(stage).set(workers[stage])
+    for stage, depth in status.queues.items():
+        QUEUE_DEPTH.labels(stage).set(depth)
+    for stream, use in status.storage.items():
+        if use.max_bytes > 0:
+            STORAGE_USE.labels(stream).set(use.bytes / use.max_bytes)
 
 
 async def gather(connection: Connection, workers: Collection[str]) -> Pages:
@@ -42,7 +68,7 @@ def merge(pages: Mapping[tuple[str, str], bytes]) -> bytes:
         for family in text_string_to_metric_families(page.decode()):
             merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
             for sample in family.samples:
-                merged.add_sample(sample.name, sample.labels | {"stage": stage, "worker": worker}, sample.value)
+                merged.add_sample(sample.name, {"stage": stage, "worker": worker} | sample.labels, sample.value)
     return generate_latest(_Families(families.values()))
 
 

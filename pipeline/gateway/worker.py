@@ -39,7 +39,7 @@ class GatewayWorker(Worker):
         super().__init__(context)
         self._auth = Authenticator((key.get_secret_value() for key in self.settings.api_key), self.settings.cors_origin)
         self._deployments = Deployments(context, deployment)
-        self._calls = Calls(self._deployments, context.spans)
+        self._calls = Calls(self._deployments, context.spans, self.counts)
         self._batches = batch_queue(self._deployments, self.settings.lease)
         config = uvicorn.Config(
             application(self._calls, self._auth, context.name),

@@ -25,6 +25,9 @@ DROPPED = Counter("headrace_dropped_messages", "Stored messages with an illegal 
 SET_ASIDE = Counter("headrace_set_aside_messages", "Stored messages that could not be parsed.", ["stream"])
 EVICTED = Counter("headrace_evicted_requests", "Requests that lost something stored, to make room.", ["what"])
 HTTP_CALLS = Counter("headrace_http_calls", "Completion calls, by the status that they ended with.", ["status"])
+QUEUE_DEPTH = Gauge("headrace_stage_requests", "Requests that wait for a stage, or that it is running.", ["stage"])
+STORAGE_USE = Gauge("headrace_storage_usage_ratio", "The share of a stream's size limit in use.", ["stream"])
+WORKERS = Gauge("headrace_workers", "Live workers.", ["stage"])
 ALARMS = Gauge("headrace_alarm", "1 while the deployment has this alarm.", ["name", "blocking"])
 
 # A metric without labels has a series from the start, so each of these is exported only by its own stage.

@@ -91,9 +91,11 @@ class Backpressure:
             return self._refuse("requests", "admission", _OWN_SHARE)
         return None
 
+    def refresh_soon(self) -> None:
+        self._consulted.set()
+
     def alarms(self) -> list[Alarm]:
         """An alarm blocks if everyone is refused, or the tenant `default`, which is most deployments' only one."""
-        self._consulted.set()
         found = []
         for kind in ("requests", *_FOR_NEW_WORK):
             name, limit, used = self._streams.by_kind[kind].name, self._limits[kind], self._bytes[kind]

@@ -19,8 +19,8 @@ from ...schemas.errors import RequestError, invalid_request, timed_out
 from ...schemas.job import Job
 from ...schemas.request import Request, metadata_of, parse_request
 from ...schemas.results import Metadata
-from ...schemas.status import PROMPT_HEADER, Alarm, CheckAnswer, Deployment
-from ...schemas.subjects import address_of
+from ...schemas.status import PROMPT_HEADER, Alarm, CachedPrefixes, CheckAnswer, Deployment, WorkerStatus
+from ...schemas.subjects import address_of, is_name
 from ...schemas.tokenizing import TokenQuestion
 from ...schemas.work import RequestHeader, WorkItem, priority_class_of
 from ...stages.admission import Admission
@@ -35,6 +35,8 @@ from ..observability.tracing import traceparent_in
 from ..requests.backpressure import Backpressure
 from ..requests.quarantine import Quarantine
 from ..requests.state import CRASHES_TO_QUARANTINE
+from ..routing.prefixes import hashes_to_look_up
+from ..routing.router import Router
 from ..storage.write_probe import WriteProbe
 from .base import Context, StageWorker
 from .checks import ask_compile, serve_checks
@@ -67,6 +69,7 @@ class AdmissionWorker(StageWorker):
         self._recorded = startup.deployment
         self._backpressure = Backpressure(self.streams)
         self._write_probe = WriteProbe(self.streams)
+        self._router = Router()
         self._steps = Steps(_THREADS)
         self._large = TenantTurns(_LARGE_BODIES_OF_A_TENANT, free_up_to=_SMALL_BODY_BYTES)
         self.stall = Stall(self._steps.oldest, max(self.settings.step_timeout, LEAST_TIMEOUT_S))
@@ -84,7 +87,10 @@ class AdmissionWorker(StageWorker):
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
         self._recorded = Deployment.model_validate_json((await check_record(self.streams, self.startup)).data)
         await self._backpressure.refresh()
-        async with anyio.create_task_group() as tasks:
+        async with (
+            self.connection.listen(self.subjects.discovery("prefixes"), self._on_prefixes),
+            anyio.create_task_group() as tasks,
+        ):
             tasks.start_soon(self._backpressure.refresh_forever)
             tasks.start_soon(self._write_probe.serve)
             await tasks.start(Reaper(self.context).serve)
@@ -96,6 +102,23 @@ class AdmissionWorker(StageWorker):
     def alarms(self) -> list[Alarm]:
         fault = self._write_probe.fault
         return [*super().alarms(), *self._backpressure.alarms(), *([alarm("writes_failing", fault)] if fault else [])]
+
+    def on_status_request(self) -> None:
+        self._backpressure.refresh_soon()
+
+    def on_heartbeat(self, status: WorkerStatus) -> None:
+        if status.load and status.load.room is not None:
+            self._note_load(status.worker, status.requests, 0 if status.leaving else status.load.room)
+
+    def _on_prefixes(self, message: Msg) -> None:
+        if self.settings.prefix_routing:
+            cached = CachedPrefixes.model_validate_json(message.data)
+            self._note_load(cached.worker, cached.requests, cached.room)
+            self._router.note_prefixes(cached.worker, cached.hashes)
+
+    def _note_load(self, worker: str, held: int, room: int) -> None:
+        if self.settings.prefix_routing and is_name(f"to-{worker}"):  # The name will be part of a subject.
+            self._router.note_load(worker, held, room, time.monotonic())
 
     def _room_for(self, partition: Partition, held: Counter[Partition]) -> int:
         return min(_CAPACITY - self.held, _CAPACITY_OF_A_TENANT - held[partition])
@@ -158,16 +181,18 @@ class AdmissionWorker(StageWorker):
             await self.request_log.end(header, self.stage, timed_out(self.stage))
             return Disposition.ACK
 
-        def admit() -> Job:
+        is_routed = header.rank is None and self._router.has_a_choice
+
+        def admit() -> tuple[Job, list[int]]:
             scope = "" if self.settings.share_prefix_cache else header.tenant
             job = self._admission.admit(request, seed=int(header.run[:16], 16))
             # No tenant's name holds a space, so a salt cannot reach into another tenant's scope.
-            return job.model_copy(
-                update={"cache_scope": f"{scope} {request.cache_salt}" if request.cache_salt else scope}
-            )
+            scope = f"{scope} {request.cache_salt}" if request.cache_salt else scope
+            prefixes = hashes_to_look_up(scope, job.prompt) if is_routed else []
+            return job.model_copy(update={"cache_scope": scope}), prefixes
 
         async with self._step("admit", header.tenant, header.run, delivery):
-            job = await _on_a_thread(admit)
+            job, prefixes = await _on_a_thread(admit)
         encoded = job.encode()
         if delivery.attempt == 1:
             await self._reserve_room(header.tenant, len(encoded))
@@ -182,6 +207,7 @@ class AdmissionWorker(StageWorker):
             timer=timer,
             log_after=log_start - 1,
             job_after=parts[0] - 1 if delivery.attempt == 1 else 0,  # An earlier delivery may have left a copy.
+            preferred_worker=self._router.choose(prefixes, time.monotonic()) if prefixes else None,
         )
         await (self.enqueue("compile", item) if job.constraint else self.accept(item, job))
         return Disposition.ACK

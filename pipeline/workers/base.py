@@ -17,7 +17,7 @@ from ...schemas.errors import RequestError, Stage, internal_error
 from ...schemas.events import Accepted
 from ...schemas.grammar import Grammar
 from ...schemas.job import Job
-from ...schemas.status import Alarm, DecodeLoad, Weights
+from ...schemas.status import Alarm, DecodeLoad, Weights, WorkerStatus
 from ...schemas.work import RequestHeader, WorkItem
 from ..broker.layout import Streams
 from ..broker.room import NoRoom
@@ -31,6 +31,7 @@ from ..requests.events import EventWriter
 from ..requests.jobs import record_position
 from ..requests.log import RequestLog
 from ..startup import Startup
+from .service_discovery import RequestCounts
 from .watchdog import Stall
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ class Worker(ABC):
         self.startup, self.settings = context.startup, context.startup.settings
         self.streams, self.request_log = context.streams, context.request_log
         self.connection, self.subjects = context.streams.connection, context.streams.connection.subjects
+        self.counts = RequestCounts()
 
     @abstractmethod
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
@@ -90,6 +92,12 @@ class Worker(ABC):
             found.append(alarm("worker_stalled", message))
         return found
 
+    def on_heartbeat(self, status: WorkerStatus) -> None:  # noqa: B027
+        """Called for each worker's heartbeat, in the stages that listen to them."""
+
+    def on_status_request(self) -> None:  # noqa: B027
+        """Someone is watching, so this is the time to bring up to date what `alarms` reads."""
+
     async def drain(self) -> None:  # noqa: B027
         """Called before an orderly exit, to store whatever would be lost if the deliveries were just nak'ed."""
 
@@ -108,9 +116,10 @@ class StageWorker(Worker):
         """Do one request's work. Whatever goes wrong in it ends that request and nothing else."""
         if delivery.attempt == 1:
             QUEUE_WAIT.labels(self.stage).observe(time.time() - delivery.stored_at)
+        began = time.monotonic()
         with about(header), self.context.spans.around(header):
             try:
-                return await work()
+                disposition = await work()
             except RequestError as error:
                 why = error.take_failure()
                 log.info("ended with %s", why.code)
@@ -120,6 +129,10 @@ class StageWorker(Worker):
             except Exception:
                 log.exception("ended by an internal error")
                 why = internal_error(self.stage)
+            else:
+                self.counts.add(time.monotonic() - began, None)
+                return disposition
+            self.counts.add(time.monotonic() - began, why.code)
             await self.request_log.end(header, self.stage, why)
             return Disposition.ACK
 
@@ -140,6 +153,8 @@ class StageWorker(Worker):
     async def enqueue(self, stage: Stage, item: WorkItem) -> None:
         header = item.ticket
         subject = self.subjects.work(stage, header.rank if stage == "decode" else None, header.band, header.tenant)
+        if stage == "decode" and item.preferred_worker:
+            subject = self.subjects.routed(item.preferred_worker, header.band, header.tenant)
         seq = await self.streams.work.add(subject, item.encode())
         if stage != "detokenize":
             await record_position(self.streams, item, seq)

@@ -1,10 +1,8 @@
-"""Answers `control.status` and `control.world_size`, and runs worker discovery. Every stage serves them.
-
-Worker discovery: a message on its `call` subject makes every worker describe itself on its `here` subject.
+"""Answers `control.status` and `control.world_size`, and makes the worker known. Every stage serves them.
 
 There is no queue group, because a frozen member would swallow requests just when an operator needs the status. So every
-worker receives each status request, and waits for a delay that grows with its name's place among the known workers.
-The first to wake lists the reply subjects on `answering`, and the others drop them.
+worker receives each status request, and waits: those that listen to heartbeats in the order of their names, and the
+others after them. The first to wake lists the reply subjects on `answering`, and the others drop them.
 
 Invariant: two workers may both answer a request, but none goes unanswered because a worker had already died or frozen.
 """
@@ -12,8 +10,9 @@ Invariant: two workers may both answer a request, but none goes unanswered becau
 import json
 import logging
 import os
+import random
 import socket
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from itertools import groupby, islice
 from operator import attrgetter
 from typing import Any
@@ -21,7 +20,6 @@ from typing import Any
 import anyio
 from anyio.abc import TaskStatus
 from prometheus_client import generate_latest
-from pydantic import ValidationError
 
 from ...schemas.errors import failure
 from ...schemas.status import Alarm, Status, TopologyStatus, WorkerStatus
@@ -29,15 +27,19 @@ from ...schemas.subjects import work_address_of
 from ..broker.connection import ApiError, Msg
 from ..config.deployment import GatewayView, StageView, recorded_weights
 from ..observability.alarms import alarm, diagnosed
-from ..observability.metrics import DROPPED, dropped_counts
+from ..observability.metrics import dropped_counts
 from .base import Worker
+from .heartbeats import LiveWorkers, send_heartbeats
+from .service_discovery import VERSION, answering_discovery
 
 log = logging.getLogger(__name__)
 
-_DISCOVERY_TIMEOUT_S = 0.75
 _JETSTREAM_TIMEOUT_S = 1.5
 _LISTING_TIMEOUT_S = 6.0
+# Were every worker to listen, a heartbeat from each would be delivered to each.
+_LISTENING_STAGES = ("admission", "gateway")
 _STAGGER_S = 0.1
+_WAIT_FOR_LISTENERS_S = (0.4, 0.7)
 _MAX_WAITING = 256
 
 
@@ -45,35 +47,33 @@ class ControlService:
     def __init__(self, worker: Worker, stage: str, deployment: StageView | GatewayView) -> None:
         self._worker, self._stage, self._deployment = worker, stage, deployment
         self._connection, self._subjects = worker.connection, worker.subjects
-        self._workers: dict[str, WorkerStatus] = {}
-        self._awaited: set[str] = set()
-        self._all_answered = anyio.Event()
+        self._workers = LiveWorkers(self._connection, worker.on_heartbeat)
         self._replies: set[str] = set()
         self._asked = anyio.Event()
 
     async def serve(self, *, task_status: TaskStatus[None]) -> None:
         subscribe, discovery, control = self._connection.subscribe, self._subjects.discovery, self._subjects.control
+        services = self._worker.settings.nats_service_prefix
         async with (
-            subscribe(discovery("here"), self._on_worker_status),
-            subscribe(discovery("call"), self._on_discovery),
             subscribe(discovery("answering"), self._on_answering),
             subscribe(discovery("metrics"), self._on_metrics),
             subscribe(control("status"), self._on_status),
             subscribe(control("world_size"), self._on_world_size),
+            answering_discovery(self._connection, services, self._describe, self._worker.counts),
+            AsyncExitStack() as listening,
+            anyio.create_task_group() as tasks,
         ):
-            await self._connection.publish(discovery("call"))
+            if self._stage in _LISTENING_STAGES:
+                await listening.enter_async_context(self._workers.listening())
+            await tasks.start(send_heartbeats, self._connection, self._describe)
             task_status.started()
-            try:
-                await self._answer_status_requests()
-            finally:
-                with anyio.move_on_after(1, shield=True):
-                    await self._connection.publish(discovery("here"), self._describe(leaving=True).encode())
+            await self._answer_status_requests()
 
     async def _answer_status_requests(self) -> None:
         while True:
             await self._asked.wait()
-            await anyio.sleep(_STAGGER_S * sum(name < self._worker.context.name for name in self._workers))
-            # One round of discovery answers every request that came before it.
+            await anyio.sleep(self._delay_s())
+            # One status answers every request that came before it.
             replies, self._replies, self._asked = self._replies, set(), anyio.Event()
             if not replies:
                 continue
@@ -85,14 +85,23 @@ class ControlService:
             except Exception:
                 log.exception("a status request was not answered")
 
-    async def _status(self) -> Status:
-        self._awaited, self._all_answered = {*self._workers, self._worker.context.name}, anyio.Event()
-        await self._connection.publish(self._subjects.discovery("call"))
-        with anyio.move_on_after(_DISCOVERY_TIMEOUT_S):
-            await self._all_answered.wait()
-        for silent in self._awaited:
-            self._workers.pop(silent, None)
+    def _delay_s(self) -> float:
+        if self._stage not in _LISTENING_STAGES:
+            return random.uniform(*_WAIT_FOR_LISTENERS_S)
+        listeners = (each.worker for each in self._workers.last_known() if each.stage in _LISTENING_STAGES)
+        return _STAGGER_S * sum(name < self._worker.context.name for name in listeners)
 
+    async def _live_workers(self) -> list[WorkerStatus]:
+        if self._stage in _LISTENING_STAGES:
+            heard = await self._workers.current()
+        else:
+            async with (briefly := LiveWorkers(self._connection, self._worker.on_heartbeat)).listening():
+                heard = await briefly.current()
+        workers = [*(each for each in heard if each.worker != self._worker.context.name), self._describe()]
+        return sorted(workers, key=lambda each: (each.stage, each.rank or 0, each.worker))
+
+    async def _status(self) -> Status:
+        workers = await self._live_workers()
         stored: dict[str, Any] = {"queues": {}, "storage": {}}
         found: list[Alarm] = []
         try:
@@ -113,7 +122,7 @@ class ControlService:
                 tensor_parallel_size=topology.tensor_parallel_size,
                 world_size=topology.world_size(),
             ),
-            workers=tuple(sorted(self._workers.values(), key=lambda each: (each.stage, each.rank or 0, each.worker))),
+            workers=tuple(workers),
             **stored,
         )
         return diagnosed(status, found)
@@ -131,7 +140,7 @@ class ControlService:
             storage = {str(kind): use for kind, use in (await streams.use()).items()}
             return {"queues": queues, "storage": storage, "weights": await recorded_weights(streams)}
 
-    def _describe(self, leaving: bool | None = None) -> WorkerStatus:
+    def _describe(self) -> WorkerStatus:
         topology, decodes = self._deployment.topology, self._stage == "decode"
         return WorkerStatus(
             worker=self._worker.context.name,
@@ -144,28 +153,11 @@ class ControlService:
             engine_start_index=topology.ranks.start,
             engine_count=len(topology.ranks),
             load=self._worker.load(),
-            leaving=leaving,
+            version=VERSION,
             template=self._worker.template_findings,
             alarms=tuple(self._worker.alarms()) or None,
             dropped=dropped_counts() or None,
         )
-
-    async def _on_discovery(self, _: Msg) -> None:
-        await self._connection.publish(self._subjects.discovery("here"), self._describe().encode())
-
-    async def _on_worker_status(self, message: Msg) -> None:
-        try:
-            status = WorkerStatus.model_validate_json(message.data)
-        except ValidationError:
-            log.warning("dropped a worker's description that cannot be read")
-            DROPPED.labels("discovery").inc()
-            return
-        self._workers[status.worker] = status
-        if status.leaving:
-            del self._workers[status.worker]
-        self._awaited.discard(status.worker)
-        if not self._awaited:
-            self._all_answered.set()
 
     async def _on_answering(self, message: Msg) -> None:
         self._replies -= set(message.data.decode(errors="replace").split(" "))
@@ -177,6 +169,7 @@ class ControlService:
 
     async def _on_status(self, message: Msg) -> None:
         if self._connection.may_answer(message) and len(self._replies) < _MAX_WAITING:
+            self._worker.on_status_request()
             self._replies.add(message.reply)
             self._asked.set()
 

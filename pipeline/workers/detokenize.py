@@ -38,7 +38,7 @@ class ResponseBuilder:
     def __init__(self, job: Job, output_format: OutputFormat, run: str, interrupter: Interrupter) -> None:
         self.job, self.state, self._interrupter = job, RequestState(run, "detokenize"), interrupter
         self.detokenizer = interrupter.call(lambda: Detokenizer(job, output_format, call_id_seed=run))
-        self._cached_tokens: int | None = None
+        self._cached_tokens, self._first_owner = 0, ""
         self.claimed_at: float | None = None
         self.first_token_at: float | None = None
 
@@ -48,7 +48,7 @@ class ResponseBuilder:
             prompt_tokens=len(self.job.prompt),
             completion_tokens=self.detokenizer.completion_tokens,
             reasoning_tokens=self.detokenizer.reasoning_tokens,
-            cached_tokens=self._cached_tokens or 0,
+            cached_tokens=self._cached_tokens,
         )
 
     async def read(self, batch: list[Stored]) -> list[Event]:
@@ -67,7 +67,9 @@ class ResponseBuilder:
             self.claimed_at = self.claimed_at or record.at
         if isinstance(record, Tokens):
             self.first_token_at = self.first_token_at or record.at
-            self._cached_tokens = record.cached_tokens if self._cached_tokens is None else self._cached_tokens
+            self._first_owner = self._first_owner or record.owner
+            if record.cached_tokens is not None and record.owner == self._first_owner:
+                self._cached_tokens = record.cached_tokens
             self.detokenizer.note(record.chances or (), record.closings or ())
             return self.detokenizer.feed(record.ids, record.logprobs)
         return self.detokenizer.flush() if isinstance(record, End) else []
@@ -100,7 +102,7 @@ class DetokenizeWorker(ItemWorker):
         try:
             reader = WorkerReader(self.streams.tokens, self.request_log.subject(header), item.log_after)
             live = self.subjects.live("tokens", header.tenant, header.id)
-            async with self.connection.listen(live, reader.buffer.put):
+            async with self.connection.listen_raw(live, reader.hear):
                 writer = EventWriter(self.streams, header)
                 await writer.catch_up()
                 if not writer.ended:

@@ -22,7 +22,7 @@ from .guidance.guide import Guide
 from .guidance.lookahead import Lookahead
 from .guidance.mask_threads import MaskThreadsWedged
 from .options import EngineOptions
-from .request import EngineRequest, Slots, Update
+from .request import UNCONSTRAINED, EngineRequest, Slots, Update
 from .sampling.sampler import Draw, Sampler
 from .sampling.selection import NO_TOKEN
 from .scheduling.cache_manager import CacheManager
@@ -208,7 +208,7 @@ class Engine:
                 self._handle_out_of_memory(rows)
             return
         for request, row in rows.items():
-            if own := draws.get(request):
+            if (own := draws.get(request)) and not self._append_plain_token(request, own[0].token):
                 self._scheduler.block(request)
                 self._executor.request_lookahead(request)
                 self._append_tokens(request, request.slots, own)
@@ -252,6 +252,23 @@ class Engine:
         self._scheduler.undo_step()
         if tokens == 1 and (request := next(iter(rows))).status is not FINISHED:
             self._finish(request, failure("overloaded", "decode", "The server has no memory for this request."))
+
+    def _append_plain_token(self, request: EngineRequest, token: int) -> bool:
+        """The fast path of `_append_tokens`, for a token after which the lookahead would be the same again."""
+        is_plain = (
+            request.slots is UNCONSTRAINED
+            and request.reports_tokens_alone
+            and not request.finisher
+            and not (request.proposer and self._cost.break_even < 1)
+            and token != NO_TOKEN
+            and len(request.tokens) < self._scheduler.capacity
+            and request.guide.skip(token)
+        )
+        if is_plain:
+            request.tokens.append(token)
+            self._update(request).tokens.append(token)
+            self.totals.output_tokens += 1
+        return is_plain
 
     def _append_tokens(self, request: EngineRequest, slots: Slots, draws: dict[int, Draw]) -> int:
         """Append forced and sampled tokens, up to the first that differs from its slot's. Returns the slots used."""

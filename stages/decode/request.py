@@ -50,6 +50,8 @@ class LookaheadSlot:
 
 
 Slots = list[LookaheadSlot]
+UNCONSTRAINED = [LookaheadSlot()]
+"""The lookahead of every request that has no mask, and looks for no draft token."""
 
 
 class EngineRequest(Sequence):
@@ -60,6 +62,7 @@ class EngineRequest(Sequence):
         self.key = key
         self.sampling = sampling = job.sampling
         self.wants_logprobs = sampling.top_logprobs is not None
+        self.reports_tokens_alone = not (self.wants_logprobs or sampling.field_confidence)
         self.guide = guide
         self.finisher: Finisher | None = None
         self.proposer: NgramProposer | None = None
@@ -85,6 +88,9 @@ class EngineRequest(Sequence):
 
     def draws(self, outputs: int, first_row: int) -> dict[int, Draw]:
         """What to sample, by the slot's index, given hidden states for the first `outputs` slots."""
+        if self.slots is UNCONSTRAINED:
+            position = len(self.tokens) - self.prompt_length
+            return {0: Draw(first_row, self.sampling, position, None, None, self.penalty_state)}
         position, fed = len(self.tokens) - self.prompt_length, self.lookahead_tokens
         return {
             at: Draw(first_row + at, self.sampling, position + at, slot.mask, slot.legal, self.penalty_state, fed[:at])

@@ -25,7 +25,8 @@ class SchemaValidator:
 
     def __init__(self, *, cpu_s: float = 5.0) -> None:
         self._cpu_s = cpu_s
-        self._pool = Pool(f"{__package__}.validator_child", None, cpu_s=cpu_s, memory_bytes=_MEMORY_BYTES)
+        module = f"{__package__}.validator_child"
+        self._pool = Pool(module, None, cpu_s=cpu_s, memory_bytes=_MEMORY_BYTES, reuses_children=True)
 
     async def __aenter__(self) -> Self:
         await self._pool.start()

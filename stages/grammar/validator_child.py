@@ -1,4 +1,7 @@
-"""The validator's forkserver: each of its children checks one finished message against its schemas."""
+"""The validator's forkserver: its children check finished messages against their schemas.
+
+The caches here have no limit of their own, because a child exits once it has grown.
+"""
 
 from collections.abc import Iterator
 from functools import cache

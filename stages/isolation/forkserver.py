@@ -1,7 +1,7 @@
-"""A process that loads the libraries once, and forks a fresh child for each job.
+"""A process that loads the libraries once, and forks a child whenever its parent wants a fresh one.
 
-A fork costs only milliseconds, so each child runs one job and cannot harm the next. The forkserver runs no job itself.
-When its control socket closes, as it does if the parent is killed, it kills its children and exits.
+A child answers jobs, one line of JSON each, until it is killed or has grown. The forkserver runs no job itself. When its
+control socket closes, as it does if the parent is killed, it kills its children and exits.
 """
 
 import enum
@@ -23,7 +23,7 @@ import psutil
 Handler = Callable[[Any], Any]
 
 COMMAND = struct.Struct("!BQ")
-"""An `Operation` and a job id."""
+"""An `Operation` and a child's id."""
 STATUS = struct.Struct("!i")
 OUT_OF_MEMORY = 3
 TOO_LARGE = signal.SIGUSR1
@@ -33,11 +33,12 @@ STACK_BYTES = 32 * 2**20
 """The grammar libraries recurse along chains of rules. Decode's stack is larger, so what passes here is safe there."""
 _RECURSION_LIMIT = 4000
 _POLL_INTERVAL_S = 0.05
+_GROWTH_TO_EXIT_BYTES = 32 * 2**20
 
 
 class Operation(enum.IntEnum):
     START = 1
-    """Fork a child. The command carries the socket on which the child reads its job and writes its answer."""
+    """Fork a child. The command carries the socket on which the child reads its jobs and writes its answers."""
     KILL = 2
     COLLECT = 3
     """Reap a child that has closed its socket, and reply with its exit `STATUS`."""
@@ -76,18 +77,18 @@ def _serve_commands(control: socket.socket, handler: Handler, memory_bytes: int)
         command, descriptors, _, _ = socket.recv_fds(control, COMMAND.size, 1)
         if not command:
             return
-        operation, job_id = COMMAND.unpack(command)
+        operation, child_id = COMMAND.unpack(command)
         if operation == Operation.START:
             with socket.socket(fileno=descriptors[0]) as channel:
-                running[job_id] = os.fork()
-                if running[job_id] == 0:
+                running[child_id] = os.fork()
+                if running[child_id] == 0:
                     control.close()
                     _run(channel, handler, memory_bytes)
         elif operation == Operation.KILL:
-            dying.append(running.pop(job_id))
+            dying.append(running.pop(child_id))
             os.kill(dying[-1], signal.SIGKILL)
         else:
-            control.sendall(STATUS.pack(os.waitstatus_to_exitcode(os.waitpid(running.pop(job_id), 0)[1])))
+            control.sendall(STATUS.pack(os.waitstatus_to_exitcode(os.waitpid(running.pop(child_id), 0)[1])))
 
 
 def _run(channel: socket.socket, handler: Handler, memory_bytes: int) -> NoReturn:
@@ -96,12 +97,18 @@ def _run(channel: socket.socket, handler: Handler, memory_bytes: int) -> NoRetur
         # The libraries print warnings that quote the user's text.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         channel.setblocking(True)
-        payload = json.load(channel.makefile("rb"))
-        os.nice(payload["niceness"])
-        if KERNEL_LIMITS_MEMORY:
-            _limit_memory(memory_bytes)
-        signal.setitimer(signal.ITIMER_PROF, payload["cpu_s"])  # SIGPROF kills the child even inside native code.
-        channel.sendall(json.dumps(handler(payload["job"])).encode() + b"\n")
+        process, largest_bytes = psutil.Process(), 0
+        for line in channel.makefile("rb"):
+            payload = json.loads(line)
+            if not largest_bytes:
+                largest_bytes = process.memory_info().rss + _GROWTH_TO_EXIT_BYTES
+                os.nice(payload["niceness"])
+                if KERNEL_LIMITS_MEMORY:
+                    _limit_memory(memory_bytes)
+            signal.setitimer(signal.ITIMER_PROF, payload["cpu_s"])  # SIGPROF kills the child even inside native code.
+            channel.sendall(json.dumps(handler(payload["job"])).encode() + b"\n")
+            if process.memory_info().rss > largest_bytes:
+                break
         status = 0
     except MemoryError:
         status = OUT_OF_MEMORY

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -51,9 +51,15 @@ _CAUSES = {
 
 
 class Pool:
-    """`module` is run as the forkserver, and must call `forkserver.serve`. `setup` is the JSON for its `prepare`."""
+    """`module` is run as the forkserver, and must call `forkserver.serve`. `setup` is the JSON for its `prepare`.
 
-    def __init__(self, module: str, setup: Any, *, cpu_s: float, memory_bytes: int) -> None:
+    Each job gets a fresh child, unless `reuses_children`: that is for jobs that take far less time than a fork.
+    """
+
+    def __init__(
+        self, module: str, setup: Any, *, cpu_s: float, memory_bytes: int, reuses_children: bool = False
+    ) -> None:
+        self._reuses_children = reuses_children
         self._module = module
         self._setup = json.dumps(setup).encode()
         self._cpu_s = cpu_s
@@ -62,7 +68,6 @@ class Pool:
         self._slow = FairSlots(_SLOTS)
         self._forkserver: _Forkserver | None = None
         self._starting = anyio.Lock()
-        self._job_ids = count()
 
     async def start(self) -> None:
         if await self._live_forkserver() is None:
@@ -74,10 +79,10 @@ class Pool:
 
     async def run(self, job: Any, *, tenant: str, size: int) -> Any | WorkerFailure:
         async with self._quick.slot(tenant, size):
-            outcome = await self._attempt(job, _QUICK_NICENESS, QUICK_S)
+            outcome = await self._attempt(job, _QUICK_NICENESS, QUICK_S, reuse=self._reuses_children)
         if outcome is WorkerFailure.BUSY and self._slow.waiting(tenant) < _MAX_SLOW_WAITING:
             async with self._slow.slot(tenant, size):
-                return await self._attempt(job, _SLOW_NICENESS, _SLOW_S)
+                return await self._attempt(job, _SLOW_NICENESS, _SLOW_S, reuse=False)
         return outcome
 
     async def _live_forkserver(self) -> "_Forkserver | None":
@@ -88,19 +93,25 @@ class Pool:
             self._forkserver = await _Forkserver.start(self._module, self._setup, self._memory_bytes)
             return self._forkserver
 
-    async def _attempt(self, job: Any, niceness: int, wall_s: float) -> Any | WorkerFailure:
-        payload = {"job": job, "niceness": niceness, "cpu_s": self._cpu_s}
-        job_id = next(self._job_ids)
+    async def _attempt(self, job: Any, niceness: int, wall_s: float, *, reuse: bool) -> Any | WorkerFailure:
+        payload = json.dumps({"job": job, "niceness": niceness, "cpu_s": self._cpu_s}).encode() + b"\n"
         try:
-            forkserver = await self._live_forkserver()
-            return (
-                await forkserver.run(job_id, json.dumps(payload).encode(), wall_s)
-                if forkserver
-                else WorkerFailure.CRASHED
-            )
+            if reuse and (forkserver := self._forkserver) and forkserver.idle:
+                outcome = await forkserver.run(forkserver.idle.pop(), payload, wall_s, keep=True)
+                # The child may have exited or been harmed before this job, so only a fresh one can blame the job.
+                if outcome is WorkerFailure.BUSY or not isinstance(outcome, WorkerFailure):
+                    return outcome
+            if (forkserver := await self._live_forkserver()) is None:
+                return WorkerFailure.CRASHED
+            return await forkserver.run(forkserver.fork(), payload, wall_s, keep=reuse)
         except OSError:
             log.warning("could not reach a child of %s", self._module, exc_info=True)
             return WorkerFailure.CRASHED
+
+
+class _Child(NamedTuple):
+    id: int
+    channel: socket.socket
 
 
 class _Forkserver:
@@ -108,6 +119,9 @@ class _Forkserver:
         self._process = process
         self._control = control
         self._collecting = anyio.Lock()
+        self._child_ids = count()
+        self.idle: list[_Child] = []
+        """At most one for each slot."""
 
     @classmethod
     async def start(cls, module: str, setup: bytes, memory_bytes: int) -> "_Forkserver | None":
@@ -130,6 +144,8 @@ class _Forkserver:
             return isinstance(error, BlockingIOError)
 
     async def stop(self) -> None:
+        while self.idle:
+            self.idle.pop().channel.close()
         with anyio.CancelScope(shield=True):
             if self._process.returncode is None:
                 with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
@@ -138,35 +154,43 @@ class _Forkserver:
             async with self._collecting:
                 self._control.close()
 
-    async def run(self, job_id: int, payload: bytes, wall_s: float) -> Any | WorkerFailure:
+    def fork(self) -> _Child:
         ours, theirs = _socket_pair()
-        with ours:
-            with theirs:
-                # The slots allow only a few unread commands, so the socket's buffer never fills and this can't block.
-                socket.send_fds(self._control, [COMMAND.pack(Operation.START, job_id)], [theirs.fileno()])
-            is_running = True
-            try:
-                with anyio.move_on_after(wall_s) as deadline:
-                    answer = await _exchange(ours, payload)
-                    is_running = answer.endswith(b"\n")
-            finally:
+        with theirs:
+            child = _Child(next(self._child_ids), ours)
+            # The slots allow only a few unread commands, so the socket's buffer never fills and this can't block.
+            socket.send_fds(self._control, [COMMAND.pack(Operation.START, child.id)], [theirs.fileno()])
+        return child
+
+    async def run(self, child: _Child, payload: bytes, wall_s: float, *, keep: bool) -> Any | WorkerFailure:
+        """With `keep`, a child that has answered becomes idle. Any other is killed."""
+        is_running, has_answered = True, False
+        try:
+            with anyio.move_on_after(wall_s) as deadline:
+                answer = await _exchange(child.channel, payload)
+                is_running = has_answered = answer.endswith(b"\n")
+        finally:
+            if keep and has_answered:
+                self.idle.append(child)
+            else:
+                child.channel.close()
                 if is_running:
                     with suppress(OSError):
-                        self._control.send(COMMAND.pack(Operation.KILL, job_id))
+                        self._control.send(COMMAND.pack(Operation.KILL, child.id))
         if not self.is_alive():
             await self.stop()  # The forkserver died, so kill the children that it left behind.
             return WorkerFailure.CRASHED
         if deadline.cancelled_caught:
             return WorkerFailure.BUSY
-        return json.loads(answer) if is_running else await self._exit_cause(job_id)
+        return json.loads(answer) if is_running else await self._exit_cause(child.id)
 
-    async def _exit_cause(self, job_id: int) -> WorkerFailure:
+    async def _exit_cause(self, child_id: int) -> WorkerFailure:
         with anyio.CancelScope(shield=True):
             async with self._collecting:
-                self._control.send(COMMAND.pack(Operation.COLLECT, job_id))
+                self._control.send(COMMAND.pack(Operation.COLLECT, child_id))
                 reply = await _receive(self._control, STATUS.size)
         status = STATUS.unpack(reply)[0] if reply else 0
-        if status not in _CAUSES:
+        if status and status not in _CAUSES:
             log.warning("a child ended with status %s", status)
         return _CAUSES.get(status, WorkerFailure.CRASHED)
 
@@ -188,9 +212,10 @@ async def _exchange(channel: socket.socket, payload: bytes) -> bytes:
     with suppress(OSError):
         unsent = memoryview(payload)
         while unsent:
-            await anyio.wait_writable(channel)
-            unsent = unsent[channel.send(unsent) :]
-        channel.shutdown(socket.SHUT_WR)
+            try:
+                unsent = unsent[channel.send(unsent) :]
+            except BlockingIOError:
+                await anyio.wait_writable(channel)
         while not answer.endswith(b"\n") and (chunk := await _receive(channel, _CHUNK_BYTES)):
             answer += chunk
     return bytes(answer)

@@ -5,6 +5,7 @@ Invariant: one append is in flight at a time, and tokens that arrive meanwhile g
 """
 
 import time
+from array import array
 from collections.abc import Callable
 from typing import Literal
 
@@ -46,6 +47,9 @@ class TokenWriter:
         self._reason: Literal["stop", "length", "error"] | None = None
         self._failure: Failure | None = None
         self.cached_tokens = self.written = 0
+        self._logged_cached_tokens: int | None = None
+        self.output = array("I")
+        """All that the engine has produced under this claim."""
 
     @property
     def finished(self) -> bool:
@@ -53,14 +57,16 @@ class TokenWriter:
 
     def take(self, update: Update) -> None:
         self._ids += update.tokens
-        self._logprobs += update.logprobs or ()
-        self._chances += update.chances
-        self._closings += update.closings
-        self._transitions += update.transitions
+        self.output.extend(update.tokens)
         self.cached_tokens = update.cached_tokens
-        self._failure = update.failure
-        self._reason = "error" if update.failure else update.finish
-        if self._wants_any_token or self.finished:
+        if update.logprobs or update.chances or update.closings or update.transitions:
+            self._logprobs += update.logprobs or ()
+            self._chances += update.chances
+            self._closings += update.closings
+            self._transitions += update.transitions
+        if update.finish or update.failure:
+            self._reason, self._failure = "error" if update.failure else update.finish, update.failure
+        if self._wants_any_token or self._reason:
             self._wakeup.notify()
 
     def interrupt(self) -> None:
@@ -102,6 +108,9 @@ class TokenWriter:
         ids, logprobs, chances = self._ids[:count], self._logprobs[:count], self._chances[:count]
         del self._ids[:count], self._logprobs[:count], self._chances[:count]
         closings, self._closings = self._closings, []
+        # Forced text can be logged before the prompt has been looked up in the cache, so the count may come later.
+        cached_tokens = None if self.cached_tokens == self._logged_cached_tokens else self.cached_tokens
+        self._logged_cached_tokens = self.cached_tokens
         record = Tokens(
             run=self._header.run,
             owner=self._owner,
@@ -109,7 +118,7 @@ class TokenWriter:
             logprobs=tuple(logprobs) or None,
             chances=tuple(chances) or None,
             closings=tuple(closings) or None,
-            cached_tokens=None if self.written else self.cached_tokens,
+            cached_tokens=cached_tokens,
             at=None if self.written else time.time(),
         )
         now = time.monotonic()

@@ -9,7 +9,7 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 
 import anyio
@@ -17,8 +17,7 @@ from anyio.abc import TaskStatus
 
 from ....schemas.errors import POISON_MESSAGE, RequestError, failure, timed_out
 from ....schemas.job import Job
-from ....schemas.status import DecodeLoad, Weights
-from ....schemas.subjects import last_token_of
+from ....schemas.status import CachedPrefixes, DecodeLoad, Weights
 from ....schemas.tokens import Claim, Cleared, Release
 from ....schemas.work import RequestHeader, WorkItem
 from ....stages.decode.batch import Model
@@ -26,13 +25,14 @@ from ....stages.decode.engine import Engine, EngineOptions, MaskThreadsWedged, U
 from ....stages.decode.scheduling.priority import Group, ahead_of, is_shut_out
 from ....stages.grammar.matchers import Matchers
 from ...broker.fair_scheduler import Partition
-from ...broker.partitions import StagePartitions
+from ...broker.partitions import DecodePartitions
 from ...broker.work_queue import Delivery, Disposition, WorkQueue
 from ...config.deployment import check_record, hold_to_record
 from ...observability.metrics import CACHED_TOKENS, FIRST_TOKEN, KV_USE, PROMPT_TOKENS, TAKEOVERS
 from ...requests.backpressure import Backpressure
 from ...requests.jobs import clean_up
 from ...requests.state import CRASHES_ALONE_TO_POISON, CRASHES_TO_QUARANTINE, LogStatus, RequestState
+from ...routing.prefixes import hashes_to_announce
 from ...startup import Startup
 from ..base import Context, ItemWorker
 from ..watchdog import Stall
@@ -83,7 +83,7 @@ class DecodeWorker(ItemWorker):
         self._weights_hash: str | None = None
         self._quarantine = anyio.Lock()
         self._queue = WorkQueue(
-            StagePartitions(self.streams.work, self.stage, self.startup.topology.rank),
+            DecodePartitions(self.streams.work, self.startup.topology.rank, context.name),
             self.handle,
             capacity=self.settings.max_num_seqs,
             lease_s=self.settings.lease,
@@ -98,7 +98,8 @@ class DecodeWorker(ItemWorker):
         now = int(time.monotonic())
         recent = sum(self._tokens_by_second[second] for second in range(now - _RATE_WINDOW_S, now))
         rate = round(recent / _RATE_WINDOW_S, 1)
-        return DecodeLoad(running=running, waiting=waiting, kv_pages_used=used, kv_pages_total=total, tokens_per_s=rate)
+        pages = {"kv_pages_used": used, "kv_pages_total": total}
+        return DecodeLoad(running=running, waiting=waiting, tokens_per_s=rate, room=self._room(self.held), **pages)
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
         async with anyio.create_task_group() as tasks:
@@ -177,16 +178,18 @@ class DecodeWorker(ItemWorker):
                 TAKEOVERS.labels("death" if claimed_from is LogStatus.CLAIMED else "handover").inc()
                 log.info("resumed after %d tokens", len(tokens))
             self._engine.add(owner, job, tokens, Group(header.band, header.tenant), state.closed_at)
+            await self._announce(job, tokens, self.held)
             while True:
                 if not await writer.wait(min(1.0, self.settings.lease / 4)):
                     await writer.check_ownership()
                     continue
+                if writer.finished:  # Before the ending is stored, because the next turn may follow at once.
+                    await self._announce(job, [*tokens, *writer.output], self.held - 1)
                 ended = await writer.flush()
                 if starting and writer.written:
                     starting = False
                     FIRST_TOKEN.observe(time.time() - header.received_at)
                     PROMPT_TOKENS.inc(len(job.prompt))
-                    CACHED_TOKENS.inc(writer.cached_tokens)
                 if ended:
                     return Disposition.ACK
                 if writer.interrupted:
@@ -203,8 +206,15 @@ class DecodeWorker(ItemWorker):
             # If the claim itself lost, the lease is still ours, and a nak makes some worker read the log again.
             return Disposition.NO_REPLY if claimed else Disposition.NAK
         finally:
+            CACHED_TOKENS.inc(writer.cached_tokens if writer.written and not tokens else 0)
             del self._writers[owner]
             self._engine.remove(owner)
+
+    async def _announce(self, job: Job, output: Sequence[int], held: int) -> None:
+        if self.settings.prefix_caching:
+            hashes = tuple(hashes_to_announce(job.cache_scope, (*job.prompt, *output)))
+            cached = CachedPrefixes(worker=self.context.name, hashes=hashes, requests=held, room=self._room(held))
+            await self.connection.publish(self.subjects.discovery("prefixes"), cached.encode())
 
     async def _release_all(self) -> None:
         while self._writers:
@@ -241,14 +251,22 @@ class DecodeWorker(ItemWorker):
             del self._tokens_by_second[min(self._tokens_by_second)]
 
     def _accepts_work(self) -> bool:
-        paused = self.draining or self._quarantine.locked() or self.stall.seconds > _STALLED_S
-        return not paused and self._backpressure.may_start_queued_work()
+        return not self._is_paused() and self._backpressure.may_start_queued_work()
+
+    def _is_paused(self) -> bool:
+        return self.draining or self._quarantine.locked() or self.stall.seconds > _STALLED_S
+
+    def _places(self) -> int:
+        """How many requests the worker may hold. It takes no more while some wait for pages."""
+        load, places = self._engine.load, self.settings.max_num_seqs
+        return min(places, self.held) if load.waiting > 0 and load.pages_used > load.pages_total / 2 else places
+
+    def _room(self, held: int) -> int:
+        return 0 if self._is_paused() else max(self._places() - held, 0)
 
     def _room_for(self, partition: Partition, held: Counter[Partition]) -> int:
         """A full worker still takes a request that the engine would run in place of one that it holds."""
-        load, places = self._engine.load, self.settings.max_num_seqs
-        if load.waiting > 0 and load.pages_used > load.pages_total / 2:
-            places = min(places, self.held)
+        places = self._places()
         if self.held < places:
             return places - self.held
         groups: Counter[Group] = Counter()
@@ -263,4 +281,4 @@ class DecodeWorker(ItemWorker):
 
 
 def _group_of(partition: Partition) -> Group:
-    return Group(partition.priority_class, last_token_of(partition.subject))
+    return Group(partition.priority_class, partition.tenant)

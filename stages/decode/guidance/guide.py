@@ -62,6 +62,10 @@ class Guide:
         if self._forced:
             self.force(self._forced[1:], then_finish=self._finishes_after_forced)
 
+    def skip(self, token: int) -> bool:
+        """The fast path while nothing is `masked`: take a token that changes no state. If False, `advance` over it."""
+        return self._reader.skip(token)
+
     def _read(self, token: int) -> None:
         reader = self._reader
         if reader.skip(token) or reader.finish:

@@ -14,7 +14,7 @@ from ....schemas.errors import RequestError
 from ...grammar.backends import bitmask_of
 from ...grammar.bitmask import allows, legal_tokens
 from ..options import EngineOptions
-from ..request import EngineRequest, LookaheadSlot, Slots
+from ..request import UNCONSTRAINED, EngineRequest, LookaheadSlot, Slots
 from ..sampling.sampler import padding_tokens
 from ..speculation.policy import DraftKind, StepCost, worth_feeding
 from .jump_forward import CONTEXT_TOKENS, Retokenizer
@@ -22,7 +22,6 @@ from .jump_forward import CONTEXT_TOKENS, Retokenizer
 _MAX_SLOTS = 48
 _MAX_DRAFT_TOKENS = 12
 _FEW_TOKENS = 256
-_UNCONSTRAINED = [LookaheadSlot()]
 
 
 class Lookahead:
@@ -38,7 +37,7 @@ class Lookahead:
     def compute_without_matcher(self, request: EngineRequest) -> Slots:
         """Safe on the step thread. Returns no slots if the lookahead needs the matcher, which may be slow."""
         if not request.guide.masked and not (request.proposer and self._cost.break_even < 1):
-            return _UNCONSTRAINED
+            return UNCONSTRAINED
         return self.compute(request, use_matcher=False)
 
     def compute(self, request: EngineRequest, *, use_matcher: bool = True) -> Slots:

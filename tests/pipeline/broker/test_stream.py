@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from nats.aio.client import Client
 
 from headrace.pipeline.broker.auth import Auth
-from headrace.pipeline.broker.connection import ApiError, _Client, connect
+from headrace.pipeline.broker.connection import ApiError, connect
+from headrace.pipeline.broker.nats_client import NatsClient
 from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.broker.partitions import TenantPartitions
 from headrace.pipeline.broker.reader import WorkerReader
@@ -53,11 +54,11 @@ async def test_a_reader_reads_from_storage_what_it_missed_live(broker_url, misse
     async with a_log(broker_url) as (log, subject):
         reader, got = WorkerReader(log, subject), []
 
-        def receive_some(message):
-            if int(message.data) not in missed:
-                reader.buffer.put(message)
+        def receive_some(subject, data, headers):
+            if int(data) not in missed:
+                reader.hear(subject, data, headers)
 
-        async with log.connection.listen(subject.replace(".log.", "."), receive_some):
+        async with log.connection.listen_raw(subject.replace(".log.", "."), receive_some):
             assert await reader.read() == []
             for number in range(6):
                 await log.add(subject, b"%d" % number)
@@ -72,7 +73,7 @@ async def test_a_reader_searches_the_stream_only_at_a_gap(broker_url, monkeypatc
         reader, searches, search = WorkerReader(log, subject), [], Stream.next
         monkeypatch.setattr(Stream, "next", lambda *args: searches.append(args[2]) or search(*args))
         await log.add(subject, b"missed")
-        async with log.connection.listen(subject.replace(".log.", "."), reader.buffer.put):
+        async with log.connection.listen_raw(subject.replace(".log.", "."), reader.hear):
             for _ in range(20):
                 await log.add(subject, b"live")
             assert [stored.seq for stored in await reader.read()] == list(range(1, 22))
@@ -84,7 +85,7 @@ async def test_a_reader_searches_the_stream_only_at_a_gap(broker_url, monkeypatc
 @given(st.lists(st.tuples(st.from_regex(r" ?[!-9;-~]+ ?", fullmatch=True), st.binary(max_size=12))))
 def test_headers_are_read_as_the_library_reads_them(headers):
     raw = b"".join(name.encode() + b":" + value.replace(b"\r\n", b"") + b"\r\n" for name, value in headers)
-    assert _Client._parse_header_lines(raw) == Client._parse_header_lines(raw)
+    assert NatsClient._parse_header_lines(raw) == Client._parse_header_lines(raw)
 
 
 async def test_a_wakeup_keeps_each_waits_own_limit():
