@@ -1,6 +1,6 @@
 FROM python:3.11-slim
 
-# Decode compiles its kernels on first use. curl is for health checks.
+# Decode compiles its kernels on first use, and so does Triton. curl is for health checks.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends curl gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
@@ -19,6 +19,7 @@ RUN useradd --create-home --uid 10001 headrace \
     && install --directory --owner headrace --group headrace /home/headrace/.cache
 USER 10001
 WORKDIR /home/headrace
+COPY examples/smollm2-tools.jinja examples/
 
 ENTRYPOINT ["headrace"]
 CMD ["--help"]

@@ -16,6 +16,7 @@ quick: $(VENV)/.installed
 
 test: lint
 	@scripts/get-simde.sh $(VENV)/include
+	@scripts/get-prometheus.sh $(BIN)
 	$(BIN)/pytest $(PARALLEL)
 
 # The leading dash lets the report follow a failed test too.

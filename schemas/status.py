@@ -40,6 +40,8 @@ class DecodeLoad(Value):
     tokens_per_s: float = 0.0
     room: int | None = None
     """How many more requests the worker would take now."""
+    first_token_ms: float | None = None
+    """The median time to the first token, of the requests that got theirs in the last few seconds."""
 
 
 class CachedPrefixes(Record):
@@ -65,6 +67,8 @@ class WorkerStatus(Record):
     host: str
     requests: int = 0
     """How many requests the worker holds now."""
+    handled: int | None = None
+    """How many it has finished with since it started."""
     rank: int | None = None
     data_parallel_size: int | None = None
     """A decode worker's own effective size: 1 for an independent engine. Never the deployment's size."""

@@ -33,7 +33,7 @@ class FairScheduler:
         self._classes.setdefault(partition.priority_class, {}).setdefault(partition)
 
     def next(self, held: Mapping[Partition, int]) -> Partition:
-        """In the most urgent class, the first partition of the tenants of which the worker holds the fewest messages."""
+        """In the most urgent class, the first partition of the tenants that have the fewest messages held."""
         if len(self._classes) > 1 and (shut_out := self._shut_out(held)):
             return shut_out
         priority_class = min(self._classes)

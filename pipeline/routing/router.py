@@ -72,7 +72,9 @@ class Router:
             blocks, prefix = matches.get(name, (0, _Prefix()))
             return (blocks - everyones) * BLOCK_TOKENS / max(prefix.requests, 1) ** 2
 
-        best = max(loads, key=lambda name: (saved_tokens(name) - _TOKENS_PER_REQUEST * loads[name].held, name in matches))
+        best = max(
+            loads, key=lambda name: (saved_tokens(name) - _TOKENS_PER_REQUEST * loads[name].held, name in matches)
+        )
         if not saved_tokens(best):
             return None
         loads[best].held += 1

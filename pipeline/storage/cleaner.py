@@ -7,6 +7,7 @@ name works. Two at once would only repeat each other's deletes, so nothing stron
 import logging
 import math
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
@@ -47,17 +48,19 @@ class Cleaner:
         self._peers: dict[str, tuple[float, str]] = {}
         """By name: when each was last heard, and its --when-full."""
 
-    async def serve(self) -> None:
+    async def serve(self, until_safe: Callable[[], Awaitable[None]]) -> None:
+        """No message is deleted before `until_safe` has returned."""
         connection = self._streams.connection
         subject = connection.subjects.discovery("cleaner")
         async with connection.listen(subject, self._on_peer), anyio.create_task_group() as tasks:
-            tasks.start_soon(self._work_forever)
+            tasks.start_soon(self._work_forever, until_safe)
             tasks.start_soon(self._delete_consumers_forever)
             while True:
                 await connection.publish(subject, f"{self._name} {self._streams.when_full}".encode())
                 await anyio.sleep(_ANNOUNCE_INTERVAL_S)
 
-    async def _work_forever(self) -> None:
+    async def _work_forever(self, until_safe: Callable[[], Awaitable[None]]) -> None:
+        await until_safe()
         while True:
             await anyio.sleep(1.25 * _ANNOUNCE_INTERVAL_S)  # Long enough to hear every peer.
             try:

@@ -29,7 +29,7 @@ from ..config.deployment import GatewayView, StageView, recorded_weights
 from ..observability.alarms import alarm, diagnosed
 from ..observability.metrics import dropped_counts
 from .base import Worker
-from .heartbeats import LiveWorkers, send_heartbeats
+from .heartbeats import LiveWorkers, send_heartbeats, workers_now
 from .service_discovery import VERSION, answering_discovery
 
 log = logging.getLogger(__name__)
@@ -92,11 +92,7 @@ class ControlService:
         return _STAGGER_S * sum(name < self._worker.context.name for name in listeners)
 
     async def _live_workers(self) -> list[WorkerStatus]:
-        if self._stage in _LISTENING_STAGES:
-            heard = await self._workers.current()
-        else:
-            async with (briefly := LiveWorkers(self._connection, self._worker.on_heartbeat)).listening():
-                heard = await briefly.current()
+        heard = await (self._workers.current() if self._stage in _LISTENING_STAGES else workers_now(self._connection))
         workers = [*(each for each in heard if each.worker != self._worker.context.name), self._describe()]
         return sorted(workers, key=lambda each: (each.stage, each.rank or 0, each.worker))
 
@@ -148,6 +144,7 @@ class ControlService:
             pid=os.getpid(),
             host=socket.gethostname(),
             requests=self._worker.held,
+            handled=self._worker.counts.requests,
             rank=topology.rank if decodes else None,
             data_parallel_size=topology.effective_data_parallel_size if decodes else None,
             engine_start_index=topology.ranks.start,

@@ -50,6 +50,12 @@ async def send_heartbeats(
                 await connection.publish(subject, describe().model_copy(update={"leaving": True}).encode())
 
 
+async def workers_now(connection: Connection) -> list[WorkerStatus]:
+    """For a process that does not listen to heartbeats. It calls, and listens for a moment."""
+    async with (workers := LiveWorkers(connection, lambda _: None)).listening():
+        return await workers.current()
+
+
 class LiveWorkers:
     """What a listener knows from the heartbeats."""
 

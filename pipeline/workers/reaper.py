@@ -3,6 +3,9 @@
 Admission and detokenize each run one.
 """
 
+import itertools
+import logging
+
 import anyio
 from anyio.abc import TaskStatus
 
@@ -15,8 +18,12 @@ from ..observability.logging import about
 from ..requests.replay_service import ReplayService
 from ..storage.cleaner import Cleaner
 from .base import Context
+from .heartbeats import workers_now
+
+log = logging.getLogger(__name__)
 
 _CAPACITY = 32
+_UPGRADE_CHECK_S = 2.0
 
 
 class Reaper:
@@ -29,9 +36,21 @@ class Reaper:
         async with anyio.create_task_group() as tasks:
             await tasks.start(WorkQueue(self._partitions, self._cancel, capacity=_CAPACITY, lease_s=lease_s).serve)
             tasks.start_soon(self._context.timers.sweep_forever, self._is_live, self._expire)
-            tasks.start_soon(Cleaner(self._context.streams, self._context.name).serve)
+            tasks.start_soon(
+                Cleaner(self._context.streams, self._context.name).serve, self._until_admission_is_upgraded
+            )
             await tasks.start(ReplayService(self._context.streams).serve)
             task_status.started()
+
+    async def _until_admission_is_upgraded(self) -> None:
+        """Release 1's admission knows a used id only by its log, so it would run a retry again once that is deleted."""
+        for attempt in itertools.count():
+            workers = await workers_now(self._context.streams.connection)
+            if not any(each.stage == "admission" and each.version is None for each in workers):
+                return
+            if not attempt:
+                log.warning("release 1's admission still runs, so no storage is reclaimed until you have replaced it")
+            await anyio.sleep(_UPGRADE_CHECK_S)
 
     async def _cancel(self, delivery: Delivery) -> Disposition:
         if address := address_of(delivery.subject):

@@ -68,7 +68,10 @@ def describe_service(verb: str, status: WorkerStatus, counts: RequestCounts, pre
             "average_processing_time": nanoseconds // max(counts.requests, 1),
             "data": status.model_dump(include={"requests", "load", "alarms"}, exclude_none=True),
         }
-        return answer | {"started": counts.started_at.strftime("%Y-%m-%dT%H:%M:%S.%fZ"), "endpoints": [endpoint | stats]}
+        return answer | {
+            "started": counts.started_at.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            "endpoints": [endpoint | stats],
+        }
     return answer
 
 

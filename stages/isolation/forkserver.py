@@ -1,7 +1,7 @@
 """A process that loads the libraries once, and forks a child whenever its parent wants a fresh one.
 
-A child answers jobs, one line of JSON each, until it is killed or has grown. The forkserver runs no job itself. When its
-control socket closes, as it does if the parent is killed, it kills its children and exits.
+A child answers jobs, one line of JSON each, until it is killed or has grown. The forkserver runs no job itself. When
+its control socket closes, as it does if the parent is killed, it kills its children and exits.
 """
 
 import enum

@@ -3,18 +3,27 @@
 import json
 import shutil
 import subprocess
+import sys
 import tomllib
 from collections import Counter
+from contextlib import ExitStack
 
+import anyio
 import httpx2
 import pytest
 
 from headrace.pipeline.cli.serving import STAGES
-from headrace.pipeline.client import Client
+from headrace.pipeline.client import Client, NoCluster
+from headrace.pipeline.supervisor.nats_server import find_server
 from support import ROOT, SMOL
 from support.broker import any_port, docker_answers
+from support.cluster import Cluster
 from support.compose import LocalCompose, compose_command, is_healthy, outside_environment, services, wait_healthy
 from support.http import CHAT, asking
+from support.wire import wire_to
+
+JOINING = "examples/join/compose.yaml"
+PASSWORDS = {"STAGE_PASSWORD": "s1", "ALICE_PASSWORD": "a1", "BOB_PASSWORD": "b1"}
 
 
 async def assert_serves(http_port, nats_port, model):
@@ -34,7 +43,8 @@ def project(tmp_path):
     folder = tmp_path / "project"
     folder.mkdir()
     admitted = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]
-    for name in (*admitted, ".dockerignore", "Dockerfile", "compose.yaml", "compose.gpu.yaml"):
+    for name in (*admitted, ".dockerignore", "Dockerfile", "compose.yaml", "compose.gpu.yaml", "compose.shared.yaml"):
+        (folder / name).parent.mkdir(exist_ok=True)
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
     return folder
 
@@ -96,9 +106,62 @@ def test_compose_accepts_the_file_and_its_gpu_override(project):
     assert read["decode"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
 
 
+def test_compose_accepts_the_shared_broker_the_monitoring_and_another_teams_project(project):
+    if (command := compose_command()) is None:
+        pytest.skip("neither `docker compose` nor `docker-compose` is installed")
+
+    def config(*options, **variables):
+        reading, environment = [*command, *options, "config", "--format", "json"], outside_environment() | variables
+        return subprocess.run(reading, cwd=project, env=environment, capture_output=True, text=True)
+
+    files = ("-f", "compose.yaml", "-f", "compose.shared.yaml", "--profile", "*")
+    assert "_PASSWORD" in config(*files).stderr
+    ours = json.loads(config(*files, METRICS_KEY="k", **PASSWORDS).stdout)
+    theirs = json.loads(config("-f", ROOT / JOINING, **PASSWORDS).stdout)
+    assert theirs["networks"]["headrace"] | {"ipam": {}} == {
+        "name": ours["networks"]["shared"]["name"],
+        "external": True,
+        "ipam": {},
+    }
+    assert [name for name, service in ours["services"].items() if "shared" in service["networks"]] == ["nats"]
+    for name in (*STAGES, "init"):
+        assert ours["services"][name]["environment"]["HEADRACE_NATS_URL"] == "nats://stage:s1@nats:4222"
+    assert ours["configs"]["metrics_key"]["content"] == "k"
+    assert int(ours["services"]["decode"]["shm_size"]) >= 2**30
+
+
+async def test_another_teams_service_publishes_with_its_own_credentials_and_no_others(tiny_model, tmp_path):
+    shared, (joiner,) = services("compose.shared.yaml", **PASSWORDS), services(JOINING, **PASSWORDS).values()
+    (alias,), (mount,), port = shared["nats"]["networks"]["shared"]["aliases"], shared["nats"]["volumes"], any_port()
+    source, target, _ = mount.split(":")
+    places = {target: ROOT / source, "/data": tmp_path, "0.0.0.0": "127.0.0.1", "4222": port, "8222": any_port()}
+    command = [find_server(), *(str(places.get(word, word)) for word in shared["nats"]["command"])]
+
+    def local(service, host):
+        return service["environment"]["HEADRACE_NATS_URL"].replace(f"@{host}:4222", f"@127.0.0.1:{port}")
+
+    async def publish():
+        environment = outside_environment() | joiner["environment"] | {"HEADRACE_NATS_URL": local(joiner, alias)}
+        script = ROOT / "examples" / "publisher.py"
+        return await anyio.run_process([sys.executable, script], env=environment)
+
+    with ExitStack() as stack:
+        broker = stack.enter_context(subprocess.Popen(command, env=shared["nats"]["environment"]))
+        stack.callback(broker.kill)
+        cluster = stack.enter_context(Cluster(local(shared["decode"], "nats"), tiny_model, prefix="llm"))
+        cluster.start_all("admission", "decode", "detokenize")
+        id = (await publish()).stdout.decode().strip()
+        async with wire_to(cluster) as wire:
+            assert (await wire.answer(id, joiner["environment"]["HEADRACE_TENANT"])).ending["type"] == "done"
+        with pytest.raises(NoCluster, match="(?i)credentials|authoriz"):
+            async with Client(f"nats://127.0.0.1:{port}"):
+                pass
+
+
 def test_ports_are_on_loopback_and_nothing_keeps_a_stage_from_being_scaled():
     ports = {name: service["ports"] for name, service in services().items() if "ports" in service}
-    assert ports == {"nats": ["127.0.0.1:4222:4222"], "gateway": ["127.0.0.1:8000:8000"]}
+    published = {"nats": 4222, "gateway": 8000, "prometheus": 9090, "grafana": 3000}
+    assert ports == {name: [f"127.0.0.1:{port}:{port}"] for name, port in published.items()}
     assert not any("container_name" in service for service in services().values())
 
 

@@ -28,11 +28,11 @@ def outside_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(("HEADRACE_", "COMPOSE_"))}
 
 
-def services(**variables):
+def services(file="compose.yaml", **variables):
     def fill(match):
         return str(variables.get(match[1], match[2]))
 
-    return yaml.safe_load(re.sub(r"\$\{(\w+):-([^}]*)\}", fill, (ROOT / "compose.yaml").read_text()))["services"]
+    return yaml.safe_load(re.sub(r"\$\{(\w+):[-?]([^}]*)\}", fill, (ROOT / file).read_text()))["services"]
 
 
 class LocalCompose(ExitStack):

@@ -102,6 +102,14 @@ def delete_logs_at_once():
     cleaner._GRACE_S = 0
 
 
+def patient_routing():
+    """On a busy machine a heartbeat or a pull can be late, and the request would rightly go to another worker."""
+    from headrace.pipeline.broker.partitions import DecodePartitions
+    from headrace.pipeline.routing import router
+
+    router._FRESH_S = DecodePartitions._HEAD_START_S = 60
+
+
 class _Deep(CostFreeModel):
     """A step takes `wait_s`, spread over its layers."""
 

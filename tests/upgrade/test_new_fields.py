@@ -43,7 +43,16 @@ SAFE_TO_IGNORE = {
     "WorkItem.preferred_worker": "Any worker gives the same answer.",
     "CachedPrefixes": "It is on a subject that release 1 does not listen to.",
     **dict.fromkeys(("Status.workers.load.room", "WorkerStatus.load.room"), "It only guides the routing."),
-    **dict.fromkeys(("Status.workers.version", "WorkerStatus.version"), "It tells release 1's workers from later ones."),
+    **dict.fromkeys(
+        ("Status.workers.version", "WorkerStatus.version"), "It tells release 1's workers from later ones."
+    ),
+    **dict.fromkeys(
+        (
+            *("Status.workers.handled", "Status.workers.load.first_token_ms"),
+            *("WorkerStatus.handled", "WorkerStatus.load.first_token_ms"),
+        ),
+        "It is only shown to an operator.",
+    ),
     "Status.weights": "It is only shown to an operator.",
     "Status.workers.template": "The same.",
     "WorkerStatus.template": "The same.",

@@ -37,13 +37,13 @@ from ...startup import Startup
 from ..base import Context, ItemWorker
 from ..watchdog import Stall
 from .engine_thread import EngineThread
+from .recent_speed import RecentSpeed
 from .token_writer import Fenced, TokenWriter
 
 log = logging.getLogger(__name__)
 
 _STUCK_MASKS_BEFORE_RESTART = 64
 _QUARANTINE_TOKENS = 64
-_RATE_WINDOW_S = 3
 # After this long without progress the worker takes no more requests, since they would only wait for its engine.
 _STALLED_S = 2.0
 
@@ -79,7 +79,7 @@ class DecodeWorker(ItemWorker):
         self._backpressure = Backpressure(self.streams)
         self._writers: dict[str, TokenWriter] = {}
         self._claim_numbers = itertools.count()
-        self._tokens_by_second: Counter[int] = Counter()
+        self._recent = RecentSpeed()
         self._weights_hash: str | None = None
         self._quarantine = anyio.Lock()
         self._queue = WorkQueue(
@@ -95,11 +95,15 @@ class DecodeWorker(ItemWorker):
 
     def load(self) -> DecodeLoad:
         running, waiting, used, total = self._engine.load
-        now = int(time.monotonic())
-        recent = sum(self._tokens_by_second[second] for second in range(now - _RATE_WINDOW_S, now))
-        rate = round(recent / _RATE_WINDOW_S, 1)
-        pages = {"kv_pages_used": used, "kv_pages_total": total}
-        return DecodeLoad(running=running, waiting=waiting, tokens_per_s=rate, room=self._room(self.held), **pages)
+        return DecodeLoad(
+            running=running,
+            waiting=waiting,
+            kv_pages_used=used,
+            kv_pages_total=total,
+            room=self._room(self.held),
+            tokens_per_s=self._recent.tokens_per_s(time.monotonic()),
+            first_token_ms=self._recent.first_token_ms(time.monotonic()),
+        )
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
         async with anyio.create_task_group() as tasks:
@@ -188,7 +192,8 @@ class DecodeWorker(ItemWorker):
                 ended = await writer.flush()
                 if starting and writer.written:
                     starting = False
-                    FIRST_TOKEN.observe(time.time() - header.received_at)
+                    FIRST_TOKEN.observe(waited_s := time.time() - header.received_at)
+                    self._recent.add_first_token(waited_s, time.monotonic())
                     PROMPT_TOKENS.inc(len(job.prompt))
                 if ended:
                     return Disposition.ACK
@@ -245,10 +250,7 @@ class DecodeWorker(ItemWorker):
         for update in updates:
             if writer := self._writers.get(update.key):
                 writer.take(update)
-        second = int(time.monotonic())
-        self._tokens_by_second[second] += sum(len(update.tokens) for update in updates)
-        if len(self._tokens_by_second) > _RATE_WINDOW_S + 1:
-            del self._tokens_by_second[min(self._tokens_by_second)]
+        self._recent.add_tokens(sum(len(update.tokens) for update in updates), time.monotonic())
 
     def _accepts_work(self) -> bool:
         return not self._is_paused() and self._backpressure.may_start_queued_work()

@@ -11,8 +11,8 @@ from nats.aio.client import Client
 
 from headrace.pipeline.broker.auth import Auth
 from headrace.pipeline.broker.connection import ApiError, connect
-from headrace.pipeline.broker.nats_client import NatsClient
 from headrace.pipeline.broker.layout import Storage, Streams
+from headrace.pipeline.broker.nats_client import NatsClient
 from headrace.pipeline.broker.partitions import TenantPartitions
 from headrace.pipeline.broker.reader import WorkerReader
 from headrace.pipeline.broker.stream import Conflict, Stream

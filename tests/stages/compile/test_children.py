@@ -239,6 +239,28 @@ async def test_the_validator_passes_only_what_is_valid():
             assert words in fault.message
 
 
+async def test_one_child_checks_many_answers_and_its_death_or_a_slow_check_costs_no_other():
+    turn = Turn(answer=constraint_of({"type": "integer"}))
+    endless = {"items": {"allOf": [{"pattern": f"^(?:(a)\\1?)*$|{index}|!"} for index in range(50)]}}
+
+    async def checker_after(count):
+        for number in range(count):
+            assert await validator.verify(turn, Message(content=str(number))) is None
+            assert (await validator.verify(turn, Message(content="0.5"))).code == "schema_violation"
+        (child,) = (each for each in forkserver().children() if not is_gone(each))
+        return child
+
+    async with SchemaValidator(cpu_s=0.2) as validator:
+        first = await checker_after(1)
+        assert await checker_after(50) == first
+        first.kill()
+        await until(lambda: is_gone(first))
+        assert await checker_after(1) != first
+        slow = Turn(answer=constraint_of(endless)), Message(content=json.dumps(["a" * 20 + "!"] * 9000))
+        assert (await validator.verify(*slow)).code == "grammar_too_complex"
+        await checker_after(1)
+
+
 async def test_a_check_that_takes_too_long_is_stopped_and_is_no_success():
     schema = {"items": {"allOf": [{"pattern": f"^(?:(a)\\1?)*$|{index}|!"} for index in range(50)]}}
     async with SchemaValidator(cpu_s=0.2) as validator:
