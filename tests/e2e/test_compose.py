@@ -20,6 +20,7 @@ from support.broker import any_port, docker_answers
 from support.cluster import Cluster
 from support.compose import LocalCompose, compose_command, is_healthy, outside_environment, services, wait_healthy
 from support.http import CHAT, asking
+from support.installed import in_the_background
 from support.wire import wire_to
 
 JOINING = "examples/join/compose.yaml"
@@ -146,14 +147,13 @@ async def test_another_teams_service_publishes_with_its_own_credentials_and_no_o
         return await anyio.run_process([sys.executable, script], env=environment)
 
     with ExitStack() as stack:
-        broker = stack.enter_context(subprocess.Popen(command, env=shared["nats"]["environment"]))
-        stack.callback(broker.kill)
+        stack.enter_context(in_the_background(command, env=shared["nats"]["environment"]))
         cluster = stack.enter_context(Cluster(local(shared["decode"], "nats"), tiny_model, prefix="llm"))
         cluster.start_all("admission", "decode", "detokenize")
         id = (await publish()).stdout.decode().strip()
         async with wire_to(cluster) as wire:
             assert (await wire.answer(id, joiner["environment"]["HEADRACE_TENANT"])).ending["type"] == "done"
-        with pytest.raises(NoCluster, match="(?i)credentials|authoriz"):
+        with pytest.raises(NoCluster, match=r"(?i)credentials|authoriz"):
             async with Client(f"nats://127.0.0.1:{port}"):
                 pass
 

@@ -7,9 +7,10 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
+import anyio
 import httpx2
 import pytest
 import yaml
@@ -17,6 +18,7 @@ import yaml
 from support import ROOT
 from support.broker import any_port
 from support.http import CHAT, asking, base_url, plain
+from support.installed import in_the_background
 from support.wire import eventually
 
 DEPLOY = ROOT / "deploy"
@@ -94,7 +96,7 @@ async def test_every_query_of_the_board_and_of_keda_has_an_answer_from_a_running
     config, address = tmp_path / "prometheus.yml", f"127.0.0.1:{any_port()}"
     local = {"gateway:8000": base_url(agent.gateway).removeprefix("http://"), "/run/headrace.key": "key", "15s": "2s"}
     config.write_text(re.sub("|".join(local), lambda match: local[match[0]], config.read_text()))
-    subprocess.run([program("promtool"), "check", "config", config], check=True)
+    await anyio.run_process([program("promtool"), "check", "config", config])
 
     panels = json.loads((DEPLOY / "grafana/dashboards/headrace.json").read_text())["panels"]
     (source,) = yaml.safe_load((DEPLOY / "grafana/datasources/prometheus.yml").read_text())["datasources"]
@@ -115,8 +117,7 @@ async def test_every_query_of_the_board_and_of_keda_has_an_answer_from_a_running
         return not unanswered
 
     flags = f"--config.file={config}", f"--storage.tsdb.path={tmp_path / 'data'}", f"--web.listen-address={address}"
-    with ExitStack() as stack:
-        stack.callback(stack.enter_context(subprocess.Popen([program("prometheus"), *flags])).kill)
+    with in_the_background([program("prometheus"), *flags]):
         async with (
             plain(agent.gateway, headers={"authorization": "Bearer k"}) as gateway,
             httpx2.AsyncClient(base_url=f"http://{address}", timeout=60, trust_env=False) as prometheus,

@@ -35,6 +35,16 @@ def started(*arguments, env=None, cwd=None):
             process.kill()
 
 
+@contextmanager
+def in_the_background(command, **options):
+    """Another program, which is killed afterwards."""
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
 def wait_ready(process):
     """Its `ready` line is then its attribute `ready`."""
     process.ready = process.stdout.readline()

@@ -18,13 +18,18 @@ COMMIT = "bd76328"
 HERE = Path(__file__).resolve().parent
 
 
+def unpack_release_1(folder):
+    """Returns the entries of PYTHONPATH that give release 1's `headrace` and `support`."""
+    release = Path(folder, "headrace")
+    release.mkdir()
+    archive = subprocess.run(["git", "archive", COMMIT], cwd=HERE.parents[1], check=True, capture_output=True)
+    subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
+    return [folder, release / "tests"]
+
+
 def run_on_release_1(module):
     with tempfile.TemporaryDirectory() as scratch:
-        release = Path(scratch, "headrace")
-        release.mkdir()
-        archive = subprocess.run(["git", "archive", COMMIT], cwd=HERE.parents[1], check=True, capture_output=True)
-        subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
-        path = os.pathsep.join(map(str, [scratch, release / "tests", HERE.parent]))
+        path = os.pathsep.join(map(str, [*unpack_release_1(scratch), HERE.parent]))
         command = [sys.executable, "-P", "-m", f"upgrade.on_release_1.{module}"]
         subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)
 

@@ -120,7 +120,7 @@ async def test_one_stage_that_says_refuse_keeps_every_cleaner_from_dropping_even
 
     async with anyio.create_task_group() as tasks:
         for each in cleaners:
-            tasks.start_soon(each.serve)
+            tasks.start_soon(each.serve, anyio.lowlevel.checkpoint)
         assert await eventually(roles_once_they_have_met, "the cleaners to hear each other") == [False, None]
         tasks.cancel_scope.cancel()
 

@@ -34,8 +34,8 @@ def slow(salt=0):
     return constraint_of({"properties": steps})
 
 
-def forkserver():
-    return next(each for each in psutil.Process().children() if "compile_child" in " ".join(each.cmdline()))
+def forkserver(module="compile_child"):
+    return next(each for each in psutil.Process().children() if module in " ".join(each.cmdline()))
 
 
 async def until(condition):
@@ -247,7 +247,7 @@ async def test_one_child_checks_many_answers_and_its_death_or_a_slow_check_costs
         for number in range(count):
             assert await validator.verify(turn, Message(content=str(number))) is None
             assert (await validator.verify(turn, Message(content="0.5"))).code == "schema_violation"
-        (child,) = (each for each in forkserver().children() if not is_gone(each))
+        (child,) = (each for each in forkserver("validator_child").children() if not is_gone(each))
         return child
 
     async with SchemaValidator(cpu_s=0.2) as validator:
