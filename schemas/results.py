@@ -30,6 +30,16 @@ class Message(ValueWithNulls):
     tool_calls: tuple[ToolCall, ...] | None = None
 
 
+class Takeover(Value):
+    """Another decode worker went on with the request."""
+
+    cause: str
+    """`death` if the last one stopped responding, or `handover` if it gave the request back."""
+    after_tokens: int
+    at_ms: float | None = None
+    """From the broker's receipt of the request."""
+
+
 class Result(Record):
     tenant: str
     id: str
@@ -46,6 +56,8 @@ class Result(Record):
     """Absent only in a result that release 1 stored."""
     shortened: tuple[str, ...] | None = None
     confidence: dict[str, float] | None = None
+    takeovers: tuple[Takeover, ...] | None = None
+    """The last 32, if there were any."""
     error: Failure | None = None
     message: Message | None = None
     """Absent only where the message is too large for one broker message, and then stored in pieces."""

@@ -245,10 +245,19 @@ class Stream:
 
     async def _read_in_bulk(self, subject: str, after: int) -> list[Stored]:
         page = await self.page(subject, after)
-        return [Stored(message.metadata.sequence.stream, message.subject, message.data) for message in page]
+        return [
+            Stored(each.metadata.sequence.stream, each.subject, each.data, each.metadata.timestamp.isoformat())
+            for each in page
+        ]
 
     async def page(
-        self, subject: str | None, after: int, *, headers_only: bool = False, max_bytes: int = _BULK_READ_BYTES
+        self,
+        subject: str | None,
+        after: int,
+        *,
+        headers_only: bool = False,
+        max_bytes: int = _BULK_READ_BYTES,
+        limit: int = _BULK_READ,
     ) -> list[Msg]:
         """Read the next messages, without a gap, through a temporary consumer. Returns fewer if the broker fails."""
         batch: list[Msg] = []
@@ -266,7 +275,7 @@ class Stream:
         options |= {"headers_only": headers_only}
         with suppress(Unavailable, ApiError), anyio.move_on_after(5):
             created = await connection.api(*self.ephemeral_consumer(name, subject, start_after(after) | options))
-            if wanted := min(created["num_pending"], _BULK_READ):
+            if wanted := min(created["num_pending"], limit, _BULK_READ):
                 async with connection.subscribe(inbox, collect):
                     pull = json.dumps({"batch": wanted, "max_bytes": max_bytes, "no_wait": True}).encode()
                     await connection.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", pull, reply=inbox)

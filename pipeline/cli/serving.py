@@ -95,6 +95,8 @@ def up(**flags: Any) -> None:
                 log.warning("the streams are in a temporary folder; give --data-dir to keep them across restarts")
             where = f"{settings.auth.public_url} (prefix {settings.prefix}) and {settings.http_url(settings.port)}"
             click.echo(f"ready: {settings.model_name} at {where}")
+            if settings.console:
+                click.echo(f"console: {settings.http_url(settings.port)}/")
             await anyio.sleep_forever()
 
     run_or_exit_on_signal(main, 0)

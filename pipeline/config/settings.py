@@ -96,6 +96,8 @@ class Settings(BrokerSettings):
     serve_prefix: tuple[str, ...] = _flag((), "A deployment that the gateway serves, chosen by `model`. Repeatable.")
     stage_wait: Seconds = _flag("5m", "How long an accepted HTTP call waits while decode or detokenize has no worker.")
     cors_origin: tuple[str, ...] = _flag((), "An origin whose pages may call the gateway. Repeatable.")
+    console: bool = _flag(True, "Serve the console at /, and the routes that it uses.")
+    allowed_host: tuple[str, ...] = _flag((), "A host name under which the console works with no key. Repeatable.")
 
     nats_port: Port = _flag(4222, "The private broker's port, without --nats-url. 0 picks a free one.")
     data_dir: Path | None = _flag(None, "Where the private broker keeps its streams. Default: a temporary folder.")

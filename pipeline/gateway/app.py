@@ -20,8 +20,11 @@ from ..client import HeadraceError
 from ..observability.metrics import HTTP_CALLS
 from .auth import Authenticator
 from .batches.routes import BatchRoutes
+from .browsers import Hosts
 from .calls import Calls
 from .completions import http_error
+from .console.page import Page
+from .console.routes import ConsoleRoutes
 from .files import FileRoutes
 from .generation import GenerationRoutes
 from .introspection import IntrospectionRoutes
@@ -36,10 +39,11 @@ _NO_ROUTE = (
     "There is no such route. This server has /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, "
     "/v1/files, /v1/batches, /v1/models, /tokenize and /detokenize."
 )
+_WITH_STORED_TEXT = ("/v1/responses/", "/v1/files", "/v1/batches")
 _REWORDED = {"/v1/messages": anthropic_errors.reword, "/v1/responses": responses_errors.reword}
 
 
-def application(calls: Calls, auth: Authenticator, worker_name: str) -> ASGIApp:
+def application(calls: Calls, auth: Authenticator, worker_name: str, *, console: bool) -> ASGIApp:
     generation, about = GenerationRoutes(calls), IntrospectionRoutes(calls, worker_name)
     responses, files, batches = ResponseRoutes(calls), FileRoutes(calls), BatchRoutes(calls)
     table: dict[str, dict[str, Handler]] = {
@@ -63,7 +67,8 @@ def application(calls: Calls, auth: Authenticator, worker_name: str) -> ASGIApp:
         "/metrics": {"GET": about.metrics},
         "/get_world_size": {"GET": about.world_size},
     }
-    routes = [Route(path, partial(_serve, auth, handlers), methods=list(handlers)) for path, handlers in table.items()]
+    routes = [_route(auth, path, handlers, _hosts_of(path)) for path, handlers in table.items()]
+    routes += _console_routes(calls, auth) if console else []
     routes += [Route("/health", about.health), Route("/live", about.live)]
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys((HttpError, HTTPException, Exception), _refusal))
     if not auth.origins:
@@ -71,17 +76,39 @@ def application(calls: Calls, auth: Authenticator, worker_name: str) -> ASGIApp:
     return CORSMiddleware(
         app,
         allow_origins=auth.origins,
-        allow_methods=("GET", "POST", "DELETE"),
+        allow_methods=("GET", "POST", "PUT", "DELETE"),
         allow_headers=("*",),
         allow_private_network=True,
         expose_headers=("x-request-id", "x-should-retry", "retry-after"),
     )
 
 
-async def _serve(auth: Authenticator, handlers: dict[str, Handler], request: Request) -> ASGIApp:
+def _console_routes(calls: Calls, auth: Authenticator) -> list[Route]:
+    console, page = ConsoleRoutes(calls, shows_hosts=not auth.has_keys), Page()
+    table: dict[str, dict[str, Handler]] = {
+        "/v1/status": {"GET": console.status},
+        "/v1/check": {"POST": console.check},
+        "/v1/requests": {"GET": console.list_all},
+        "/v1/requests/{id}": {"PUT": console.submit, "GET": console.retrieve},
+        "/v1/requests/{id}/events": {"GET": console.events},
+        "/v1/requests/{id}/cancel": {"POST": console.cancel},
+    }
+    routes = [_route(auth, path, handlers, Hosts.OURS) for path, handlers in table.items()]
+    return [*routes, Route("/", page.serve), Route("/console/{name}", page.serve)]
+
+
+def _hosts_of(path: str) -> Hosts:
+    return Hosts.ANY_FOR_PROGRAMS if path.startswith(_WITH_STORED_TEXT) else Hosts.ANY
+
+
+def _route(auth: Authenticator, path: str, handlers: dict[str, Handler], hosts: Hosts) -> Route:
+    return Route(path, partial(_serve, auth, hosts, handlers), methods=list(handlers))
+
+
+async def _serve(auth: Authenticator, hosts: Hosts, handlers: dict[str, Handler], request: Request) -> ASGIApp:
     try:
         return await handlers["GET" if request.method == "HEAD" else request.method](
-            auth.tenant_of(request.headers), request
+            auth.tenant_of(request.headers, hosts), request
         )
     except (HttpError, RequestError, HeadraceError) as error:
         refusal = _as_http_error(error)

@@ -8,15 +8,16 @@ from collections.abc import Iterable, Mapping
 from ...schemas.errors import SetupError
 from ...schemas.subjects import NAME_RULE, is_name
 from ..api.openai.errors import HttpError
+from .browsers import BrowserGuard, Hosts
 
 _DEFAULT_TENANT = "default"
 _KEY = re.compile(r"[!-~]+")
-_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#*\s]+")
 
 
 class Authenticator:
-    def __init__(self, api_keys: Iterable[str], origins: Iterable[str]) -> None:
-        self.origins = [_checked_origin(origin) for origin in origins]
+    def __init__(self, api_keys: Iterable[str], origins: Iterable[str], hosts: Iterable[str] = ()) -> None:
+        self._guard = BrowserGuard(origins, hosts)
+        self.origins = self._guard.origins
         self._tenants: dict[bytes, str] = {}
         for tenant, key in map(_split_key, api_keys):
             if self._tenants.setdefault(_digest(key), tenant) != tenant:
@@ -26,15 +27,11 @@ class Authenticator:
     def has_keys(self) -> bool:
         return bool(self._tenants)
 
-    def tenant_of(self, headers: Mapping[str, str]) -> str:
+    def tenant_of(self, headers: Mapping[str, str], hosts: Hosts = Hosts.ANY) -> str:
         """Raises `HttpError` if the caller is not allowed. Header names are in lower case."""
         if self.has_keys:
             return self._owner_of(headers)
-        # Any web page can make a browser post to loopback with no preflight, so check the origin that it reports.
-        origin = headers.get("origin")
-        if origin is not None and origin not in self.origins and "*" not in self.origins:
-            message = "Pages of this origin may not call the gateway. Its operator can allow one with --cors-origin."
-            raise HttpError(403, "origin_not_allowed", message)
+        self._guard.check(headers, hosts)
         return _DEFAULT_TENANT
 
     def _owner_of(self, headers: Mapping[str, str]) -> str:
@@ -60,11 +57,3 @@ def _split_key(text: str) -> tuple[str, str]:
     if not _KEY.fullmatch(key):
         raise SetupError("--api-key needs a key of one or more ASCII characters, with no spaces")
     return tenant, key
-
-
-def _checked_origin(text: str) -> str:
-    """The origin as a browser would send it: lower case, and without a default port."""
-    origin = text.lower().removesuffix("/")
-    if not _ORIGIN.fullmatch(origin):
-        raise SetupError(f"--cors-origin is * or an origin such as https://app.example.com, not {text!r}")
-    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _TICK_S = 1.0
 _KEEP_ALIVE_S = 10.0
 _MISSING_BEFORE_ACCEPTED_S = 5.0
-_STREAM_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
@@ -109,7 +109,7 @@ class CompletionHandler:
         opening = self._encoder.start()
         if self._call.stream:
             self._streaming = True
-            headers = [*_STREAM_HEADERS, (b"x-request-id", self._call.id.encode())]
+            headers = [*STREAM_HEADERS, (b"x-request-id", self._call.id.encode())]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             await self._send({"type": "http.response.body", "body": opening, "more_body": True})
 

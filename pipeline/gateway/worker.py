@@ -37,12 +37,13 @@ class _Server(uvicorn.Server):
 class GatewayWorker(Worker):
     def __init__(self, context: Context, deployment: GatewayView) -> None:
         super().__init__(context)
-        self._auth = Authenticator((key.get_secret_value() for key in self.settings.api_key), self.settings.cors_origin)
+        keys = (key.get_secret_value() for key in self.settings.api_key)
+        self._auth = Authenticator(keys, self.settings.cors_origin, self.settings.allowed_host)
         self._deployments = Deployments(context, deployment)
         self._calls = Calls(self._deployments, context.spans, self.counts)
         self._batches = batch_queue(self._deployments, self.settings.lease)
         config = uvicorn.Config(
-            application(self._calls, self._auth, context.name),
+            application(self._calls, self._auth, context.name, console=self.settings.console),
             http="h11",  # It bounds the size of a request's head, and httptools does not.
             ws="none",
             lifespan="off",

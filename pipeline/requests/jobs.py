@@ -10,7 +10,7 @@ from ..broker.layout import Streams
 from ..broker.stream import Conflict
 
 # This header tells a queue position from the parts of a job, which share its subject and may hold any bytes.
-_IS_POSITION = "Headrace-Place"
+IS_POSITION = "Headrace-Place"
 
 
 async def record_position(streams: Streams, item: WorkItem, seq: int) -> None:
@@ -18,7 +18,7 @@ async def record_position(streams: Streams, item: WorkItem, seq: int) -> None:
     subject = streams.jobs.subject(item.ticket.tenant, item.ticket.id)
     position, last_part = QueuePosition(item=seq, timer=item.timer), (item.grammar or item.job)[-1]
     with suppress(Conflict):
-        await streams.jobs.append(subject, position.encode(), after=last_part, headers={_IS_POSITION: "1"})
+        await streams.jobs.append(subject, position.encode(), after=last_part, headers={IS_POSITION: "1"})
 
 
 async def clean_up(streams: Streams, header: RequestHeader, item: WorkItem | None = None, *, own: bool = True) -> None:
@@ -36,6 +36,6 @@ async def clean_up(streams: Streams, header: RequestHeader, item: WorkItem | Non
             await streams.jobs.delete(seq)
         await streams.timers.delete(item.timer)
         return
-    for position in (QueuePosition.model_validate_json(each.data) for each in deleted if each.header(_IS_POSITION)):
+    for position in (QueuePosition.model_validate_json(each.data) for each in deleted if each.header(IS_POSITION)):
         await streams.timers.delete(position.timer)
         await streams.work.delete(position.item)

@@ -24,6 +24,7 @@ from ..requests.jobs import clean_up
 from ..requests.log import catch_up
 from ..requests.quarantine import Quarantine
 from ..requests.state import RequestState
+from ..requests.takeovers import Takeovers
 from .base import Context, ItemWorker
 from .interrupter import Interrupter
 from .reaper import Reaper
@@ -39,6 +40,7 @@ class ResponseBuilder:
         self.job, self.state, self._interrupter = job, RequestState(run, "detokenize"), interrupter
         self.detokenizer = interrupter.call(lambda: Detokenizer(job, output_format, call_id_seed=run))
         self._cached_tokens, self._first_owner = 0, ""
+        self.takeovers = Takeovers()
         self.claimed_at: float | None = None
         self.first_token_at: float | None = None
 
@@ -63,6 +65,7 @@ class ResponseBuilder:
         return events
 
     def _feed(self, record: LogRecord) -> list[Event]:
+        self.takeovers.read(record)
         if isinstance(record, Claim):
             self.claimed_at = self.claimed_at or record.at
         if isinstance(record, Tokens):
@@ -139,5 +142,6 @@ class DetokenizeWorker(ItemWorker):
             why = await self._validator.verify(response.job.turn, message, tenant=header.tenant)
         times = response.claimed_at, response.first_token_at
         result = self.request_log.result(header, opening.metadata, reason, why, response.usage, message, *times)
+        result = result.model_copy(update={"takeovers": tuple(response.takeovers.found) or None})
         about = {"stop_reason": response.detokenizer.stop_reason, "shortened": shortened, "confidence": confidence}
         await writer.end(result if why else result.model_copy(update=about))

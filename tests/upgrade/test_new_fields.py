@@ -41,6 +41,7 @@ SAFE_TO_IGNORE = {
     "Answer": "It is in the state file of `headrace extract`, which release 1 lacks.",
     "TokenQuestion": "It is a question from the gateway, on a subject that release 1 does not serve.",
     "WorkItem.preferred_worker": "Any worker gives the same answer.",
+    "Result.takeovers": "It only describes the request's way.",
     "CachedPrefixes": "It is on a subject that release 1 does not listen to.",
     **dict.fromkeys(("Status.workers.load.room", "WorkerStatus.load.room"), "It only guides the routing."),
     **dict.fromkeys(
