@@ -6,7 +6,7 @@ PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 # The tests start many Python processes, and without a bytecode cache each one compiles Headrace again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test coverage test-models lint bench setup gpu-check
+.PHONY: demo quick test test-tools coverage test-models lint bench setup gpu-check
 
 demo: setup
 	$(BIN)/headrace demo
@@ -14,13 +14,17 @@ demo: setup
 quick: $(VENV)/.installed
 	$(BIN)/pytest $(PARALLEL) --quick
 
-test: lint
-	@scripts/get-simde.sh $(VENV)/include
-	@scripts/get-prometheus.sh $(BIN)
+test: setup
+	@$(MAKE) --no-print-directory --jobs=2 lint test-tools
 	$(BIN)/pytest $(PARALLEL)
 
+test-tools:
+	@scripts/get-simde.sh $(VENV)/include
+	@scripts/get-prometheus.sh $(BIN)
+	@scripts/get-chromium.sh
+
 # The leading dash lets the report follow a failed test too.
-coverage: setup
+coverage: setup test-tools
 	$(BIN)/coverage erase
 	-$(BIN)/coverage run -m pytest $(PARALLEL)
 	$(BIN)/coverage combine --quiet

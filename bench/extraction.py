@@ -8,7 +8,7 @@ import json
 import random
 import sys
 import time
-from functools import partial
+from statistics import mean
 
 import anyio
 import httpx2
@@ -148,20 +148,20 @@ def main():
     rng = random.Random(args.seed)
     documents = [make_document(rng) for _ in range(args.documents + 1)]
     ours, theirs = bodies_for(documents, args.max_tokens)
-    runs = {
-        "Headrace": (partial(servers.headrace, model=args.model), ours),
-        "Headrace, no confidence": (
-            partial(servers.headrace, model=args.model),
-            [each | {"field_confidence": False} for each in ours],
-        ),
-    }
+    truths, passes = [truth for _, truth in documents[1:]], {True: [], False: []}
+    with servers.headrace(model=args.model) as server:
+        # With confidence, without, without and with, so that a drift in the machine's speed favours neither.
+        for number, rates in enumerate((True, False, False, True)):
+            bodies = [each | {"field_confidence": rates, "cache_salt": str(number)} for each in ours]
+            passes[rates].append(anyio.run(ask_all, server.url, bodies))
+    rows = [
+        score(name, passes[rates][0][0], mean(seconds for _, seconds in passes[rates]), truths)
+        for name, rates in (("Headrace", True), ("Headrace, no confidence", False))
+    ]
+    print(*rows, file=sys.stderr)
     if args.llama_server:
-        runs["llama.cpp"] = partial(servers.llama_cpp, args.llama_server, args.model), theirs
-    rows = []
-    for name, (start, bodies) in runs.items():
-        with start() as server:
-            rows.append(score(name, *anyio.run(ask_all, server.url, bodies), [truth for _, truth in documents[1:]]))
-        print(rows[-1], file=sys.stderr)
+        with servers.llama_cpp(args.llama_server, args.model) as server:
+            rows.append(score("llama.cpp", *anyio.run(ask_all, server.url, theirs), truths))
     print_table(["Server", "Usable rows", "Fields right", "Usable rows a minute", "Area under the ROC curve"], rows)
 
 

@@ -69,7 +69,9 @@ async def test_our_short_way_to_publish_sends_what_nats_py_does_and_a_raw_listen
     finally:
         await client.close()
     assert (ours.subject, ours.reply, ours.headers, ours.data) == (subject, reply, theirs.headers, theirs.data), NATS
-    assert raw[0] == raw[1] == (subject.encode(), b"a\r\nbody", header_block(headers) if headers else None), NATS
+    assert (
+        raw[0] == raw[1] == (subject.encode(), reply.encode(), b"a\r\nbody", header_block(headers) if headers else None)
+    ), NATS
 
 
 def test_a_header_cannot_hold_a_line_break():

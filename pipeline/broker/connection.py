@@ -261,7 +261,7 @@ class Connection:
                 _fail(answer, "no answer in time")
         self._timeout_check = loop.call_later(_TIMEOUT_CHECK_S, self._fail_overdue) if self._waiting else None
 
-    def _on_answer(self, subject: bytes, data: bytes, headers: bytes | None) -> None:
+    def _on_answer(self, subject: bytes, _reply: bytes, data: bytes, headers: bytes | None) -> None:
         if (waiting := self._waiting.get(subject.decode(errors="replace"))) and not waiting[1].done():
             waiting[1].set_result(Answer(data, not data and (headers or b"").startswith(b"NATS/1.0 503")))
 

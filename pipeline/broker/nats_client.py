@@ -10,8 +10,8 @@ from nats.aio.msg import Msg
 
 _BLANKS = " \t\r\n\v\f"
 _BLANK = re.compile(r"\s")
-RawListener = Callable[[bytes, bytes, bytes | None], None]
-"""It takes a message's subject, body and header block, as they came."""
+RawListener = Callable[[bytes, bytes, bytes, bytes | None], None]
+"""It takes a message's subject, reply subject, body and header block, as they came."""
 
 
 def header_block(headers: dict[str, str]) -> bytes:
@@ -50,7 +50,7 @@ class NatsClient(Client):
             await super()._process_msg(sid, subject, reply, data, headers)
             return
         try:
-            listener(subject, data, headers)
+            listener(subject, reply, data, headers)
         except Exception:  # noqa: BLE001 - It would end the read loop, and leave the connection deaf.
             self._on_failed_listener(subject.decode(errors="replace"))
 

@@ -33,7 +33,7 @@ class SubjectReader:
         self._gap_end = 0
         """While this sequence is above the cursor, the messages up to it must be read from storage."""
 
-    def hear(self, _: bytes, data: bytes, headers: bytes | None) -> None:
+    def hear(self, _subject: bytes, _reply: bytes, data: bytes, headers: bytes | None) -> None:
         self.buffer.put((data, headers or b""))
 
     def _take_live(self) -> list[Stored]:

@@ -10,14 +10,13 @@ import math
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 
 from ...schemas.subjects import StreamKind
-from .connection import ApiError, Connection, Msg, Unavailable, retry_until_available, status_of
+from .connection import ApiError, Connection, Unavailable, retry_until_available
 from .room import NoRoom, Room
 
 log = logging.getLogger(__name__)
@@ -38,17 +37,12 @@ _SILENCE_TO_LOG_S = 15.0
 RESTART_ADVICE = "if its disk is or was full, free some space and restart nats-server"
 
 
-@dataclass(frozen=True, slots=True)
-class Stored:
+class Stored(NamedTuple):
     seq: int
     subject: str
     data: bytes
-    time: str = ""
+    stored_at: float = 0.0
     raw_headers: bytes = b""
-
-    @property
-    def stored_at(self) -> float:
-        return datetime.fromisoformat(self.time).timestamp()
 
     def header(self, name: str) -> str | None:
         lines = (line.partition(":") for line in self.raw_headers.decode(errors="replace").split("\r\n"))
@@ -117,7 +111,7 @@ class Stream:
             after, singles = stored.seq, singles + 1
             if singles == _SINGLE_READS:
                 singles = 0
-                while batch := await self._read_in_bulk(subject, after):
+                while batch := await self.page(subject, after):
                     for stored in batch:
                         yield stored
                     after = batch[-1].seq
@@ -241,14 +235,7 @@ class Stream:
                 raise
             return None
         data, headers = (base64.b64decode(found.get(name, "")) for name in ("data", "hdrs"))
-        return Stored(found["seq"], found["subject"], data, found["time"], headers)
-
-    async def _read_in_bulk(self, subject: str, after: int) -> list[Stored]:
-        page = await self.page(subject, after)
-        return [
-            Stored(each.metadata.sequence.stream, each.subject, each.data, each.metadata.timestamp.isoformat())
-            for each in page
-        ]
+        return Stored(found["seq"], found["subject"], data, datetime.fromisoformat(found["time"]).timestamp(), headers)
 
     async def page(
         self,
@@ -258,15 +245,15 @@ class Stream:
         headers_only: bool = False,
         max_bytes: int = _BULK_READ_BYTES,
         limit: int = _BULK_READ,
-    ) -> list[Msg]:
+    ) -> list[Stored]:
         """Read the next messages, without a gap, through a temporary consumer. Returns fewer if the broker fails."""
-        batch: list[Msg] = []
+        batch: list[Stored] = []
         connection, done, inbox = self.connection, anyio.Event(), self.connection.new_inbox()
 
-        async def collect(message: Msg) -> None:
-            in_order = not status_of(message) and message.metadata.sequence.consumer == len(batch) + 1
-            if in_order:
-                batch.append(message)
+        def collect(subject: bytes, reply: bytes, data: bytes, headers: bytes | None) -> None:
+            seq, position, stored_at = _metadata_in(reply) if reply else (0, 0, 0.0)  # A status has no reply subject.
+            if in_order := position == len(batch) + 1:
+                batch.append(Stored(seq, subject.decode(errors="replace"), data, stored_at, headers or b""))
             if not in_order or len(batch) == wanted:
                 done.set()
 
@@ -276,7 +263,7 @@ class Stream:
         with suppress(Unavailable, ApiError), anyio.move_on_after(5):
             created = await connection.api(*self.ephemeral_consumer(name, subject, start_after(after) | options))
             if wanted := min(created["num_pending"], limit, _BULK_READ):
-                async with connection.subscribe(inbox, collect):
+                async with connection.listen_raw(inbox, collect):
                     pull = json.dumps({"batch": wanted, "max_bytes": max_bytes, "no_wait": True}).encode()
                     await connection.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", pull, reply=inbox)
                     await done.wait()
@@ -288,6 +275,13 @@ class Stream:
         config = {"name": name, "filter_subject": subject or "", "ack_policy": "explicit"} | options
         body = {"stream_name": self.name, "config": config | {"mem_storage": True, "num_replicas": 1}}
         return ".".join(filter(None, ("CONSUMER.CREATE", self.name, name, subject))), body
+
+
+def _metadata_in(reply: bytes) -> tuple[int, int, float]:
+    """A delivery's sequences in its stream and its consumer, and when it was stored."""
+    tokens = reply.split(b".")
+    seq, position, nanoseconds = tokens[5:8] if len(tokens) == 9 else tokens[7:10]  # The long form names the account.
+    return int(seq), int(position), int(nanoseconds) / 1e9
 
 
 def _says_gone(error: Exception | None) -> bool:

@@ -75,7 +75,7 @@ class ReplayService:
             return Page(max(last_seq, after or 0), [])
         entries = [Entry(first.seq, last_token_of(first.subject), first.data)]
         for each in await stream.page(subject, first.seq, max_bytes=limit):
-            entries.append(Entry(each.metadata.sequence.stream, last_token_of(each.subject), each.data))
+            entries.append(Entry(each.seq, last_token_of(each.subject), each.data))
         return Page.of(entries, limit)
 
     async def _presence(self, tenant: str, id: str) -> Presence:

@@ -63,7 +63,7 @@ class Census:
                 break
             for message in page:
                 sizes[message.subject.split(".")[position]] += size_of(message)
-                after = message.metadata.sequence.stream
+                after = message.seq
             await anyio.sleep(0 if page else 0.5)
         scale = state["bytes"] / (sizes.total() or 1)
         self._held = {tenant: size * scale for tenant, size in sizes.most_common(_TENANTS_KEPT)}

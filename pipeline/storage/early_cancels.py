@@ -4,9 +4,9 @@ import heapq
 import re
 from collections import defaultdict
 
-from ..broker.connection import Msg
 from ..broker.layout import Streams
 from ..broker.room import MESSAGE_OVERHEAD_BYTES
+from ..broker.stream import Stored
 
 _EARLY_CANCEL = re.compile(rb'\{"v":\d+,"type":"early_cancel"')
 _SHARE_OF_STREAM = 0.1
@@ -20,12 +20,12 @@ class EarlyCancels:
         """Each waiting cancel's id and sequence, oldest first."""
         self._count = 0
 
-    def note(self, message: Msg) -> None:
+    def note(self, message: Stored) -> None:
         """Take the next record of the stream."""
         *_, tenant, id = message.subject.split(".")
         self._forget(tenant, id)
         if _EARLY_CANCEL.match(message.data):
-            self._by_tenant[tenant][id] = message.metadata.sequence.stream
+            self._by_tenant[tenant][id] = message.seq
             self._count += 1
 
     async def delete_excess(self, streams: Streams, stream_limit: float) -> int:

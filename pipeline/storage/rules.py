@@ -9,8 +9,8 @@
 import re
 import time
 
-from ..broker.connection import Msg
 from ..broker.layout import Streams
+from ..broker.stream import Stored
 from ..requests.events import REFUSAL_HEADER, is_terminal
 from .early_cancels import EarlyCancels
 from .sweep import Group, Rules
@@ -59,5 +59,5 @@ def for_refusals(streams: Streams) -> Rules:
     return Rules(lambda _: True, lambda _: True, may_go, is_wanted=_is_refusal, headers_only=True)
 
 
-def _is_refusal(message: Msg) -> bool:
-    return REFUSAL_HEADER in (message.headers or {})
+def _is_refusal(message: Stored) -> bool:
+    return message.header(REFUSAL_HEADER) is not None

@@ -15,9 +15,8 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from ..broker.connection import Msg
 from ..broker.room import MESSAGE_OVERHEAD_BYTES
-from ..broker.stream import Stream
+from ..broker.stream import Stored, Stream
 
 # Beyond this many, the oldest unfinished requests are forgotten, and read again by their subject when they end.
 _MAX_UNFINISHED = 20_000
@@ -28,9 +27,9 @@ _RETRY_DELAYS_S = (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60)
 _RESTART_INTERVAL_S = 600.0
 
 
-def size_of(message: Msg) -> int:
+def size_of(message: Stored) -> int:
     """About what a message takes in its stream. It may have been read without its body."""
-    return MESSAGE_OVERHEAD_BYTES + (len(message.data) or int((message.headers or {}).get("Nats-Msg-Size", 0)))
+    return MESSAGE_OVERHEAD_BYTES + (len(message.data) or int(message.header("Nats-Msg-Size") or 0))
 
 
 @dataclass(slots=True)
@@ -53,13 +52,13 @@ class Group:
 
 @dataclass(frozen=True)
 class Rules:
-    is_first: Callable[[Msg], bool]
-    is_last: Callable[[Msg], bool]
+    is_first: Callable[[Stored], bool]
+    is_last: Callable[[Stored], bool]
     may_go: Callable[[Group], Awaitable[bool]]
     """If not, the group is offered again later."""
-    is_wanted: Callable[[Msg], bool] = lambda _: True
+    is_wanted: Callable[[Stored], bool] = lambda _: True
     """Asked of a request's last message. If not, the request's messages stay."""
-    on_message: Callable[[Msg], None] = lambda _: None
+    on_message: Callable[[Stored], None] = lambda _: None
     headers_only: bool = False
 
 
@@ -67,7 +66,7 @@ class Sweep:
     def __init__(self, stream: Stream, rules: Rules) -> None:
         self._stream, self._rules = stream, rules
         self._cursor = 0
-        self._unread: deque[Msg] = deque()
+        self._unread: deque[Stored] = deque()
         self._unfinished: OrderedDict[str, Group] = OrderedDict()
         self._postponed: list[tuple[float, int, Group]] = []
         self._restart_at: float | None = None
@@ -97,7 +96,7 @@ class Sweep:
         if self._cursor < last_seq:
             self._unread += await self._stream.page(None, self._cursor, headers_only=self._rules.headers_only)
             if self._unread:
-                self._cursor = self._unread[-1].metadata.sequence.stream
+                self._cursor = self._unread[-1].seq
             elif not await self._stream.next(self._stream.subject(">"), self._cursor):
                 self._cursor = last_seq
         self.is_behind = bool(self._unread)
@@ -105,11 +104,11 @@ class Sweep:
     def _offers(self, ended_before: float) -> Iterator[Group]:
         while self._postponed and self._postponed[0][0] <= time.time():
             yield heapq.heappop(self._postponed)[2]
-        while self._unread and (stored_at := self._unread[0].metadata.timestamp.timestamp()) <= ended_before:
+        while self._unread and (stored_at := self._unread[0].stored_at) <= ended_before:
             message = self._unread.popleft()
             self._rules.on_message(message)
             group = self._unfinished.pop(message.subject, None) or Group(message.subject, self._rules.is_first(message))
-            group.seqs.append(message.metadata.sequence.stream)
+            group.seqs.append(message.seq)
             group.size, group.ended_at = group.size + size_of(message), stored_at
             if not self._rules.is_last(message):
                 self._unfinished[message.subject] = group

@@ -18,7 +18,15 @@ from headrace.pipeline.supervisor.nats_server import find_server
 from support import ROOT, SMOL
 from support.broker import any_port, docker_answers
 from support.cluster import Cluster
-from support.compose import LocalCompose, compose_command, is_healthy, outside_environment, services, wait_healthy
+from support.compose import (
+    LocalCompose,
+    compose_command,
+    copy_image_files,
+    is_healthy,
+    outside_environment,
+    services,
+    wait_healthy,
+)
 from support.http import CHAT, asking
 from support.installed import in_the_background
 from support.wire import wire_to
@@ -43,10 +51,7 @@ def project(tmp_path):
     """What an image is built from, away from any .env in the checkout."""
     folder = tmp_path / "project"
     folder.mkdir()
-    admitted = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]
-    for name in (*admitted, ".dockerignore", "Dockerfile", "compose.yaml", "compose.gpu.yaml", "compose.shared.yaml"):
-        (folder / name).parent.mkdir(exist_ok=True)
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
+    copy_image_files(folder, ".dockerignore", "Dockerfile", "compose.yaml", "compose.gpu.yaml", "compose.shared.yaml")
     return folder
 
 

@@ -24,6 +24,14 @@ def compose_command():
     return None
 
 
+def copy_image_files(folder, *others):
+    """Copy what .dockerignore admits, and the `others`."""
+    admitted = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]
+    for name in (*admitted, *others):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
+
+
 def outside_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(("HEADRACE_", "COMPOSE_"))}
 

@@ -57,7 +57,7 @@ async def ended_requests(streams: Streams, query: Query) -> Listing:
     oldest = await results.next(subject, query.since)
     before, window = min(query.cursor or newest + 1, newest + 1), query.limit
     floor, deadline = oldest.seq if oldest else before, time.monotonic() + _SEARCH_S
-    while before > floor and len(rows) < query.limit and time.monotonic() < deadline:
+    while before > floor and len(rows) < query.limit:
         start, found = max(before - window, floor), deque[Json](maxlen=query.limit - len(rows))
         async for stored in _between(results, subject, start, before):
             id = last_token_of(stored.subject)
@@ -66,6 +66,8 @@ async def ended_requests(streams: Streams, query: Query) -> Listing:
         rows += reversed(found)
         before = found[0]["cursor"] if len(rows) == query.limit else start
         window = min(4 * window, _LARGEST_WINDOW)
+        if time.monotonic() > deadline:
+            break
     return Listing(rows, before if before > floor else None, newest)
 
 
@@ -89,10 +91,10 @@ async def _open_ids(streams: Streams, query: Query) -> AsyncGenerator[tuple[int,
     while after < _BEFORE_ADMISSION and (
         page := await streams.jobs.page(subject, after, headers_only=True, limit=size)
     ):
-        for message in page:
-            after = message.metadata.sequence.stream
-            if IS_POSITION not in (message.headers or {}):
-                yield after, last_token_of(message.subject), message.metadata.timestamp.timestamp()
+        for part in page:
+            if not part.header(IS_POSITION):
+                yield part.seq, last_token_of(part.subject), part.stored_at
+        after = page[-1].seq
     subject, after = streams.requests.subject(query.tenant, "*"), max(after - _BEFORE_ADMISSION, 0)
     while stored := await streams.requests.next(subject, after):
         after = stored.seq
@@ -110,10 +112,10 @@ async def _between(stream: Stream, subject: str, start: int, end: int) -> AsyncG
     while after < end - 1 and (first := await stream.next(subject, after)) and first.seq < end:
         yield first
         after = first.seq
-        for message in await stream.page(subject, after, limit=end - 1 - after) if after < end - 1 else ():
-            if (after := message.metadata.sequence.stream) >= end:
+        for stored in await stream.page(subject, after, limit=end - 1 - after) if after < end - 1 else ():
+            if (after := stored.seq) >= end:
                 return
-            yield Stored(after, message.subject, message.data)
+            yield stored
 
 
 def _ended_row(stored: Stored, outcome: str) -> Json | None:

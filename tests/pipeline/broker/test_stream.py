@@ -54,9 +54,9 @@ async def test_a_reader_reads_from_storage_what_it_missed_live(broker_url, misse
     async with a_log(broker_url) as (log, subject):
         reader, got = WorkerReader(log, subject), []
 
-        def receive_some(subject, data, headers):
+        def receive_some(subject, reply, data, headers):
             if int(data) not in missed:
-                reader.hear(subject, data, headers)
+                reader.hear(subject, reply, data, headers)
 
         async with log.connection.listen_raw(subject.replace(".log.", "."), receive_some):
             assert await reader.read() == []

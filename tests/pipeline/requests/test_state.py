@@ -60,7 +60,7 @@ class PausingStream:
         if not self.is_last(after):
             self.conflicts += 1
             raise Conflict(await self.last(subject))
-        self.messages.append(stored := Stored(len(self.messages) + 1, subject, data, "2026-01-01T00:00:00Z"))
+        self.messages.append(stored := Stored(len(self.messages) + 1, subject, data, 1_767_225_600))
         self.authors.append(self.running)
         await pause()
         return stored.seq
