@@ -5,6 +5,7 @@ Invariant: only that thread touches the engine. Commands reach it in order, betw
 
 import asyncio
 import queue
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,6 +17,10 @@ from ....schemas.job import Job
 from ....stages.decode.engine import Engine, Load, Update
 from ....stages.decode.progress import LAYERS_RUN
 from ....stages.decode.scheduling.priority import Group
+
+# The event loop and the engine each wait this long for the interpreter lock after every system call or kernel. At
+# Python's 5 ms, a busy engine delays the writing of tokens by tens of milliseconds.
+_SWITCH_INTERVAL_S = 0.0005
 
 _Command = Callable[[Engine], None] | None
 
@@ -53,6 +58,7 @@ class EngineThread:
                 loop.call_soon_threadsafe(built.set)
                 loop.call_soon_threadsafe(stopped.set)
 
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         threading.Thread(target=run, name="engine", daemon=True).start()
         try:
             await built.wait()

@@ -23,6 +23,7 @@ from ...requests.state import RequestState
 _MAX_WITH_LOGPROBS = 128
 _MAX_TOKENS = 8192
 _UNSTREAMED_INTERVAL_S = 1.0
+_TURNS, _TURN_S = 4, 0.05
 
 
 class Fenced(Exception):
@@ -43,7 +44,7 @@ class TokenWriter:
         self._transitions: list[ReasoningEnd] = []
         self._wakeup = Wakeup()
         self._wants_any_token = self.interrupted = False
-        self._written_at = 0.0
+        self._written_at, self._turn = 0.0, hash(owner) % _TURNS
         self._reason: Literal["stop", "length", "error"] | None = None
         self._failure: Failure | None = None
         self.cached_tokens = self.written = 0
@@ -75,9 +76,12 @@ class TokenWriter:
 
     async def wait(self, timeout_s: float) -> bool:
         """Wait until a flush is due or the writer must stop. Returns False if no token came within the timeout."""
-        # All writers flush at the same multiples of the interval, so each process downstream wakes once for them all.
+        # Writers flush at the same moments, so each process downstream wakes once for many of them. In the longer
+        # intervals they take turns, because the last of a large burst would wait long and unevenly.
         interval_s = self._interval_s()
-        await self._sleep((self._written_at // interval_s + 1) * interval_s - time.monotonic(), any_token=False)
+        offset_s = self._turn * _TURN_S if interval_s >= _TURNS * _TURN_S else 0.0
+        due_at = ((self._written_at - offset_s) // interval_s + 1) * interval_s + offset_s
+        await self._sleep(due_at - time.monotonic(), any_token=False)
         if not self._ids:
             await self._sleep(timeout_s, any_token=True)
         return bool(self._ids) or self.finished or self.interrupted
