@@ -225,7 +225,7 @@ def test_a_killed_worker_shows_in_the_pipeline_and_as_a_takeover_in_the_timeline
 
 def test_requests_are_paged_and_filtered_and_new_ones_appear(page, http):
     for number in range(30):
-        http.put(f"/v1/requests/row-{number}", json={"prompt": "a", "max_tokens": -1})
+        http.put(f"/v1/requests/row-{number}", json={"prompt": "a", "top_p": 2})
     ended, links = page.get_by_role("region", name="Ended"), page.locator("table.ended a")
     page.goto(f"{page.url}#/requests?id=row-&outcome=invalid_request")
     expect(ended.get_by_role("button", name="Older")).to_be_enabled()

@@ -29,8 +29,8 @@ export const EXAMPLES = [
     name: "Close in time",
     draft: "Write a long story about a miller, with its title and its moral, as JSON.",
     kind: "schema",
-    schema: pretty(object({ title: { type: "string" }, story: { type: "string", minLength: 200 }, moral: { type: "string" } })),
-    maxTokens: "150",
+    schema: pretty(object({ title: { type: "string" }, story: { type: "string" }, moral: { type: "string" } })),
+    maxTokens: "64",
   },
   {
     name: "A regex",
