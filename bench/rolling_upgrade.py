@@ -29,6 +29,8 @@ from support.tiny import build_checkpoint
 from support.wire import wire_to
 from upgrade.record_release_1 import unpack_release_1
 
+REQUESTS_A_SECOND = 25
+# By then today's stages would have deleted the request's log.
 RETRY_AFTER_S = 14.0
 # It runs on release 1's own `support`.
 OLD_STAGE = """
@@ -64,32 +66,41 @@ async def upgrade(cluster, old_stages, evidence, bodies, interval_s):
         await wire.submit(bodies[id], id, tenant_of(id))
         evidence.bodies[id] = bodies[id]
 
-    async with wire_to(cluster) as wire, anyio.create_task_group() as watchers:
+    async def submit_until_upgraded():
+        for number, id in enumerate(bodies):
+            if not old_stages:
+                return
+            for after_s in (0,) if number % 10 else (0, RETRY_AFTER_S):
+                load.start_soon(submit, id, after_s)
+            await anyio.sleep(1 / REQUESTS_A_SECOND)
+        raise SystemExit("the requests ran out before the last stage was replaced")
+
+    async with wire_to(cluster) as wire:
         for log, take in (("out", hear), ("tokens", note_claim), ("results", note_ending)):
             await wire.client.subscribe(f"{wire.prefix}.{log}.>", cb=take)
-        watchers.start_soon(consume_results, wire, evidence, lambda: True)
-        async with anyio.create_task_group() as load:
-            for number, id in enumerate(bodies):
-                at_s = interval_s * (len(old_stages) + 1) * number / len(bodies)
-                for after_s in (at_s, at_s + RETRY_AFTER_S)[: 1 if number % 10 else 2]:
-                    load.start_soon(submit, id, after_s)
-            for name, process in old_stages:
-                await anyio.sleep(interval_s)
-                process.send_signal(signal.SIGTERM)
-                await anyio.to_thread.run_sync(process.wait)
-                await anyio.to_thread.run_sync(cluster.launch(name).wait_ready)
-                status = await wire.control("status")
-                print(f"replaced {name}: {len(evidence.bodies)} sent, {len(status['workers'])} workers", flush=True)
-        await wait_for_results(evidence, len(bodies))
-        await anyio.sleep(3)  # Time for a second ending, if one is coming.
-        watchers.cancel_scope.cancel()
+        async with anyio.create_task_group() as watchers:
+            watchers.start_soon(consume_results, wire, evidence, lambda: True)
+            async with anyio.create_task_group() as load:
+                load.start_soon(submit_until_upgraded)
+                while old_stages:
+                    await anyio.sleep(interval_s)
+                    name, process = old_stages[0]
+                    process.send_signal(signal.SIGTERM)
+                    await anyio.to_thread.run_sync(process.wait)
+                    await anyio.to_thread.run_sync(cluster.launch(name).wait_ready)
+                    workers = (await wire.control("status"))["workers"]
+                    print(f"replaced {name}: {len(evidence.bodies)} sent, {len(workers)} workers", flush=True)
+                    del old_stages[0]
+            await wait_for_results(evidence, len(evidence.bodies))
+            await anyio.sleep(3)  # Time for a second ending, if one is coming.
+            watchers.cancel_scope.cancel()
         evidence.replayed, evidence.stored_results = await replay(wire, "out"), await replay(wire, "results")
     return [("run again after its ending", id) for id in run_again]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--requests", type=int, default=1600, help="at most")
     parser.add_argument("--interval", type=float, default=4, help="seconds between replacements")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -15,6 +15,7 @@ const STAGES = {
 const WORKERS_SHOWN = 8;
 // From this share of a stream on, requests are refused.
 const FULL = 0.8;
+const FORECAST_SHOWN_S = 7 * 86400;
 
 export function pipelineView(signal) {
   const health = h("div.stack.tight", { role: "status" });
@@ -88,6 +89,6 @@ function streamOf([name, { bytes: used, max_bytes: limit, fills_in_s: fillsInS }
     "li",
     h("div.row.apart", h("span", name), h("span.muted", limit > 0 ? `${bytes(used)} of ${bytes(limit)}` : bytes(used))),
     h(`div.bar.${share >= FULL ? "full" : ""}`, level),
-    fillsInS != null && h("div.muted", `full in ${duration(1e3 * fillsInS)}`),
+    fillsInS < FORECAST_SHOWN_S && h("div.muted", `full in ${duration(1e3 * fillsInS)}`),
   );
 }
