@@ -41,8 +41,8 @@ def generate_tokens_per_s(workload):
 class BareEngine:
     """The engine in this process. Its jobs are made before the clock starts, and its tokens read after it stops."""
 
-    def __init__(self):
-        startup = start_up(Settings(model=MODEL, device="cpu"))
+    def __init__(self, model):
+        startup = start_up(Settings(model=model, device="cpu"))
         self._vocabulary = startup.output_format.vocabulary
         self._admission = Admission(startup.checkpoint, startup.output_format, max_model_len=startup.max_model_len)
         self._engine = Engine(load_real_model(startup), startup.output_format, Matchers(self._vocabulary).open)
@@ -65,7 +65,8 @@ class BareEngine:
         gc.unfreeze()
 
     async def _jobs(self, cases):
-        jobs = [self._admission.admit(parse_request(json.dumps(case.body).encode()), seed=0) for case in cases]
+        bodies = (case.body | {"chat_template_kwargs": {"enable_thinking": False}} for case in cases)
+        jobs = [self._admission.admit(parse_request(json.dumps(body).encode()), seed=0) for body in bodies]
         if not jobs[0].constraint:
             return jobs
         async with Compiler(self._vocabulary) as compiler:
@@ -92,14 +93,14 @@ def against_generate(server, seed):
     yield f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs:.1f}"
 
 
-def against_engine(server, names, seed, rounds):
-    engine = BareEngine()
+def against_engine(server, model, names, seed, rounds):
+    engine = BareEngine(model)
     for name in names:
         bare, served = [], []
         for turn in range(rounds):
-            workload = make_workload(name, f"overhead {seed} {turn}")
+            workload = make_workload(name, f"overhead {seed} {turn}", short=model != MODEL)
             bare.append(engine.measure(workload).rate)
-            served.append(measure(over_http(server.url), workload).rate)
+            served.append(measure(over_http(server.url, model), workload).rate)
         alone, through = statistics.mean(bare), statistics.mean(served)
         yield f"`{name}`", f"{alone:.3g}", f"{through:.3g}", f"{1 - through / alone:.0%}"
     engine.close()
@@ -108,14 +109,16 @@ def against_engine(server, names, seed, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=[name for name in NAMES if name != "document"])
+    parser.add_argument("--model", default=MODEL, help="another one gets a third of the requests")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=2, help="of the engine and the gateway in turn")
     args = parser.parse_args()
-    with servers.headrace() as server:
-        header = ["`generate()`, tokens/s", "Through NATS, tokens/s", "Ratio"]
-        print_table(header, against_generate(server, args.seed))
+    with servers.headrace(model=args.model) as server:
+        if args.model == MODEL:
+            header = ["`generate()`, tokens/s", "Through NATS, tokens/s", "Ratio"]
+            print_table(header, against_generate(server, args.seed))
         header = ["Workload", "Engine alone", "Through the gateway", "Cost"]
-        print_table(header, against_engine(server, args.workloads, args.seed, args.rounds))
+        print_table(header, against_engine(server, args.model, args.workloads, args.seed, args.rounds))
 
 
 if __name__ == "__main__":
