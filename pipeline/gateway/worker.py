@@ -38,7 +38,8 @@ class GatewayWorker(Worker):
     def __init__(self, context: Context, deployment: GatewayView) -> None:
         super().__init__(context)
         keys = (key.get_secret_value() for key in self.settings.api_key)
-        self._auth = Authenticator(keys, self.settings.cors_origin, self.settings.allowed_host)
+        hosts = (*self.settings.allowed_host, *([] if ":" in self.settings.host else [self.settings.host]))
+        self._auth = Authenticator(keys, self.settings.cors_origin, hosts)
         self._deployments = Deployments(context, deployment)
         self._calls = Calls(self._deployments, context.spans, self.counts)
         self._batches = batch_queue(self._deployments, self.settings.lease)

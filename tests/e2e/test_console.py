@@ -125,16 +125,12 @@ def test_a_bad_schema_is_explained_and_not_sent_and_a_good_one_gives_marked_fiel
     turn.get_by_role("button", name="JSON").click()
     assert json.loads(turn.locator(".content").inner_text()) == PERSON
 
-    # The script knows neither field, so the model guesses the first, and cannot finish the second.
-    unknown = {"pick": {"enum": list("vwxyz")}, "story": {"type": "string", "pattern": "^[a-z]+$"}}
+    # The script knows neither field, so the model guesses the first, and the second is too long to finish.
+    unknown = {"pick": {"enum": list("vwxyz")}, "story": {"enum": ["a" * 200, "b"]}}
     constrain(page, "JSON schema", json.dumps({"type": "object", "properties": unknown, "required": list(unknown)}))
     page.get_by_label("Max tokens").fill("60")
     page.get_by_label("Temperature").fill("0")
-    expect(send(page, "Guess.").locator(".fields .badge").first).to_contain_text("unsure")
-    unknown["story"]["minLength"] = 30
-    constrain(page, "JSON schema", json.dumps({"type": "object", "properties": unknown, "required": list(unknown)}))
-    page.get_by_label("Temperature").fill("1")
-    expect(send(page, "Again.").locator(".fields tr", has_text="story")).to_contain_text("shortened")
+    expect(send(page, "Guess.").locator(".fields .badge")).to_contain_text(["unsure", "shortened"])
 
 
 def test_a_reload_in_the_middle_of_an_answer_goes_on_where_it_was(page, cluster):
@@ -246,15 +242,22 @@ def test_requests_are_paged_and_filtered_and_new_ones_appear(page, http):
 
 def test_every_view_says_when_the_gateway_is_lost_and_recovers(page, cluster):
     turn = held_turn(page, cluster)
+    (other_tab := page.context.new_page()).goto(f"{cluster.address}#/requests")
+    expect(other_tab.locator("table.open")).to_contain_text("running")
     cluster.gateway.send(signal.SIGKILL)
     expect(page.locator("#banner")).to_contain_text("Disconnected")
     for view, words in (("Pipeline", "the last status that came"), ("Requests", "once the gateway answers")):
         page.get_by_role("link", name=view).click()
         expect(page.locator("main")).to_contain_text(words)
     page.get_by_role("link", name="Try").click()
+    constrain(page, "Regex", "a+")
+    expect(page.locator("#verdict")).to_contain_text("does not answer")
     cluster.hold.unlink()
     cluster.gateway = cluster.start("gateway", api_key=(), port=cluster.port)
     expect(turn.locator(".content")).to_have_text(COUNTED)
+    expect(page.locator("#verdict")).to_have_text("Valid.")
+    expect(other_tab.locator("table.ended a").first).to_contain_text("try-")
+    expect(other_tab.locator("table.open")).to_have_count(0)
     expect(page.locator("#banner")).to_be_empty()
 
 
@@ -286,7 +289,9 @@ def test_each_tenant_signs_in_and_sees_its_own_requests_alone(page, cluster):
 def test_no_view_is_wider_than_a_phone(page, http):
     page.set_viewport_size({"width": 360, "height": 700})
     http.put(f"/v1/requests/{'w' * 128}", json=asking("Is water wet?"))
-    views = {"try": ".examples button", "pipeline": ".stage", "requests": "td", f"requests/{'w' * 128}": ".timeline li"}
+    constrain(page, "JSON schema", json.dumps(SCHEMA))
+    send(page, f"Ada {'w' * 128}").get_by_text("Copy the request").click()
+    views = {"try": ".fields td", "pipeline": ".stage", "requests": "td", f"requests/{'w' * 128}": ".timeline li"}
     for path, part in views.items():
         page.goto(f"{http.base_url}#/{path}")
         expect(page.locator(part).first).to_be_visible()

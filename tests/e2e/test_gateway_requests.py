@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 
+import httpx2
 import pytest
 
 from headrace.pipeline.gateway.console import listing
@@ -12,10 +13,12 @@ from headrace.pipeline.gateway.console.listing import Query, ended_requests, ope
 from headrace.schemas.errors import failure
 from headrace.schemas.events import Usage
 from headrace.schemas.results import Message
+from headrace.schemas.work import WorkItem
 from support import ROOT
 from support.agent import FORECAST
 from support.compose import copy_image_files
 from support.http import asking, plain, read_events
+from support.installed import running
 from support.streams import header_of, request_log_of, start, streams_on
 
 
@@ -88,17 +91,22 @@ async def test_pages_hold_each_matching_result_once_and_newest_first(broker_url,
         assert await all_pages(ended_requests, streams, limit=25, since=296) == ["r299", "r298", "r296"]
 
 
-async def test_open_requests_are_listed_from_the_running_ones_to_those_before_admission(broker_url):
+async def test_open_requests_are_listed_from_the_running_ones_to_those_before_admission(broker_url, monkeypatch):
+    monkeypatch.setattr(listing, "_SEARCH_S", 60)
     async with streams_on(broker_url) as streams:
-        await start(streams, header_of("a"), "text")
-        for stream, tenant, id in (
-            (streams.jobs, "t", "a"),
-            (streams.jobs, "u", "x"),
-            (streams.jobs, "t", "b"),
-            (streams.requests, "t", "c"),
+        for stream, address in (
+            (streams.jobs, "t.rb"),
+            (streams.jobs, "u.x"),
+            (streams.jobs, "t.ra"),
+            (streams.requests, "t.r"),
         ):
-            await stream.add(stream.subject(tenant, id), b"{}")
-        assert await all_pages(open_requests, streams, limit=1) == ["a", "b", "c"]
+            await stream.add(stream.subject(address), b"{}")
+        await start(streams, header_of("ra"), "text")
+        item = WorkItem(ticket=header_of("ra"), fingerprint="", job=(3,))
+        await streams.work.add(streams.connection.subjects.work("detokenize", None, 0, "t"), item.encode())
+        await request_log_of(streams).cancel("t", "r")
+        assert await all_pages(open_requests, streams, limit=1) == ["ra", "rb", "r"]
+        assert await all_pages(open_requests, streams, limit=1, id="r") == ["r", "ra", "rb"]
         rows = (await open_requests(streams, Query("t", 25))).data
     assert [row["state"] for row in rows] == ["running", "waiting", "waiting"]
 
@@ -117,9 +125,18 @@ async def test_the_console_has_a_strict_policy_and_can_be_turned_off(agent, http
     assert statuses == [404, 404, 404, 200]
 
 
-def test_the_wheel_has_every_file_of_the_console(tmp_path):
+def test_a_wheel_that_is_unpacked_outside_the_checkout_serves_every_file_of_the_console(broker_url, tmp_path):
     copy_image_files(tmp_path)
     build = "from setuptools import build_meta; print(build_meta.build_wheel('.'))"
     wheel = subprocess.check_output([sys.executable, "-c", build], cwd=tmp_path, text=True).split()[-1]
-    files = {f"headrace/{path.relative_to(ROOT)}" for path in (ROOT / "pipeline/gateway/console/static").iterdir()}
-    assert files < set(zipfile.ZipFile(tmp_path / wheel).namelist())
+    zipfile.ZipFile(tmp_path / wheel).extractall(site := tmp_path / "site")
+    index = site / "headrace/pipeline/gateway/console/static/index.html"
+    index.write_text(f"{index.read_text()}from the wheel")
+    flags = ("--nats-url", broker_url, "--prefix", "wheel", "--port", 0, "--storage-size", "16MiB")
+    with (
+        running("stage", "gateway", *flags, env={"PYTHONPATH": str(site)}) as gateway,
+        httpx2.Client(base_url=gateway.ready.split()[-1], timeout=60, trust_env=False) as http,
+    ):
+        assert http.get("/").text.endswith("</html>\nfrom the wheel")
+        for path in (ROOT / "pipeline/gateway/console/static").glob("*.[jcs]*"):
+            assert http.get(f"/console/{path.name}").content == path.read_bytes()

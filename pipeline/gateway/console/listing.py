@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from ....schemas.subjects import is_name, last_token_of
-from ....schemas.tokens import Open, parse_record
+from ....schemas.tokens import EarlyCancel, Open, Release, parse_record
+from ....schemas.work import WorkItem
 from ...broker.layout import Streams
 from ...broker.stream import Stored, Stream
 from ...requests.jobs import IS_POSITION
@@ -24,10 +25,10 @@ Json = dict[str, Any]
 
 _SEARCH_S = 0.25
 # JetStream reads only forwards, so the newest come first by reading windows of sequences, each before the last.
-_LARGEST_WINDOW = 8192
+_LARGEST_WINDOW = 4096
 _PREVIEW_CHARS = 160
-# The requests that wait for admission follow those that have a job. Their cursors are offset by this.
-_BEFORE_ADMISSION = 2**50
+# Open requests come from several streams in turn. A cursor is a sequence plus its stream's offset.
+_EXACT, _RUNNING, _ADMITTED, _QUEUED = 1, 2**48, 2 * 2**48, 3 * 2**48
 
 
 @dataclass(frozen=True)
@@ -72,38 +73,47 @@ async def ended_requests(streams: Streams, query: Query) -> Listing:
 
 
 async def open_requests(streams: Streams, query: Query) -> Listing:
-    """Oldest first, which puts the running ones ahead of a backlog."""
+    """The running ones, and then those that wait, oldest first. The very id that is asked for leads the first page."""
     rows, deadline = dict[str, Json](), time.monotonic() + _SEARCH_S
     async with aclosing(_open_ids(streams, query)) as found:
-        async for cursor, id, stored_at in found:
-            if id.startswith(query.id) and is_name(id) and id not in rows:
-                row = {"id": id, "cursor": cursor, "received_at": datetime.fromtimestamp(stored_at, UTC).isoformat()}
-                rows[id] = row | {"state": await _state_of(streams, query.tenant, id)}
+        async for cursor, id, received_at in found:
+            if id.startswith(query.id) and is_name(id) and id not in rows and (id != query.id or cursor == _EXACT):
+                state = await _state_of(streams, query.tenant, id)
+                if state == "waiting" or cursor < _ADMITTED:  # Otherwise it was listed among the running ones.
+                    since = datetime.fromtimestamp(received_at, UTC).isoformat()
+                    rows[id] = {"id": id, "cursor": cursor, "state": state, "received_at": since}
             if len(rows) == query.limit or time.monotonic() > deadline:
                 return Listing(list(rows.values()), cursor)
     return Listing(list(rows.values()), None)
 
 
 async def _open_ids(streams: Streams, query: Query) -> AsyncGenerator[tuple[int, str, float]]:
-    """A request has a job from its admission to its end. One may come twice, since a job is several messages."""
-    subject, after = streams.jobs.subject(query.tenant, "*"), query.cursor
+    """Each with its cursor and its time. One may come twice, since a job is several messages."""
+    tenant, cursor = query.tenant, query.cursor
+    for stream in (streams.requests, streams.jobs) if query.id and not cursor else ():
+        if stored := await stream.next(stream.subject(tenant, query.id)):
+            yield _EXACT, query.id, stored.stored_at
+    # A request is in detokenize's queue from its first claim to its end, and has a job from its admission to its end.
+    subject, after = streams.work.subject("detokenize", "any", "*", tenant), max(cursor - _RUNNING, 0)
+    while cursor < _ADMITTED and (stored := await streams.work.next(subject, after)):
+        after, header = stored.seq, WorkItem.model_validate_json(stored.data).ticket
+        yield _RUNNING + after, header.id, header.received_at
+    subject, after = streams.jobs.subject(tenant, "*"), max(cursor - _ADMITTED, 0)
     size = _LARGEST_WINDOW if query.id else 4 * query.limit
-    while after < _BEFORE_ADMISSION and (
-        page := await streams.jobs.page(subject, after, headers_only=True, limit=size)
-    ):
+    while cursor < _QUEUED and (page := await streams.jobs.page(subject, after, headers_only=True, limit=size)):
         for part in page:
             if not part.header(IS_POSITION):
-                yield part.seq, last_token_of(part.subject), part.stored_at
+                yield _ADMITTED + part.seq, last_token_of(part.subject), part.stored_at
         after = page[-1].seq
-    subject, after = streams.requests.subject(query.tenant, "*"), max(after - _BEFORE_ADMISSION, 0)
+    subject, after = streams.requests.subject(tenant, "*"), max(cursor - _QUEUED, 0)
     while stored := await streams.requests.next(subject, after):
         after = stored.seq
-        yield _BEFORE_ADMISSION + after, last_token_of(stored.subject), stored.stored_at
+        yield _QUEUED + after, last_token_of(stored.subject), stored.stored_at
 
 
 async def _state_of(streams: Streams, tenant: str, id: str) -> str:
     last = await streams.tokens.last(streams.tokens.subject(tenant, id))
-    return "running" if last and not isinstance(parse_record(last.data), Open) else "waiting"
+    return "running" if last and not isinstance(parse_record(last.data), Open | EarlyCancel | Release) else "waiting"
 
 
 async def _between(stream: Stream, subject: str, start: int, end: int) -> AsyncGenerator[Stored]:

@@ -4,6 +4,7 @@ const TIMEOUT_MS = 10e3;
 // The gateway sends a comment every 5 s on a quiet stream.
 const SILENCE_MS = 15e3;
 const RETRY_MS = 1e3;
+const LONGEST_REST_MS = 30e3;
 
 export class ApiError extends Error {
   /** A `status` of 0 means that the gateway did not answer. */
@@ -27,11 +28,15 @@ export function sleep(ms, signal) {
   return new Promise((resolve) => (either.aborted ? resolve() : either.addEventListener("abort", resolve)));
 }
 
-/** Runs `work` again and again until the signal aborts, and not while the tab is hidden. */
-export async function poll(intervalMs, signal, work) {
+/**
+ * Runs `work` again and again until it returns false or the signal aborts, and not while the tab is hidden.
+ * It rests at least `restRatio` times as long as the work took, so that an open tab cannot keep the gateway busy.
+ */
+export async function poll(intervalMs, signal, work, restRatio = 0) {
   for (let isFirst = true; !signal?.aborted; isFirst = false) {
+    const began = Date.now();
     if ((isFirst || !document.hidden) && (await work()) === false) return;
-    await sleep(intervalMs, signal);
+    await sleep(Math.max(intervalMs, Math.min(restRatio * (Date.now() - began), LONGEST_REST_MS)), signal);
   }
 }
 

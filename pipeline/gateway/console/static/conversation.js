@@ -30,7 +30,7 @@ export class Conversation {
     return this.turns.flatMap(({ asked, answer }) => {
       if (answer.ending?.type !== "done") return asked.filter((message) => message.role === "tool");
       const calls = answer.ending.finish_reason === "tool_calls" ? answer.calls : [];
-      const toolCalls = calls.map(({ id, ...called }) => ({ id, type: "function", function: called }));
+      const toolCalls = calls.map(({ id, result, ...called }) => ({ id, type: "function", function: called }));
       return [...asked, { role: "assistant", content: answer.content, tool_calls: calls.length ? toolCalls : undefined }];
     });
   }

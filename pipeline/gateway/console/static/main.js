@@ -71,7 +71,8 @@ function showStatus() {
   }
   const isLost = Boolean(error) && !isLocked;
   document.body.classList.toggle("disconnected", isLost);
-  show(banner, isLost && (error.isPassing ? `Disconnected. ${error.message} Trying again…` : error.message));
+  const wayOut = error?.code === "model_not_found" && [" ", h("a", { href: "./" }, "Open the default model.")];
+  show(banner, isLost && (error.isPassing ? `Disconnected. ${error.message} Trying again…` : error.message), wayOut);
   forgetKey.hidden = asksForKey || !hasKey();
   if (!status || asksForKey) return show(deployment);
   const health = status.healthy ? badge("Healthy", "good") : badge("Not serving", "bad");

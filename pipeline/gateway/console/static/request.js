@@ -6,6 +6,8 @@ import { facts, h, show } from "./dom.js";
 import { duration, moment, outcome, plural } from "./format.js";
 
 const REFRESH_MS = 1500;
+// A timeline is read from all of the request's events, which takes longer as its answer grows.
+const REST_RATIO = 10;
 const LEGAL_ID = /^[\w-]{1,128}$/;
 // For each type of step: its title, and what more there is to say.
 const STEPS = {
@@ -52,12 +54,17 @@ export function requestView(signal, id) {
     try {
       found = await call("GET", `requests/${id}`, { signal });
     } catch (error) {
-      if (body.hidden) show(note, h("p.card.empty", error.isPassing ? "The request shows here once the gateway answers." : error.message));
+      if (error.status === 404) {
+        body.hidden = cancel.hidden = true;
+        [state, about].forEach((each) => show(each));
+      }
+      if (body.hidden && !signal.aborted) show(note, h("p.card.empty", error.isPassing ? "The request shows here once the gateway answers." : error.message));
       return true;
     }
     if (body.hidden) {
       show(note);
-      follow(id, answer, signal, view.update).catch(complain);
+      answer.reset();
+      follow(id, answer, signal, view.update).then(() => found.result || refresh(), complain);
     }
     body.hidden = false;
     cancel.hidden = !(result.hidden = !found.result);
@@ -69,7 +76,7 @@ export function requestView(signal, id) {
   }
 
   show(note, h("p.card.empty", LEGAL_ID.test(id) ? "Loading…" : "This is no request's id."));
-  if (LEGAL_ID.test(id)) poll(REFRESH_MS, signal, refresh);
+  if (LEGAL_ID.test(id)) poll(REFRESH_MS, signal, refresh, REST_RATIO);
   const heading = h("div.row.apart", h("div.row", h("h1", id), state), cancel);
   return h("div.stack", h("div.stack.tight", h("p.small", h("a", { href: "#/requests" }, "← Requests")), heading, about), note, body);
 }

@@ -6,6 +6,7 @@ import { count, duration, moment, outcome } from "./format.js";
 
 const PAGE = 25;
 const REFRESH_MS = 1500;
+const REST_RATIO = 10;
 const TYPING_PAUSE_MS = 250;
 const OUTCOMES = {
   "": "All",
@@ -59,6 +60,7 @@ function listOf(state, filters, signal) {
   const pager = h("div.row", { hidden: true }, previous, following);
   const cursors = [];
   let page;
+  let isStale = false;
   let reading = new AbortController();
 
   /** A search may come back short, so this asks again until the page is full or nothing is left. */
@@ -77,10 +79,11 @@ function listOf(state, filters, signal) {
 
   /** Ended requests do not change, so a refresh reads only those that have ended since. */
   async function refreshed(cancelled) {
-    if (!page) return read(null, cancelled, (rows) => draw(rows, "Searching…"));
+    if (!page || isStale) return read(null, cancelled, (rows) => draw(rows, "Searching…"));
     if (state === "open") return read(null, cancelled);
     if (cursors.length) return page;
     const { rows: added, next, newest } = await read(page.newest, cancelled);
+    if (newest < page.newest) return read(null, cancelled); // The broker has started again with empty streams.
     const rows = [...added, ...page.rows.filter((row) => !added.some((each) => each.cursor === row.cursor))];
     return { rows: rows.slice(0, PAGE), newest, next: next ?? (rows.length > PAGE ? rows[PAGE - 1].cursor : page.next) };
   }
@@ -103,15 +106,17 @@ function listOf(state, filters, signal) {
       try {
         const isFirst = !page;
         page = await refreshed(cancelled);
+        isStale = false;
         const isFiltered = filters.id || (filters.outcome && state === "ended");
         draw(page.rows, !page.rows.length && (cursors.length ? "There are no more." : isFiltered ? "No request matches." : none));
         [previous.disabled, following.disabled] = [!cursors.length, !page.next];
         pager.hidden = previous.disabled && following.disabled;
         if (isFirst && pressed) (pressed.disabled ? pager.querySelector(":enabled") : pressed)?.focus();
       } catch (error) {
+        isStale = true;
         if (!cancelled.aborted && !page) draw([], error.isPassing ? "The requests show here once the gateway answers." : error.message);
       }
-    });
+    }, REST_RATIO);
   }
 
   draw([], "Loading…");

@@ -23,7 +23,7 @@ const WRITERS = {
     const lines = [
       `curl ${quoted(new URL("v1/chat/completions", location.href).href)}`,
       "-H 'Content-Type: application/json'",
-      hasKey() && '-H "Authorization: Bearer $HEADRACE_API_KEY"',
+      hasKey() && '-H "Authorization: Bearer $API_KEY"',
       `-d ${quoted(json(chosenModel() ? { model: chosenModel(), ...body } : body))}`,
     ];
     return lines.filter(Boolean).join(" \\\n  ");

@@ -10,6 +10,7 @@ import { snippetsOf } from "./snippets.js";
 import { monitor } from "./status.js";
 
 const TYPING_PAUSE_MS = 400;
+const RECHECK_MS = 2e3;
 const CHECK_TIMEOUT_MS = 90e3;
 
 export function tryView(signal) {
@@ -49,13 +50,14 @@ export function tryView(signal) {
       form.judge(late.length ? `Valid. Checked on the finished answer: ${late.join(", ")}` : "Valid.", "good");
     } catch (error) {
       if (!cancelled.aborted) form.judge(error.message, isAboutEditor(error) ? "bad" : "warn");
+      await sleep(RECHECK_MS, cancelled);
+      if (!cancelled.aborted && (error.isPassing || error.retryable)) checkEditor();
     }
   }
 
   async function submit(event) {
     event.preventDefault();
-    const inputs = [...results.querySelectorAll("textarea")];
-    const asked = conversation.openCalls.map((each, at) => ({ role: "tool", tool_call_id: each.id, content: inputs[at].value }));
+    const asked = conversation.openCalls.map(({ id, result }) => ({ role: "tool", tool_call_id: id, content: result }));
     if (!asked.length && draft.value.trim()) asked.push({ role: "user", content: draft.value });
     if (!asked.length || isSending || conversation.running) return;
     isSending = true;
@@ -121,9 +123,17 @@ export function tryView(signal) {
     );
   }
 
+  function resultInput(toolCall) {
+    const oninput = (event) => {
+      toolCall.result = event.target.value;
+      conversation.save();
+    };
+    return h("textarea.mono", { rows: 2, required: true, oninput }, toolCall.result);
+  }
+
   function showComposer() {
     const [calls, hadFocus] = [conversation.openCalls, composer.contains(document.activeElement)];
-    show(results, calls.map(({ name }) => labelled(`What ${name} returns`, h("textarea.mono", { rows: 2, required: true }))));
+    show(results, calls.map(({ name }, at) => labelled(`What ${name} returns`, resultInput(calls[at]))));
     draft.hidden = !(results.hidden = !calls.length);
     stop.hidden = !(send.hidden = Boolean(conversation.running));
     clear.hidden = !conversation.turns.length;
@@ -135,12 +145,12 @@ export function tryView(signal) {
     conversation.save();
   };
   composer.onkeydown = (event) => {
-    if (event.key === "Escape" && conversation.running) stop.click();
     if (event.key === "Enter" && event.target.type === "textarea" && !event.shiftKey && !event.isComposing) {
       event.preventDefault();
       composer.requestSubmit();
     }
   };
+  document.addEventListener("keydown", (event) => event.key === "Escape" && conversation.running && stop.click(), { signal });
   monitor.watch(signal, () => {
     const offered = EXAMPLES.filter(({ needs }) => !needs || (monitor.status?.[needs] ?? "none") !== "none");
     const buttons = offered.map((example) => h("button", { onclick: () => restart(example) }, example.name));
