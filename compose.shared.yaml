@@ -7,9 +7,10 @@ x-credentials: &credentials
 
 services:
   nats:
-    command:
-      [--config, /etc/nats/permissions.conf, --jetstream, --store_dir, /data, --addr, 0.0.0.0, --port, "4222",
-       --http_port, "8222"]
+    # There is no monitoring port, because it would show every tenant's subjects to the whole network.
+    command: [--config, /etc/nats/permissions.conf, --jetstream, --store_dir, /data, --addr, 0.0.0.0, --port, "4222"]
+    healthcheck:
+      test: [CMD, nc, -z, 127.0.0.1, "4222"]
     environment:
       STAGE_PASSWORD: ${STAGE_PASSWORD:?put STAGE_PASSWORD in .env}
       ALICE_PASSWORD: ${ALICE_PASSWORD:?put ALICE_PASSWORD in .env}

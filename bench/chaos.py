@@ -64,7 +64,8 @@ def make_bodies(rng, count, answer_tokens=ANSWER_TOKENS):
             continue
         constraint = {"grammar": "root ::= missing"} if rng.random() < 0.02 else rng.choice(constraints)
         body = {
-            "prompt": "x" * rng.randint(1, 200),
+            # Requests come in runs of four with one opening, like a conversation's turns, and so many are routed.
+            "prompt": f"{number // 4:04}" * 20 + "x" * rng.randint(1, 120),
             "max_tokens": rng.randint(*answer_tokens),
             "priority": rng.randint(-1, 1),
         }
@@ -124,6 +125,8 @@ class Report:
     faults: Counter
     takeovers: int
     """How many requests changed decode workers. A live subscription counts them, so it may miss some."""
+    routed: int
+    """How many preferred a decode worker."""
 
     @property
     def endings(self):
@@ -149,7 +152,7 @@ async def until_stored(publish, *arguments):
 
 
 async def run_with_faults(brokers, cluster, evidence, bodies, options):
-    rng, claims = random.Random(options.seed), Counter()
+    rng, claims, queued = random.Random(options.seed), Counter(), Counter()
     duration_s = options.faults * options.interval
     prepare = faults.remove_fences if options.no_fencing else faults.delete_logs_at_once
     injector, weights = FaultInjector(brokers, cluster, prepare), ON_A_CLUSTER if len(brokers) > 1 else ON_ONE_BROKER
@@ -165,6 +168,9 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
     async def count_claims(message):
         if b'"type":"claim"' in message.data:
             claims[id_of(message)] += 1
+
+    async def count_routed(message):
+        queued["routed" if ".to-" in message.subject else "shared"] += 1
 
     async def submit_all():
         for number, id in enumerate(bodies):
@@ -183,6 +189,7 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
         wire = await stack.enter_async_context(wire_to(cluster))
         await wire.client.subscribe(f"{wire.prefix}.out.>", cb=hear)
         await wire.client.subscribe(f"{wire.prefix}.tokens.>", cb=count_claims)
+        await wire.client.subscribe(f"{wire.prefix}.wake.work.decode.>", cb=count_routed)
         started = anyio.current_time()
         async with anyio.create_task_group() as watchers:
             watchers.start_soon(
@@ -201,7 +208,7 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
             watchers.cancel_scope.cancel()
         evidence.replayed, evidence.stored_results = await replay(wire, "out"), await replay(wire, "results")
         assert not injector.dead_stages(), injector.dead_stages()
-    return Report(evidence, injector.injected, sum(count > 1 for count in claims.values()))
+    return Report(evidence, injector.injected, sum(count > 1 for count in claims.values()), queued["routed"])
 
 
 async def run(brokers, model, options):
@@ -231,6 +238,7 @@ async def chaos(brokers, model, options):
     evidence = report.evidence
     print("faults:", dict(sorted(report.faults.items())))
     print("requests that changed decode workers:", report.takeovers)
+    print("requests that were routed by prefix:", report.routed)
     print("endings:", dict(report.endings))
     stored, heard = (sum(map(len, events.values())) for events in (evidence.replayed, evidence.heard))
     print(f"events: {stored} stored, {heard} heard live")

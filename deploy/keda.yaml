@@ -15,7 +15,7 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus.monitoring:9090
-        # Every gateway reports the same total, so take the maximum and not the sum.
+        # Each gateway that is scraped reports the whole total, so take the maximum and not the sum.
         query: max(headrace_stage_requests{stage="decode"})
         # Requests for each worker. Keep it at or a little below --max-num-seqs.
         threshold: "64"

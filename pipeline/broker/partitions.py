@@ -65,25 +65,35 @@ class DecodePartitions(StagePartitions):
 
     # The preferred worker has this long to take an item.
     _HEAD_START_S = 0.4
-    # Each worker scans a random part of the others' partitions, such that this many try each one.
-    _WORKERS_FOR_A_PARTITION = 4
+    # Most of the others' partitions hold only leased items, so a worker tries a random part: about this many try each.
+    _WORKERS_FOR_A_PARTITION = 2
+    # After a start, or once it has got another worker's item, a worker tries them all for this long.
+    _THOROUGH_S = 2.5
 
     def __init__(self, stream: Stream, rank: int | None, worker: str) -> None:
         super().__init__(stream, "decode", rank)
         self._worker = worker
         self._notified_at: dict[str, float] = {}
+        self._thorough_until: float | None = None
+
+    def note_delivery(self, subject: str) -> None:
+        """Another worker's item means that workers are full or gone, so that more items may be waiting."""
+        if self._other_worker_of(subject):
+            self._thorough_until = anyio.current_time() + self._THOROUGH_S
 
     def on_notification(self, subject: str, seq: int) -> Partition | None:
         if self._other_worker_of(subject):
-            self._notified_at[subject] = anyio.current_time()
+            self._notified_at.setdefault(subject, anyio.current_time())
             return None
         return self._partition_of(subject)
 
     async def scan(self) -> set[Partition]:
         workers = {partition: self._other_worker_of(partition.subject) for partition in await super().scan()}
-        since = anyio.current_time() - self._HEAD_START_S
+        now = anyio.current_time()
+        since, self._thorough_until = now - self._HEAD_START_S, self._thorough_until or now + self._THOROUGH_S
         self._notified_at = {subject: at for subject, at in self._notified_at.items() if at > since}
-        chance = self._WORKERS_FOR_A_PARTITION / max(len(set(workers.values()) - {None}), 1)
+        others = len(set(workers.values()) - {None}) or 1
+        chance = 1 if now <= self._thorough_until else self._WORKERS_FOR_A_PARTITION / others
         return {
             partition
             for partition, worker in workers.items()

@@ -126,13 +126,15 @@ class WorkQueue:
                     await self._connection.publish(delivery.reply, Disposition.NAK.value)
 
     async def _pull_forever(self) -> None:
+        got = 0
         while True:
             self._change = anyio.Event()
             if not (self._scheduler and self._accepts_work() and (found := self._next_with_room())):
                 await self._change.wait()
                 continue
             partition, room = found
-            if self._spread:
+            # What only a scan has found is nearly always leased already, and a wait for each would hold up real work.
+            if self._spread and (got or partition in self._notified):
                 await anyio.sleep(0.004 * self.held / self._capacity if self.held < self._capacity else 0.03)
             partition, share = self._scheduler.take(room, partition)
             if self._spread:  # The limit is on one pull, or several tenants would each get one message a round trip.

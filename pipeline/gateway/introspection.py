@@ -56,11 +56,11 @@ class IntrospectionRoutes:
     async def metrics(self, _: str, __: Request) -> Response:
         registry = self._home.registry
         alarms = await registry.alarms()
-        metrics.export_status(registry.status, alarms)
+        gauges = metrics.deployment_gauges(registry.status, alarms)
         workers = registry.status.workers if registry.status else ()
         pages = await metrics.gather(self._home.connection, [each.worker for each in workers]) if workers else {}
-        if (own := ("gateway", self._worker_name)) not in pages:
-            pages[own] = generate_latest()
+        own = "gateway", self._worker_name
+        pages[own] = (pages.get(own) or generate_latest()) + gauges
         page = await anyio.to_thread.run_sync(metrics.merge, pages)
         return Response(page, media_type="text/plain; version=0.0.4; charset=utf-8")
 

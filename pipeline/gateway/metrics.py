@@ -14,7 +14,7 @@ from ...schemas.errors import Stage
 from ...schemas.status import Alarm, Status
 from ..broker.connection import Connection, Msg
 from ..observability.alarms import AlarmName
-from ..observability.metrics import ALARMS, QUEUE_DEPTH, STORAGE_USE, WORKERS
+from ..observability.metrics import ALARMS, OF_THE_DEPLOYMENT, QUEUE_DEPTH, STORAGE_USE, WORKERS
 
 Pages = dict[tuple[str, str], bytes]
 """Prometheus text, by stage and worker."""
@@ -22,15 +22,19 @@ Pages = dict[tuple[str, str], bytes]
 _ANSWER_S = 1.0
 
 
-def export_status(status: Status | None, alarms: Iterable[Alarm]) -> None:
-    """Set the gauges of the whole deployment. One that cannot be known is left out: a zero would scale a stage down."""
+def deployment_gauges(status: Status | None, alarms: Iterable[Alarm]) -> bytes:
+    """One that cannot be known is left out, because a zero would scale a stage down."""
     raised = {(each.name, each.blocking) for each in alarms}
     for name, blocking in product(get_args(AlarmName), (True, False)):
         ALARMS.labels(name, str(blocking).lower()).set((name, blocking) in raised)
     for gauge in (QUEUE_DEPTH, STORAGE_USE, WORKERS):
         gauge.clear()
-    if status is None:
-        return
+    if status:
+        _set_gauges(status)
+    return generate_latest(OF_THE_DEPLOYMENT)
+
+
+def _set_gauges(status: Status) -> None:
     workers = Counter(each.stage for each in status.workers)
     for stage in (*get_args(Stage), "gateway"):
         WORKERS.labels(stage).set(workers[stage])

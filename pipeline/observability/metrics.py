@@ -1,8 +1,9 @@
 """The stages' Prometheus metrics. No label holds a tenant or an id, so their number is bounded."""
 
 from contextlib import suppress
+from functools import partial
 
-from prometheus_client import REGISTRY, Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 from prometheus_client.registry import Collector
 
 _FAST = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -25,10 +26,14 @@ DROPPED = Counter("headrace_dropped_messages", "Stored messages with an illegal 
 SET_ASIDE = Counter("headrace_set_aside_messages", "Stored messages that could not be parsed.", ["stream"])
 EVICTED = Counter("headrace_evicted_requests", "Requests that lost something stored, to make room.", ["what"])
 HTTP_CALLS = Counter("headrace_http_calls", "Completion calls, by the status that they ended with.", ["status"])
-QUEUE_DEPTH = Gauge("headrace_stage_requests", "Requests that wait for a stage, or that it is running.", ["stage"])
-STORAGE_USE = Gauge("headrace_storage_usage_ratio", "The share of a stream's size limit in use.", ["stream"])
-WORKERS = Gauge("headrace_workers", "Live workers.", ["stage"])
-ALARMS = Gauge("headrace_alarm", "1 while the deployment has this alarm.", ["name", "blocking"])
+
+OF_THE_DEPLOYMENT = CollectorRegistry()
+"""Only the gateway that is being scraped exports these. Another gateway's would be as old as its own last scrape."""
+_gauge = partial(Gauge, registry=OF_THE_DEPLOYMENT)
+QUEUE_DEPTH = _gauge("headrace_stage_requests", "Requests that wait for a stage, or that it is running.", ["stage"])
+STORAGE_USE = _gauge("headrace_storage_usage_ratio", "The share of a stream's size limit in use.", ["stream"])
+WORKERS = _gauge("headrace_workers", "Live workers.", ["stage"])
+ALARMS = _gauge("headrace_alarm", "1 while the deployment has this alarm.", ["name", "blocking"])
 
 # A metric without labels has a series from the start, so each of these is exported only by its own stage.
 _ONLY_IN: dict[str, tuple[Collector, ...]] = {

@@ -22,6 +22,8 @@ _INTERVAL_S = 1.0
 _CHANGE_CHECK_S = 0.2
 _SILENCE_S = 2.5
 _CALL_ANSWERED_S = 0.5
+# A worker of release 1 that misses a call may only be reconnecting, and is never heard unless the calls go on.
+_CALLS_UNTIL_GONE = 100
 
 
 async def send_heartbeats(
@@ -63,6 +65,7 @@ class LiveWorkers:
         self._connection, self._on_heartbeat = connection, on_heartbeat
         self._heard: dict[str, tuple[float, WorkerStatus]] = {}
         self._called_at, self._reconnects = -math.inf, connection.reconnects
+        self._calls_without_release_1 = _CALLS_UNTIL_GONE
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -75,14 +78,14 @@ class LiveWorkers:
 
     async def current(self) -> list[WorkerStatus]:
         """It waits only where heartbeats cannot tell: at the start, after a reconnect, and for release 1's workers."""
-        lacks_heartbeats = any(status.version is None for status in self.last_known())
-        if lacks_heartbeats or self._reconnects != self._connection.reconnects:
+        if self._calls_without_release_1 < _CALLS_UNTIL_GONE or self._reconnects != self._connection.reconnects:
             await self._call()
         await anyio.sleep_until(self._called_at + _CALL_ANSWERED_S)
         self._forget_silent(release_1_too=True)
         return self.last_known()
 
     async def _call(self) -> None:
+        self._calls_without_release_1 += 1
         self._called_at, self._reconnects = anyio.current_time(), self._connection.reconnects
         await self._connection.publish(self._connection.subjects.discovery("call"))
 
@@ -102,6 +105,8 @@ class LiveWorkers:
         if status.worker not in self._heard:
             self._forget_silent(release_1_too=False)
         self._heard[status.worker] = anyio.current_time(), status
+        if status.version is None:
+            self._calls_without_release_1 = 0
         if status.leaving:
             del self._heard[status.worker]
         self._on_heartbeat(status)

@@ -3,7 +3,6 @@
 Admission and detokenize each run one.
 """
 
-import itertools
 import logging
 
 import anyio
@@ -23,7 +22,9 @@ from .heartbeats import workers_now
 log = logging.getLogger(__name__)
 
 _CAPACITY = 32
-_UPGRADE_CHECK_S = 2.0
+_UPGRADE_CHECK_S = 1.0
+# A worker that misses a call may only be restarting or busy.
+_CALLS_UNTIL_GONE = 10
 
 
 class Reaper:
@@ -44,12 +45,17 @@ class Reaper:
 
     async def _until_admission_is_upgraded(self) -> None:
         """Release 1's admission knows a used id only by its log, so it would run a retry again once that is deleted."""
-        for attempt in itertools.count():
+        calls_left, has_warned = 1, False
+        while True:
             workers = await workers_now(self._context.streams.connection)
-            if not any(each.stage == "admission" and each.version is None for each in workers):
+            if any(each.stage == "admission" and each.version is None for each in workers):
+                if not has_warned:
+                    log.warning("release 1's admission still runs, so no storage is reclaimed until it is replaced")
+                calls_left, has_warned = _CALLS_UNTIL_GONE, True
+            elif any(each.worker == self._context.name for each in workers):  # Otherwise the call was not heard.
+                calls_left -= 1
+            if not calls_left:
                 return
-            if not attempt:
-                log.warning("release 1's admission still runs, so no storage is reclaimed until you have replaced it")
             await anyio.sleep(_UPGRADE_CHECK_S)
 
     async def _cancel(self, delivery: Delivery) -> Disposition:

@@ -132,6 +132,7 @@ def test_compose_accepts_the_shared_broker_the_monitoring_and_another_teams_proj
     assert [name for name, service in ours["services"].items() if "shared" in service["networks"]] == ["nats"]
     for name in (*STAGES, "init"):
         assert ours["services"][name]["environment"]["HEADRACE_NATS_URL"] == "nats://stage:s1@nats:4222"
+    assert "--http_port" not in ours["services"]["nats"]["command"]
     assert ours["configs"]["metrics_key"]["content"] == "k"
     assert int(ours["services"]["decode"]["shm_size"]) >= 2**30
 
@@ -140,7 +141,7 @@ async def test_another_teams_service_publishes_with_its_own_credentials_and_no_o
     shared, (joiner,) = services("compose.shared.yaml", **PASSWORDS), services(JOINING, **PASSWORDS).values()
     (alias,), (mount,), port = shared["nats"]["networks"]["shared"]["aliases"], shared["nats"]["volumes"], any_port()
     source, target, _ = mount.split(":")
-    places = {target: ROOT / source, "/data": tmp_path, "0.0.0.0": "127.0.0.1", "4222": port, "8222": any_port()}
+    places = {target: ROOT / source, "/data": tmp_path, "0.0.0.0": "127.0.0.1", "4222": port}
     command = [find_server(), *(str(places.get(word, word)) for word in shared["nats"]["command"])]
 
     def local(service, host):

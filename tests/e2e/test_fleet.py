@@ -70,11 +70,11 @@ async def test_a_call_waits_for_a_decode_worker_and_the_gateway_counts_it_meanwh
         found = re.findall(
             r'^headrace_(\w+)\{stage="decode",worker="gateway.*\} (.+)$', (await http.get("/metrics")).text, re.M
         )
-        return {name: float(value) for name, value in found}
+        return sorted((name, float(value)) for name, value in found)
 
     async def gauges_become(requests, workers):
         async def match():
-            return await gauges() == {"stage_requests": requests, "workers": workers}
+            return await gauges() == [("stage_requests", requests), ("workers", workers)]
 
         await eventually(match, f"{requests} requests on {workers} workers")
 
@@ -82,12 +82,14 @@ async def test_a_call_waits_for_a_decode_worker_and_the_gateway_counts_it_meanwh
         answers.append(await http.post(COMPLETIONS, json={"prompt": "a", "max_tokens": 3}))
 
     answers = []
-    async with plain(fleet.start_all("admission", "detokenize", "gateway")["gateway"]) as http:
+    gateway = fleet.start_all("admission", "detokenize", "gateway")["gateway"]
+    async with plain(gateway) as http, plain(fleet.start("gateway")) as other:
         await gauges_become(0, 0)
         async with anyio.create_task_group() as tasks:
             for _ in range(2):
                 tasks.start_soon(call)
             await gauges_become(2, 0)
+            await other.get("/metrics")  # What it finds now must not show in the first gateway's later pages.
             assert (await http.get("/live")).status_code == 200
             fleet.launch("decode")
         await gauges_become(0, 1)
@@ -111,7 +113,7 @@ async def test_no_log_is_deleted_while_release_1s_admission_runs(fleet):
         )
 
     async def was_asked_again():
-        return len(calls) >= 2
+        return len(calls) >= 5  # That outlasts a cleaner's start.
 
     async def is_deleted():
         return not await wire.stored("tokens", id)
@@ -124,9 +126,8 @@ async def test_no_log_is_deleted_while_release_1s_admission_runs(fleet):
         for stage in [fleet.launch(name, prepare=delete_logs_at_once) for name in ("admission", "detokenize")]:
             await anyio.to_thread.run_sync(stage.wait_ready)
         await wire.answer(id := await wire.submit({"prompt": "a", "max_tokens": 3}))
-        for _ in range(2):  # Each round outlasts a cleaner's start.
-            calls.clear()
-            await eventually(was_asked_again, "the cleaners to ask again")
+        calls.clear()
+        await eventually(was_asked_again, "the cleaners to ask again")
         assert not await is_deleted()
         await old.unsubscribe()
         await eventually(is_deleted, "the log to be deleted")

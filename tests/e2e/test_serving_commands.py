@@ -65,6 +65,7 @@ def assert_planned(answer):
 async def test_up_restarts_a_dead_stage_leaves_nothing_behind_and_finishes_pending_work_next_time(tiny_model, here):
     command = ["up", "--model", tiny_model, "--data-dir", "data", *FREE_PORTS, *WITH_PLUGIN]
     with running(*command, cwd=here) as up:
+        assert up.stdout.readline() == f"console: {up.ready.split()[-1]}/\n"
         async with wire_to(address(up)) as wire:
             pids = {worker["stage"]: worker["pid"] for worker in (await wire.control("status"))["workers"]}
             assert sorted(pids) == sorted(STAGES)

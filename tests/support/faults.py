@@ -98,8 +98,9 @@ def model_that_hangs_on_demand(startup):
 def delete_logs_at_once():
     """A worker that was frozen for a few seconds then wakes to find its request's log gone."""
     from headrace.pipeline.storage import cleaner
+    from headrace.pipeline.workers import reaper
 
-    cleaner._GRACE_S = 0
+    cleaner._GRACE_S, reaper._CALLS_UNTIL_GONE = 0, 2
 
 
 def patient_routing():

@@ -82,8 +82,9 @@ class DecodeWorker(ItemWorker):
         self._recent = RecentSpeed()
         self._weights_hash: str | None = None
         self._quarantine = anyio.Lock()
+        self._partitions = DecodePartitions(self.streams.work, self.startup.topology.rank, context.name)
         self._queue = WorkQueue(
-            DecodePartitions(self.streams.work, self.startup.topology.rank, context.name),
+            self._partitions,
             self.handle,
             capacity=self.settings.max_num_seqs,
             lease_s=self.settings.lease,
@@ -128,6 +129,7 @@ class DecodeWorker(ItemWorker):
 
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition:
         header = item.ticket
+        self._partitions.note_delivery(delivery.subject)
         state, tokens = await self.request_log.read(header, item.log_after)
         claim, is_poison = state.last_claim, state.crashes_alone >= CRASHES_ALONE_TO_POISON
         if claim and claim.item != delivery.seq:

@@ -144,16 +144,21 @@ async def test_a_listener_knows_the_workers_from_their_heartbeats_and_calls_nobo
         assert beat["worker"] == "b"
 
 
-async def test_a_worker_of_release_1_is_listed_for_as_long_as_it_answers_calls(cluster):
+async def test_a_worker_of_release_1_is_listed_for_as_long_as_it_answers_calls(cluster, monkeypatch):
     async with wire_to(cluster) as wire:
 
         async def answer(_):
             status = WorkerStatus(worker="old", stage="decode", pid=1, host="h")
             await wire.client.publish(f"{wire.prefix}.roll.here", status.encode())
 
-        await wire.client.subscribe(f"{wire.prefix}.roll.call", cb=answer)
+        old = await wire.client.subscribe(f"{wire.prefix}.roll.call", cb=answer)
         await wire.client.flush()
         async with worker(cluster, "admission", "a"):
+            assert await workers_become(wire, "a", "old")
+            await old.unsubscribe()
+            monkeypatch.setattr(heartbeats, "_SILENCE_S", 0.6)
+            assert await workers_become(wire, "a")
+            await wire.client.subscribe(f"{wire.prefix}.roll.call", cb=answer)
             assert await workers_become(wire, "a", "old")
 
 
