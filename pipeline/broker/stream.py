@@ -258,8 +258,8 @@ class Stream:
                 done.set()
 
         name = secrets.token_hex(8)
-        options = {"ack_wait": 60 * 10**9, "max_ack_pending": -1, "inactive_threshold": 10 * 10**9}
-        options |= {"headers_only": headers_only}
+        # With acks, nats-server 2.9 would keep a deleted consumer's list of pending messages in memory.
+        options = {"ack_policy": "none", "inactive_threshold": 10 * 10**9, "headers_only": headers_only}
         with suppress(Unavailable, ApiError), anyio.move_on_after(5):
             created = await connection.api(*self.ephemeral_consumer(name, subject, start_after(after) | options))
             if wanted := min(created["num_pending"], limit, _BULK_READ):
