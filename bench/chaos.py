@@ -123,10 +123,13 @@ async def consume_results(wire, evidence, online):
 class Report:
     evidence: Evidence
     faults: Counter
-    takeovers: int
-    """How many requests changed decode workers. A live subscription counts them, so it may miss some."""
     routed: int
-    """How many preferred a decode worker."""
+    """How many requests preferred a decode worker. A live subscription counts them, so it may miss some."""
+
+    @property
+    def takeovers(self):
+        """How many requests changed decode workers."""
+        return sum("takeovers" in result for results in self.evidence.stored_results.values() for result in results[:1])
 
     @property
     def endings(self):
@@ -152,7 +155,7 @@ async def until_stored(publish, *arguments):
 
 
 async def run_with_faults(brokers, cluster, evidence, bodies, options):
-    rng, claims, queued = random.Random(options.seed), Counter(), Counter()
+    rng, queued = random.Random(options.seed), Counter()
     duration_s = options.faults * options.interval
     prepare = faults.remove_fences if options.no_fencing else faults.delete_logs_at_once
     injector, weights = FaultInjector(brokers, cluster, prepare), ON_A_CLUSTER if len(brokers) > 1 else ON_ONE_BROKER
@@ -164,10 +167,6 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
 
     async def hear(message):
         evidence.heard[id_of(message)].append(json.loads(message.data))
-
-    async def count_claims(message):
-        if b'"type":"claim"' in message.data:
-            claims[id_of(message)] += 1
 
     async def count_routed(message):
         queued["routed" if ".to-" in message.subject else "shared"] += 1
@@ -188,7 +187,6 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
         await injector.start_stages(stack)
         wire = await stack.enter_async_context(wire_to(cluster))
         await wire.client.subscribe(f"{wire.prefix}.out.>", cb=hear)
-        await wire.client.subscribe(f"{wire.prefix}.tokens.>", cb=count_claims)
         await wire.client.subscribe(f"{wire.prefix}.wake.work.decode.>", cb=count_routed)
         started = anyio.current_time()
         async with anyio.create_task_group() as watchers:
@@ -201,14 +199,14 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
                     await anyio.sleep(options.interval)
                     load.start_soon(injector.inject, *fault)
                     if number % 10 == 0:
-                        print(f"{number} faults, {len(evidence.bodies)} sent, {len(claims)} claimed", flush=True)
+                        print(f"{number} faults, {len(evidence.bodies)} sent, {queued.total()} queued", flush=True)
             print(f"the faults were over after {anyio.current_time() - started:.0f} s", flush=True)
             await wait_for_results(evidence, len(bodies))
             await anyio.sleep(3 * LEASE_S)  # Time for a second ending, if one is coming.
             watchers.cancel_scope.cancel()
         evidence.replayed, evidence.stored_results = await replay(wire, "out"), await replay(wire, "results")
         assert not injector.dead_stages(), injector.dead_stages()
-    return Report(evidence, injector.injected, sum(count > 1 for count in claims.values()), queued["routed"])
+    return Report(evidence, injector.injected, queued["routed"])
 
 
 async def run(brokers, model, options):

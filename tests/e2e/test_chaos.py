@@ -24,6 +24,7 @@ async def test_no_promise_is_broken_under_every_kind_of_fault(tiny_model, tmp_pa
     assert {"kill decode", "freeze decode", "kill detokenize"} <= report.faults.keys()
     assert {fault.split()[0] for fault in report.faults} == {"kill", "freeze", "cut", "term", "broker"}
     assert report.takeovers > 0
+    assert report.routed > 0
     assert report.endings.total() == 150
     assert report.endings.keys() <= {"stop", "length", "cancelled", "grammar_invalid"}
 

@@ -102,7 +102,9 @@ async def test_one_scrape_counts_what_every_stage_did(http):
 
 async def test_each_series_names_its_worker_and_stands_only_in_its_own_stage(cluster, http):
     _, samples = await scrape(http)
-    assert all(sample.labels["worker"].startswith(sample.labels["stage"]) for sample in samples)
+    about_stages = ("headrace_stage_requests", "headrace_workers")  # The gateway gives these for each stage.
+    for name, labels, *_ in samples:
+        assert labels["worker"].startswith("gateway" if name in about_stages else labels["stage"])
     assert {sample.labels["stage"] for sample in samples if sample.name == "headrace_requests_held"} == EVERY_STAGE
     assert [each.labels["stage"] for each in samples if each.name == "headrace_kv_cache_usage_ratio"] == ["decode"]
     _, own = await scrape(http, f"http://127.0.0.1:{cluster.own_port}/metrics")

@@ -14,7 +14,7 @@ KINDS = {
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, Record)
 }
-NEVER_STORED = {"Record", "Event", "Status", "WorkerStatus"}
+NEVER_STORED = {"Record", "Event", "Status", "WorkerStatus", "CachedPrefixes"}
 RENAMED = {"QuarantineMarker": "Trial"}
 FORMAT_1 = json.loads(Path(__file__).with_name("format_1.json").read_text())
 

@@ -14,7 +14,7 @@ import headrace
 from headrace import Client, Content, Done, SyncClient
 from headrace.pipeline.broker import replay
 from headrace.pipeline.broker.layout import Streams
-from headrace.pipeline.broker.wakeup import RingBuffer
+from headrace.pipeline.broker.reader import ClientReader
 from headrace.pipeline.client import calls
 from headrace.pipeline.client.operator import Operator
 from headrace.schemas.results import Message
@@ -125,15 +125,15 @@ async def test_a_wrong_claim_of_freshness_costs_only_a_quiet_spell(client, monke
 
 
 async def test_a_gap_in_the_live_events_is_filled_from_the_record(client, cluster, monkeypatch, never_quiet):
-    put, lost = RingBuffer.put, []
+    hear, lost = ClientReader.hear, []
 
-    def lose_some(self, message):
-        if message.subject.startswith("llm.out.") and (seq := json.loads(message.data)["seq"]) in (0, 2):
+    def lose_some(self, subject, reply, data, headers):
+        if subject.startswith(b"llm.out.") and (seq := json.loads(data)["seq"]) in (0, 2):
             lost.append(seq)
         else:
-            put(self, message)
+            hear(self, subject, reply, data, headers)
 
-    monkeypatch.setattr(RingBuffer, "put", lose_some)
+    monkeypatch.setattr(ClientReader, "hear", lose_some)
     handle = await client.submit(letters(60))
     events = await all_of(handle.events())
     assert lost == [0, 2]
