@@ -78,7 +78,8 @@ class Rig:
 
     def options(self, **options):
         return ModelOptions(
-            **options | self.size({"dtype": "bfloat16"}, {"device": "cpu", "threads": 1, "kernels": False})
+            **options
+            | self.size({"dtype": "bfloat16"}, {"dtype": "float32", "device": "cpu", "threads": 1, "kernels": False})
         )
 
     def load(self, config, *, interpret=False, **options):

@@ -93,7 +93,7 @@ def test_triton_attention_equals_torch_on_ragged_batches_and_page_edges(kind, dt
 @runs_kernels
 def test_triton_attention_splits_a_long_context_when_the_batch_is_small(kind):
     pair, pages = Pair(layer_of(**LAYERS[kind]), processors=SMALL_GPU._replace(number=2)), list(range(PAGES))[::-1]
-    for pool, reference in zip(pair.pools, [*pair.plain._keys, *pair.plain._values], strict=True):
+    for pool, reference in zip(pair.pools, pair.plain._pools[0], strict=True):
         pool.copy_(reference.normal_())
     merge = attention_kernels.merge
     with mock.patch.object(merge, "run", wraps=merge.run) as merged:
