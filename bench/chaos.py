@@ -15,7 +15,7 @@ import random
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -145,6 +145,20 @@ async def wait_for_results(evidence, count):
             done, progressed_at = now_done, anyio.current_time()
 
 
+async def report_unanswered(wire, evidence):
+    """Which streams hold each request that has no result. That tells a stuck one from one that the broker lost."""
+    places, found = {"requests": "requests", "jobs": "job", "tokens": "log.tokens", "out": "log.out"}, defaultdict(list)
+    for id in (id for id in evidence.bodies if not evidence.stored_results[id]):
+        held_in = [
+            name for name, root in places.items() if await wire._get(name, f"{wire.prefix}.{root}.{tenant_of(id)}.{id}")
+        ]
+        found[", ".join(held_in) or "no stream"].append(id)
+    for held_in, ids in found.items():
+        print(f"{len(ids)} without a result are in {held_in}: {' '.join(ids[:30])}")
+    if found:
+        print("queues:", (await wire.control("status"))["queues"], flush=True)
+
+
 async def until_stored(publish, *arguments):
     """A broker whose disk is full refuses the message, and a service would then send it again."""
     with anyio.fail_after(PATIENCE_S):
@@ -205,6 +219,7 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
             await anyio.sleep(3 * LEASE_S)  # Time for a second ending, if one is coming.
             watchers.cancel_scope.cancel()
         evidence.replayed, evidence.stored_results = await replay(wire, "out"), await replay(wire, "results")
+        await report_unanswered(wire, evidence)
         assert not injector.dead_stages(), injector.dead_stages()
     return Report(evidence, injector.injected, queued["routed"])
 
