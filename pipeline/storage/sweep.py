@@ -75,6 +75,10 @@ class Sweep:
 
     async def delete_some(self, *, last_seq: int, min_age_s: float, max_bytes: float) -> list[Group]:
         """Delete a batch of the requests that ended first, and return them. `last_seq` is the stream's."""
+        if self._cursor > last_seq:
+            # The stream was made anew, or a broker lost its end. The sequences that were read may come to name other
+            # messages, and deleting one that does not exist yet makes a cluster of 2.9 reset every replica.
+            self._start_again()
         if not self._unread and len(self._postponed) < _MAX_POSTPONED:
             await self._read(last_seq)
         batch, size = [], 0
@@ -88,11 +92,14 @@ class Sweep:
         self.is_behind = bool(going) or (self.is_behind and not self._unread and self._cursor < last_seq)
         return going
 
+    def _start_again(self) -> None:
+        self._cursor, self._restart_at, self._postponed = 0, None, []
+        self._unread.clear()
+        self._unfinished.clear()
+
     async def _read(self, last_seq: int) -> None:
-        if self._cursor > last_seq or (self._cursor == last_seq and time.time() >= (self._restart_at or 2**63)):
-            # The stream was made anew, or a group was given up and may be free to go by now.
-            self._cursor, self._restart_at, self._postponed = 0, None, []
-            self._unfinished.clear()
+        if self._cursor == last_seq and time.time() >= (self._restart_at or 2**63):
+            self._start_again()  # A group was given up, and may be free to go by now.
         if self._cursor < last_seq:
             self._unread += await self._stream.page(None, self._cursor, headers_only=self._rules.headers_only)
             if self._unread:

@@ -125,6 +125,19 @@ async def test_one_stage_that_says_refuse_keeps_every_cleaner_from_dropping_even
         tasks.cancel_scope.cancel()
 
 
+async def test_sequences_that_were_read_before_a_stream_went_back_are_not_deleted_afterwards(streams, monkeypatch):
+    monkeypatch.setattr(cleaner, "_GRACE_S", 3600)
+    await finish(streams, header_of("ended"))
+    await (cleaning := Cleaning(streams, drops_events=True)).step()
+    config = (await streams.tokens.info())["config"]
+    await streams.tokens.api("DELETE")
+    await streams.tokens.api("CREATE", config)
+    await start(streams, header_of("running"), "text")
+    monkeypatch.setattr(cleaner, "_GRACE_S", 0)
+    await cleaning.step()
+    assert [record["type"] for record in await held_by(streams.tokens)] == ["open", "claim", "tokens"]
+
+
 async def test_refusals_cannot_fill_the_results_stream(streams):
     request_log, limit = request_log_of(streams), await limit_of(streams.results)
     await finish(streams, header_of("answered"), answer="x" * int(0.8 * limit))
