@@ -44,6 +44,7 @@ ANSWER_TOKENS = (100, 300)
 DISTINCT_BODIES = 2000
 # The run gives up on the requests that are left once no result has come for this long.
 PATIENCE_S = 90
+UNMENDED = "not mended in time"
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -193,6 +194,13 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
             if id in evidence.cancelled:
                 load.start_soon(cancel_soon, id)
 
+    async def inject(*fault):
+        try:
+            await injector.inject(*fault)
+        except AssertionError as error:  # A broker or a stage did not come back in time. The requests are still judged.
+            print(f"after the fault {fault[0]}: {error}", flush=True)
+            injector.injected[UNMENDED] += 1
+
     async def cancel_soon(id):
         await anyio.sleep(0.4)
         await until_stored(wire.cancel, id, tenant_of(id))
@@ -211,7 +219,7 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
                 load.start_soon(submit_all)
                 for number, fault in enumerate(plan, 1):
                     await anyio.sleep(options.interval)
-                    load.start_soon(injector.inject, *fault)
+                    load.start_soon(inject, *fault)
                     if number % 10 == 0:
                         print(f"{number} faults, {len(evidence.bodies)} sent, {queued.total()} queued", flush=True)
             print(f"the faults were over after {anyio.current_time() - started:.0f} s", flush=True)
@@ -257,7 +265,7 @@ async def chaos(brokers, model, options):
     print(f"events: {stored} stored, {heard} heard live")
     found = Counter(kind for kind, _ in violations(evidence))
     print("violations:", dict(found) or "none")
-    return bool(found) != options.no_fencing
+    return bool(found) != options.no_fencing or UNMENDED in report.faults
 
 
 async def memory(brokers, model, options):
@@ -301,7 +309,13 @@ def main():
         else:
             brokers = [stack.enter_context(Broker(Path(folder) / "broker"))]
         model = build_checkpoint(Path(folder) / "model").folder
-        return anyio.run(memory if options.memory else chaos, brokers, model, options)
+        try:
+            return anyio.run(memory if options.memory else chaos, brokers, model, options)
+        except ExceptionGroup as group:  # Python prints only ten levels, and each relay adds one.
+            error = group
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            raise error from None
 
 
 if __name__ == "__main__":
