@@ -5,7 +5,7 @@
 
 The broker and every stage are real processes. Only the model is replaced, by one that sleeps as a host does while
 its GPU works. A run is timed from the first publish to the last result, so it includes filling and draining.
-The two tables are those of docs/deployment.md.
+Its figures are in docs/deployment.md.
 """
 
 import argparse
