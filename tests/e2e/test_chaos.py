@@ -10,8 +10,9 @@ from checker import Evidence, violations
 
 from support.broker import Broker
 
-# Its six faults are of all five kinds, and one freezes a decode worker for longer than its lease.
-SEED = 1928
+# Its six faults are of all five kinds, and one freezes a decode worker for longer than its lease. Decode is
+# harmed before the broker is, because just after a broker's restart a worker may hold nothing to take over.
+SEED = 23110
 
 
 async def test_no_promise_is_broken_under_every_kind_of_fault(tiny_model, tmp_path):
