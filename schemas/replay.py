@@ -27,6 +27,10 @@ class Presence(Record):
     has_terminal_event: bool
     result_id: str | None = None
 
+    @property
+    def exists(self) -> bool:
+        return self.is_open or self.has_terminal_event or bool(self.result_id)
+
 
 class Entry(NamedTuple):
     seq: int

@@ -151,7 +151,7 @@ class Handle:
         for pause_s in (0, _LATE_SUBMIT_S):
             await anyio.sleep(pause_s)
             found = await presence_of(self._connection, self.tenant, self.id)
-            if found is None or had_events or found.is_open or found.has_terminal_event or found.result_id:
+            if found is None or had_events or found.exists:
                 return found
             if self._wait or self._connection.reconnects != self._reconnects:
                 return None

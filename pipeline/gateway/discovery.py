@@ -37,7 +37,7 @@ class WorkerRegistry:
         await self.workers(max_age_s)
         if (status := self.status) is None:
             return (alarm("broker_unreachable", describe_missing(BROKER)),)
-        return (diagnosed(status) if status.healthy is None else status).alarms
+        return status.alarms
 
     async def missing(self, max_age_s: float = 0) -> list[str]:
         """The stages that have no worker, or `BROKER` alone."""
@@ -55,7 +55,7 @@ class WorkerRegistry:
         except (HeadraceError, TimeoutError):
             return None
         self._deployment.learn_max_model_len(status.max_model_len)
-        return status
+        return diagnosed(status) if status.healthy is None else status  # Release 1's stages do not say.
 
 
 def describe_missing(part: str) -> str:

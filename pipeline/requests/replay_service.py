@@ -65,7 +65,7 @@ class ReplayService:
         if (question := _parse(body)) is None:
             return b'{"error":%b}' % _HOW_TO_ASK.encode()
         if question.stream is None:
-            return (await self._presence(tenant, question.id)).encode()
+            return (await read_presence(self._streams, tenant, question.id)).encode()
         stream = self._streams.by_kind[question.stream]
         return (await self._page(stream, stream.subject(tenant, question.id), question.after)).encode()
 
@@ -78,18 +78,18 @@ class ReplayService:
             entries.append(Entry(each.seq, last_token_of(each.subject), each.data))
         return Page.of(entries, limit)
 
-    async def _presence(self, tenant: str, id: str) -> Presence:
-        # A request is stored in each of these streams before it leaves the one before, so this order cannot miss it.
-        streams = self._streams
-        queued, record, event, result = [
-            await stream.last(stream.subject(tenant, id))
-            for stream in (streams.requests, streams.tokens, streams.out, streams.results)
-        ]
-        return Presence(
-            is_open=bool(queued or (record and not isinstance(parse_record(record.data), EarlyCancel))),
-            has_terminal_event=event is not None and is_terminal(event.data),
-            result_id=Result.model_validate_json(result.data).result_id if result else None,
-        )
+
+async def read_presence(streams: Streams, tenant: str, id: str) -> Presence:
+    # A request is stored in each of these streams before it leaves the one before, so this order cannot miss it.
+    queued, record, event, result = [
+        await stream.last(stream.subject(tenant, id))
+        for stream in (streams.requests, streams.tokens, streams.out, streams.results)
+    ]
+    return Presence(
+        is_open=bool(queued or (record and not isinstance(parse_record(record.data), EarlyCancel))),
+        has_terminal_event=event is not None and is_terminal(event.data),
+        result_id=Result.model_validate_json(result.data).result_id if result else None,
+    )
 
 
 def _parse(body: bytes) -> ReplayQuestion | None:

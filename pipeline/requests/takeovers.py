@@ -8,6 +8,11 @@ from ...schemas.tokens import Claim, LogRecord, Open, Release, Tokens
 _MAX_TAKEOVERS = 32
 
 
+def ms_since(start: float, moment: float) -> float:
+    """The two times come from different machines' clocks, so the result is kept from falling below zero."""
+    return round(max(1000 * (moment - start), 0), 1)
+
+
 class Takeovers:
     """Give it every record, in order."""
 
@@ -26,6 +31,6 @@ class Takeovers:
                 self._cause = "handover"
             case Claim():
                 if self._cause:
-                    at_ms = record.at and round(max(1000 * (record.at - self._received_at), 0), 1)
+                    at_ms = record.at and ms_since(self._received_at, record.at)
                     self.found.append(Takeover(cause=self._cause, after_tokens=self._tokens, at_ms=at_ms))
                 self._cause = "death"

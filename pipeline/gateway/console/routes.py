@@ -10,8 +10,8 @@ from starlette.types import ASGIApp
 from ....schemas.subjects import NAME_RULE, is_name
 from ...api.openai.errors import bad_request, not_found, unavailable
 from ...client import Handle, NoCluster
-from ...observability.alarms import diagnosed
 from ...observability.tracing import traceparent_in
+from ...requests.replay_service import read_presence
 from ..calls import Calls
 from ..deployments import Deployment
 from ..discovery import BROKER, describe_missing
@@ -36,7 +36,7 @@ class ConsoleRoutes:
         if (status := deployment.registry.status) is None:
             raise unavailable(describe_missing(BROKER))
         hidden = None if self._shows_hosts else {"workers": {"__all__": {"host", "pid"}}}
-        shown = (diagnosed(status) if status.healthy is None else status).model_dump(exclude=hidden, exclude_none=True)
+        shown = status.model_dump(exclude=hidden, exclude_none=True)
         prefix, models = deployment.connection.subjects.prefix, list(self._deployments.by_model())
         return _Json(shown | {"prefix": prefix, "tenant": tenant, "models": models})
 
@@ -90,7 +90,7 @@ class ConsoleRoutes:
     async def _attach(self, tenant: str, request: Request) -> Handle:
         deployment, id = await self._deployment(request), _id_of(request)
         with deployment.reaching_broker():
-            if not await timeline.exists(deployment.streams, tenant, id):
+            if not (await read_presence(deployment.streams, tenant, id)).exists:
                 raise not_found("request", "id")
         return deployment.client(tenant).attach(id)
 

@@ -10,21 +10,13 @@ from ....schemas.results import Result, Takeover
 from ....schemas.tokens import Claim, Open, parse_record
 from ...broker.layout import Streams
 from ...client.handle import with_full_message
-from ...requests.takeovers import Takeovers
+from ...requests.takeovers import Takeovers, ms_since
 
 Json = dict[str, Any]
 
 _MAX_STEPS = 200
 # What a step keeps of its first event. The text is in the events and the result.
 _DETAILS = ("prompt_tokens", "backend", "reasoning_tokens", "cause", "name")
-
-
-async def exists(streams: Streams, tenant: str, id: str) -> bool:
-    # In the order that a request passes through them, so that one that moves on meanwhile is still found.
-    for stream in (streams.requests, streams.tokens, streams.out, streams.results):
-        if (last := await stream.last(stream.subject(tenant, id))) and b'"type":"early_cancel"' not in last.data[:40]:
-            return True
-    return False
 
 
 async def describe(streams: Streams, tenant: str, id: str) -> Json | None:
@@ -40,7 +32,7 @@ async def describe(streams: Streams, tenant: str, id: str) -> Json | None:
         received_at, steps = result.received_at.timestamp(), _steps_of(result)
     elif opening:
         received_at, steps = opening.ticket.received_at, [_takeover(each) for each in takeovers.found]
-        steps += [{"type": "started", "at_ms": _ms_since(received_at, claim.at)}] if claim and claim.at else []
+        steps += [{"type": "started", "at_ms": ms_since(received_at, claim.at)}] if claim and claim.at else []
     elif queued:
         received_at, steps = queued.stored_at, []
     else:
@@ -51,7 +43,7 @@ async def describe(streams: Streams, tenant: str, id: str) -> Json | None:
         steps.append(
             {
                 "type": "error" if result.error else "done",
-                "at_ms": _ms_since(received_at, result.finished_at.timestamp()),
+                "at_ms": ms_since(received_at, result.finished_at.timestamp()),
             }
         )
     return {
@@ -80,7 +72,7 @@ async def _steps_of_events(streams: Streams, tenant: str, id: str, received_at: 
         event = from_json(stored.data)
         if (kind := (event["type"], event.get("index"))) != previous and event["type"] not in ("done", "error"):
             details = {name: event[name] for name in _DETAILS if name in event}
-            steps.append({"type": event["type"], "at_ms": _ms_since(received_at, stored.stored_at), **details})
+            steps.append({"type": event["type"], "at_ms": ms_since(received_at, stored.stored_at), **details})
         previous = kind
     return steps
 
@@ -94,7 +86,3 @@ def _steps_of(result: Result) -> list[Json]:
 
 def _takeover(takeover: Takeover) -> Json:
     return {"type": "takeover", **takeover.model_dump()}
-
-
-def _ms_since(start: float, moment: float) -> float:
-    return round(max(1000 * (moment - start), 0), 1)
