@@ -298,12 +298,17 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--interval", type=float, default=FAULT_INTERVAL_S, help="seconds between faults")
     parser.add_argument("--answer-tokens", type=int, nargs=2, default=ANSWER_TOKENS, metavar=("LEAST", "MOST"))
+    parser.add_argument("--keep", type=Path, metavar="NEW_FOLDER", help="where to leave the brokers' logs and streams")
     parser.add_argument("--no-fencing", action="store_true")
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--cluster", action="store_true")
     either.add_argument("--memory", action="store_true")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+    with ExitStack() as stack:
+        if folder := options.keep:
+            folder.mkdir(parents=True)
+        else:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
         if options.cluster:  # A stage that learned the brokers' own addresses would go around its relays.
             brokers = stack.enter_context(broker_cluster(folder, no_advertise=True))
         else:
