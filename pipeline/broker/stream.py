@@ -26,7 +26,9 @@ PART_BYTES = 512 * 1024
 _NO_MESSAGE = 10037
 _NO_SEQUENCE = 10043
 _DELETE_FAILED = 10057
-_WRONG_LAST_SEQUENCE = frozenset({10071, 10164})
+_NOT_LAST = 10071
+_WRONG_LAST_SEQUENCE = frozenset({_NOT_LAST, 10164})
+_EXPECTED_LAST = "Nats-Expected-Last-Subject-Sequence"
 # A stream, an account or a disk is full. A cluster of 2.9 gives no code when it cannot write its own log.
 _FULL = frozenset({0, 10002, 10023, 10077})
 _SINGLE_READS = 8
@@ -77,10 +79,7 @@ class Stream:
 
         Raises `NoRoom` if the stream stays at its size limit for `wait_s`.
         """
-        headers = {"Nats-Expected-Last-Subject-Sequence": str(after), **(headers or {})}
-        if after and self.connection.is_to_old_cluster:
-            # Its leader compares with what is committed, so two appends in flight both pass. The id stops the second.
-            headers["Nats-Msg-Id"] = f"{self.name}.{after}"
+        headers = {_EXPECTED_LAST: str(after), **(headers or {})}
         while True:
             try:
                 receipt = await self._store(subject, data, headers, wait_s)
@@ -118,13 +117,22 @@ class Stream:
 
     async def delete(self, seq: int) -> bool:
         """Says whether this call was the one that deleted the message."""
+        is_repeat = False
+
+        async def delete_once() -> bool:
+            nonlocal is_repeat
+            if is_repeat and not await self._not_past_the_end([seq]):
+                return False
+            is_repeat = True
+            await self.connection.api(f"STREAM.MSG.DELETE.{self.name}", {"seq": seq, "no_erase": True})
+            return True
+
         try:
-            await self.api("MSG.DELETE", {"seq": seq, "no_erase": True})
+            return await self._retry(delete_once)
         except ApiError as error:
             if error.code not in (_NO_SEQUENCE, _DELETE_FAILED):
                 raise
             return False
-        return True
 
     async def delete_all(self, seqs: Sequence[int]) -> None:
         """Delete messages, and return only when the broker has said of each that it is gone.
@@ -134,11 +142,12 @@ class Stream:
         """
         subject = f"$JS.API.STREAM.MSG.DELETE.{self.name}"
         for start in range(0, len(seqs), _DELETES_AT_ONCE):
-            left = [b'{"seq":%d,"no_erase":true}' % seq for seq in seqs[start : start + _DELETES_AT_ONCE]]
+            left = list(seqs[start : start + _DELETES_AT_ONCE])
 
-            async def delete_rest(left: list[bytes] = left) -> None:
-                errors = await self.connection.call_many(subject, left)
-                left[:] = [body for body, error in zip(left, errors, strict=True) if not _says_gone(error)]
+            async def delete_rest(left: list[int] = left) -> None:
+                errors = await self.connection.call_many(subject, [b'{"seq":%d,"no_erase":true}' % seq for seq in left])
+                left[:] = [seq for seq, error in zip(left, errors, strict=True) if not _says_gone(error)]
+                left[:] = left and await self._not_past_the_end(left)
                 if left:
                     raise Unavailable("some messages were not deleted")
 
@@ -210,7 +219,7 @@ class Stream:
     async def _store(self, subject: str, data: bytes, headers: dict[str, str] | None, wait_s: float) -> dict[str, Any]:
         while True:
             try:
-                return await self._retry(lambda: self.connection.call(subject, data, headers=headers))
+                return await self._retry(lambda: self._publish(subject, data, headers))
             except ApiError as error:
                 if error.code not in _FULL:
                     raise
@@ -221,6 +230,29 @@ class Stream:
                 else:
                     self._complain("%s is full; %s", "raise --storage-size with `headrace init`")
                 await anyio.sleep(0.25)
+
+    async def _publish(self, subject: str, data: bytes, headers: dict[str, str] | None) -> dict[str, Any]:
+        if self.connection.is_to_old_cluster:
+            headers = await self._for_an_old_cluster(subject, headers or {})
+        return await self.connection.call(subject, data, headers=headers)
+
+    async def _for_an_old_cluster(self, subject: str, headers: dict[str, str]) -> dict[str, str]:
+        """The headers of one attempt to write to a cluster older than 2.11.
+
+        For each write that it replicated and then refused, a replica that restarts applies one of the newest writes a
+        second time. If that is stored, the replica numbers all later messages differently, and deletes the wrong ones.
+        So a write that is sure to be refused is not sent, and every write has an id, by which a repeat is refused.
+        """
+        after = int(headers.get(_EXPECTED_LAST, -1))
+        if after == 0 and await self.last(subject):  # The leader checks every other sequence before it replicates.
+            raise ApiError(_NOT_LAST, "the subject is not empty")
+        # The leader compares with what is committed, so two appends in flight both pass. A shared id stops the second.
+        return {"Nats-Msg-Id": f"{self.name}.{after}" if after > 0 else secrets.token_hex(8)} | headers
+
+    async def _not_past_the_end(self, seqs: list[int]) -> list[int]:
+        """The deletes that may be repeated. For one past the end, a cluster of 2.9 resets the stream and is silent."""
+        last_seq = (await self.info())["state"]["last_seq"]
+        return [seq for seq in seqs if seq <= last_seq]
 
     def _complain(self, message: str, detail: str) -> None:
         if anyio.current_time() - self._complained_at > 60:

@@ -1,0 +1,64 @@
+"""What a cluster of brokers does otherwise than a single one."""
+
+import secrets
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+from headrace.pipeline.broker.auth import Auth
+from headrace.pipeline.broker.connection import connect
+from headrace.pipeline.broker.layout import Storage, Streams
+from headrace.pipeline.broker.stream import Conflict
+from headrace.schemas.subjects import Subjects
+from support.broker import broker_cluster
+from support.wire import PATIENCE_S
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    with broker_cluster(tmp_path_factory.mktemp("cluster")) as nodes:
+        yield nodes
+
+
+@asynccontextmanager
+async def streams_on(nodes):
+    auth, subjects = Auth(",".join(node.url for node in nodes)), Subjects(f"t{secrets.token_hex(4)}")
+    async with connect(auth, subjects, name="test") as connection:
+        streams = Streams(connection)
+        await streams.create(Storage(2**26, 3600, 3600, 3), replace=False)
+        with anyio.fail_after(PATIENCE_S):
+            yield streams
+
+
+async def test_refused_writes_do_not_make_a_restarted_replica_store_others_twice(nodes):
+    async with streams_on(nodes) as streams:
+        timers, jobs = streams.timers, streams.jobs
+        for _ in range(3):
+            await timers.add(timers.subject(1), b"moved", {"Nats-Msg-Id": "by three reapers"})
+        for number in range(3):
+            await timers.add(timers.subject(2), b"%d" % number)
+
+        # These refusals are followed by writes that are deleted, and whose ids a restart therefore forgets.
+        await jobs.append(jobs.subject("t", "a"), b"first", after=0)
+        for _ in range(3):
+            with pytest.raises(Conflict):
+                await jobs.append(jobs.subject("t", "a"), b"second", after=0)
+        await jobs.delete_all([await jobs.add(jobs.subject("t", "b"), b"ended") for _ in range(3)])
+
+        for node in nodes:
+            node.kill()
+        for node in nodes:
+            node.start()
+        assert await timers.add(timers.subject(3), b"next") == 5
+        assert await jobs.add(jobs.subject("t", "c"), b"next") == 5
+
+
+async def test_a_delete_past_the_end_is_not_repeated_for_ever(nodes):
+    async with streams_on(nodes) as streams:
+        log, subject = streams.tokens, streams.tokens.subject("t", "a")
+        kept, deleted = [await log.add(subject, data) for data in (b"kept", b"deleted")]
+        async with anyio.create_task_group() as tasks:  # At once, because each waits for a timeout and an election.
+            tasks.start_soon(log.delete_all, [deleted, deleted + 1])
+            assert not await streams.jobs.delete(1)
+        assert [stored.seq async for stored in log.read(subject)] == [kept]
