@@ -28,7 +28,9 @@ PATIENCE_S = 60
 
 
 async def consumers_of(wire):
-    return sum(info.state.consumer_count for info in await wire.client.jetstream(timeout=30).streams_info())
+    """All but the one through which the cleaner reads the request logs, however many tenants there are."""
+    infos = await wire.client.jetstream(timeout=30).streams_info()
+    return sum(max(info.state.consumer_count - info.config.name.endswith("_TOKENS"), 0) for info in infos)
 
 
 async def many_tenants(broker, cluster, options):

@@ -25,6 +25,9 @@ _IDLE_S = 30.0
 _MANY = 256
 _IDLE_AMONG_MANY_S = 3.0
 _IDLE_AT_THE_LIMIT_S = 1.0
+# nats-server 2.9.10 never frees a deleted consumer, so one that keeps coming back is kept for longer.
+_DELETIONS_OF_A_REGULAR = 3
+_IDLE_OF_A_REGULAR_S = 600.0
 _NO_CONSUMER = 10014
 _TOO_MANY_CONSUMERS = 10026
 
@@ -44,6 +47,8 @@ class Consumers:
         self._used_at: dict[Partition, float] = {}
         self._stuck: set[tuple[Partition, int]] = set()
         self._is_at_the_limit = False
+        self._times_deleted: dict[str, int] = {}
+        """Of the partitions whose consumers were deleted most recently, oldest first."""
 
     async def ensure(self, partition: Partition) -> bool:
         """Create the partition's consumer unless it is known to exist. Returns whether it does now."""
@@ -77,12 +82,17 @@ class Consumers:
         """Say that a partition's consumer may be gone."""
         self._existing.discard(subject)
 
+    def note_deletion(self, subject: str) -> None:
+        self.doubt(subject)
+        self._times_deleted[subject] = self._times_deleted.pop(subject, 0) + 1
+        if len(self._times_deleted) > _MANY:
+            del self._times_deleted[next(iter(self._times_deleted))]
+
     async def delete_idle(self, held: Container[Partition]) -> None:
         """Delete the consumers that have no lease, and have delivered nothing to any worker for a while."""
         was_at_the_limit, self._is_at_the_limit = self._is_at_the_limit, False
         for partition, used_at in sorted(self._used_at.items(), key=lambda each: each[1]):
-            idle_s = _IDLE_AMONG_MANY_S if len(self._used_at) > _MANY else _IDLE_S
-            idle_s = _IDLE_AT_THE_LIMIT_S if was_at_the_limit else idle_s
+            idle_s = _IDLE_AT_THE_LIMIT_S if was_at_the_limit else self._idle_s(partition)
             if anyio.current_time() - used_at < idle_s or partition in held:
                 continue
             with suppress(Unavailable, ApiError):
@@ -107,6 +117,12 @@ class Consumers:
             for partition, _ in stuck & self._stuck:
                 await self._delete(partition)
             self._stuck = stuck
+
+    def _idle_s(self, partition: Partition) -> float:
+        if len(self._used_at) > _MANY:
+            return _IDLE_AMONG_MANY_S
+        is_regular = self._times_deleted.get(partition.subject, 0) >= _DELETIONS_OF_A_REGULAR
+        return _IDLE_OF_A_REGULAR_S if is_regular else _IDLE_S
 
     async def _info(self, partition: Partition) -> dict[str, Any] | None:
         try:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import anyio
 
 from ...schemas.subjects import StreamKind
-from .connection import ApiError, Connection, Unavailable, retry_until_available
+from .connection import REQUEST_TIMEOUT_S, ApiError, Connection, Unavailable, retry_until_available
 from .room import NoRoom, Room
 
 log = logging.getLogger(__name__)
@@ -280,26 +280,43 @@ class Stream:
     ) -> list[Stored]:
         """Read the next messages, without a gap, through a temporary consumer. Returns fewer if the broker fails."""
         batch: list[Stored] = []
-        connection, done, inbox = self.connection, anyio.Event(), self.connection.new_inbox()
+        with suppress(Unavailable, ApiError):
+            name, pending = await self.add_pull_consumer(subject, after, headers_only=headers_only, idle_s=10)
+            if pending:
+                batch = await self.pull(name, delivered=0, limit=min(pending, limit), max_bytes=max_bytes)
+            await self.delete_consumer(name)
+        return batch
+
+    async def add_pull_consumer(
+        self, subject: str | None, after: int, *, headers_only: bool, idle_s: int
+    ) -> tuple[str, int]:
+        """Returns its name, and how many messages it has. The broker deletes it once it has been idle for `idle_s`."""
+        name = secrets.token_hex(8)
+        # With acks, nats-server 2.9 would keep a deleted consumer's list of pending messages in memory.
+        options = {"ack_policy": "none", "inactive_threshold": idle_s * 10**9, "headers_only": headers_only}
+        created = await self.connection.api(*self.ephemeral_consumer(name, subject, start_after(after) | options))
+        return name, created["num_pending"]
+
+    async def delete_consumer(self, name: str) -> None:
+        await self.connection.api(f"CONSUMER.DELETE.{self.name}.{name}")
+
+    async def pull(self, name: str, *, delivered: int, limit: int, max_bytes: int = _BULK_READ_BYTES) -> list[Stored]:
+        """A consumer's next messages after the number that it has `delivered`, up to the first that does not arrive."""
+        batch: list[Stored] = []
+        wanted, done, inbox = min(limit, _BULK_READ), anyio.Event(), self.connection.new_inbox()
 
         def collect(subject: bytes, reply: bytes, data: bytes, headers: bytes | None) -> None:
             seq, position, stored_at = _metadata_in(reply) if reply else (0, 0, 0.0)  # A status has no reply subject.
-            if in_order := position == len(batch) + 1:
+            if in_order := position == delivered + len(batch) + 1:
                 batch.append(Stored(seq, subject.decode(errors="replace"), data, stored_at, headers or b""))
             if not in_order or len(batch) == wanted:
                 done.set()
 
-        name = secrets.token_hex(8)
-        # With acks, nats-server 2.9 would keep a deleted consumer's list of pending messages in memory.
-        options = {"ack_policy": "none", "inactive_threshold": 10 * 10**9, "headers_only": headers_only}
-        with suppress(Unavailable, ApiError), anyio.move_on_after(5):
-            created = await connection.api(*self.ephemeral_consumer(name, subject, start_after(after) | options))
-            if wanted := min(created["num_pending"], limit, _BULK_READ):
-                async with connection.listen_raw(inbox, collect):
-                    pull = json.dumps({"batch": wanted, "max_bytes": max_bytes, "no_wait": True}).encode()
-                    await connection.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", pull, reply=inbox)
-                    await done.wait()
-            await connection.api(f"CONSUMER.DELETE.{self.name}.{name}")
+        async with self.connection.listen_raw(inbox, collect):
+            body = json.dumps({"batch": wanted, "max_bytes": max_bytes, "no_wait": True}).encode()
+            await self.connection.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", body, reply=inbox)
+            with anyio.move_on_after(REQUEST_TIMEOUT_S):
+                await done.wait()
         return batch
 
     def ephemeral_consumer(self, name: str, subject: str | None, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:

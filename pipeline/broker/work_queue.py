@@ -166,7 +166,7 @@ class WorkQueue:
         return pull.got
 
     def _on_deletion(self, message: Msg) -> None:
-        self._consumers.doubt(subject := message.data.decode())
+        self._consumers.note_deletion(subject := message.data.decode())
         if subject == self._pull.partition.subject:
             self._pull.over.set()
 

@@ -5,6 +5,7 @@ from collections import Counter
 
 import anyio
 
+from ..broker.pager import Pager
 from ..broker.stream import Stream
 from .sweep import size_of
 
@@ -57,14 +58,16 @@ class Census:
     async def _count(self) -> None:
         state, sizes, after = (await self._stream.info())["state"], Counter[str](), 0
         position = self._stream.subject("*").count(".")
+        pager = Pager(self._stream, headers_only=True, may_skip=True)
         while after < state["last_seq"]:
-            page = await self._stream.page(None, after, headers_only=True)
+            page = await pager.page(after, state["last_seq"])
             if not (page or await self._stream.next(self._stream.subject(">"), after)):
                 break
             for message in page:
                 sizes[message.subject.split(".")[position]] += size_of(message)
                 after = message.seq
             await anyio.sleep(0 if page else 0.5)
+        await pager.close()
         scale = state["bytes"] / (sizes.total() or 1)
         self._held = {tenant: size * scale for tenant, size in sizes.most_common(_TENANTS_KEPT)}
         self._total = state["bytes"]

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 import anyio
 
+from ..broker.pager import Pager
 from ..broker.room import MESSAGE_OVERHEAD_BYTES
 from ..broker.stream import Stored, Stream
 
@@ -65,7 +66,7 @@ class Rules:
 class Sweep:
     def __init__(self, stream: Stream, rules: Rules) -> None:
         self._stream, self._rules = stream, rules
-        self._cursor = 0
+        self._pager, self._cursor = Pager(stream, headers_only=rules.headers_only), 0
         self._unread: deque[Stored] = deque()
         self._unfinished: OrderedDict[str, Group] = OrderedDict()
         self._postponed: list[tuple[float, int, Group]] = []
@@ -101,7 +102,7 @@ class Sweep:
         if self._cursor == last_seq and time.time() >= (self._restart_at or 2**63):
             self._start_again()  # A group was given up, and may be free to go by now.
         if self._cursor < last_seq:
-            self._unread += await self._stream.page(None, self._cursor, headers_only=self._rules.headers_only)
+            self._unread += await self._pager.page(self._cursor, last_seq)
             if self._unread:
                 self._cursor = self._unread[-1].seq
             elif not await self._stream.next(self._stream.subject(">"), self._cursor):

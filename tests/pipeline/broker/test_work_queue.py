@@ -55,6 +55,20 @@ async def test_an_idle_tenant_has_no_consumer_and_is_served_when_it_returns(brok
     assert handled == [b"busy", b"idle", b"idle"]
 
 
+async def test_a_tenant_that_keeps_returning_keeps_its_consumer(broker_url, monkeypatch):
+    monkeypatch.setattr(consumers, "_IDLE_S", 0.05)
+
+    async def ack(_):
+        return Disposition.ACK
+
+    async with streams_on(broker_url) as streams, serving(streams, ack):
+        for tenant, kept in [("regular", 0)] * 3 + [("regular", 1), ("other", 1), ("third", 1)]:
+            await enqueue(streams, tenant)
+            await until_state(streams, messages=0, consumer_count=kept)
+        (info,) = (await streams.connection.api(f"CONSUMER.LIST.{streams.work.name}"))["consumers"]
+        assert info["config"]["filter_subject"].endswith(".regular")
+
+
 async def test_more_tenants_are_served_than_the_broker_allows_consumers(broker_url, monkeypatch):
     monkeypatch.setattr(layout, "_MAX_CONSUMERS", 3)
     monkeypatch.setattr(consumers, "_IDLE_S", 3600)

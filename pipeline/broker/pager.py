@@ -1,0 +1,68 @@
+"""Reads a whole stream page by page, through one consumer for as long as that can be trusted.
+
+nats-server 2.9.10 never frees a deleted consumer, and goes on telling it of each new message. A consumer for each page
+would make that broker larger and slower for as long as it runs.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import takewhile
+
+import anyio
+
+from .connection import ApiError, Unavailable
+from .stream import Stored, Stream
+
+# The broker deletes a consumer that has had no pull for this long. A pull from it would only time out.
+_IDLE_S = 600
+
+
+@dataclass
+class _Consumer:
+    name: str
+    reconnects: int
+    after: int
+    delivered: int = 0
+    used_at: float = 0.0
+
+
+class Pager:
+    def __init__(self, stream: Stream, *, headers_only: bool, may_skip: bool = False) -> None:
+        """A purge makes a consumer of 2.9 skip messages. Unless it `may_skip`, only a new one is believed at a gap."""
+        self._stream, self._headers_only, self._may_skip = stream, headers_only, may_skip
+        self._consumer: _Consumer | None = None
+
+    async def page(self, after: int, last_seq: int) -> list[Stored]:
+        """The next messages after a sequence, which is below the stream's last. Returns fewer if the broker fails."""
+        with suppress(Unavailable, ApiError):
+            if (consumer := self._consumer) and self._goes_on_from(consumer, after):
+                page = await self._pull(consumer, last_seq - after)
+                if page := page if self._may_skip else _up_to_a_gap(page, after):
+                    return page
+            await self.close()
+            name, pending = await self._stream.add_pull_consumer(
+                None, after, headers_only=self._headers_only, idle_s=_IDLE_S
+            )
+            self._consumer = _Consumer(name, self._stream.connection.reconnects, after, used_at=anyio.current_time())
+            return await self._pull(self._consumer, pending) if pending else []
+        return []
+
+    async def close(self) -> None:
+        if consumer := self._consumer:
+            self._consumer = None
+            with suppress(Unavailable, ApiError):
+                await self._stream.delete_consumer(consumer.name)
+
+    def _goes_on_from(self, consumer: _Consumer, after: int) -> bool:
+        is_fresh = anyio.current_time() - consumer.used_at < 0.9 * _IDLE_S
+        return is_fresh and (consumer.after, consumer.reconnects) == (after, self._stream.connection.reconnects)
+
+    async def _pull(self, consumer: _Consumer, limit: int) -> list[Stored]:
+        consumer.used_at = anyio.current_time()
+        if page := await self._stream.pull(consumer.name, delivered=consumer.delivered, limit=limit):
+            consumer.after, consumer.delivered = page[-1].seq, consumer.delivered + len(page)
+        return page
+
+
+def _up_to_a_gap(page: list[Stored], after: int) -> list[Stored]:
+    return [stored for _, stored in takewhile(lambda each: each[0] == each[1].seq, enumerate(page, after + 1))]
