@@ -15,7 +15,6 @@ import anyio
 
 from .connection import ApiError, Unavailable
 from .fair_scheduler import Partition
-from .partitions import Partitions
 from .stream import Stream
 
 log = logging.getLogger(__name__)
@@ -38,14 +37,12 @@ def consumer_name(subject: str) -> str:
 
 
 class Consumers:
-    def __init__(self, partitions: Partitions, lease_s: float) -> None:
-        self._partitions, self._lease_s = partitions, lease_s
-        self._connection, self._stream = partitions.stream.connection, partitions.stream.name
+    def __init__(self, queue: Stream, lease_s: float) -> None:
+        self._connection, self._stream, self._lease_s = queue.connection, queue.name, lease_s
         self.deletions = self._connection.subjects.discovery("deleted")
         """Where a worker names each partition whose consumer it has deleted. A pull from it would get no answer."""
         self._existing: set[str] = set()
         self._used_at: dict[Partition, float] = {}
-        self._stuck: set[tuple[Partition, int]] = set()
         self._is_at_the_limit = False
         self._times_deleted: dict[str, int] = {}
         """Of the partitions whose consumers were deleted most recently, oldest first."""
@@ -96,27 +93,11 @@ class Consumers:
             if anyio.current_time() - used_at < idle_s or partition in held:
                 continue
             with suppress(Unavailable, ApiError):
-                info = await self._info(partition)
+                info = await self.info(partition)
                 if info and not _is_idle(info, idle_s):
                     self.note_use(partition)
                 elif info and self._used_at.get(partition) == used_at:
-                    await self._delete(partition)
-
-    async def repair(self, nonempty: set[Partition]) -> None:
-        """Delete a consumer that, on two checks in a row, offers nothing while its partition holds a message.
-
-        A broker crash can leave a consumer in that state.
-        """
-        stuck = set()
-        with suppress(Unavailable, ApiError):
-            for partition in nonempty & self._used_at.keys():
-                info = await self._info(partition)
-                is_idle = info and not info["num_pending"] + info["num_ack_pending"]
-                if is_idle and (first := await self._partitions.first_message(partition)):
-                    stuck.add((partition, first.seq))
-            for partition, _ in stuck & self._stuck:
-                await self._delete(partition)
-            self._stuck = stuck
+                    await self.delete(partition)
 
     def _idle_s(self, partition: Partition) -> float:
         if len(self._used_at) > _MANY:
@@ -124,7 +105,7 @@ class Consumers:
         is_regular = self._times_deleted.get(partition.subject, 0) >= _DELETIONS_OF_A_REGULAR
         return _IDLE_OF_A_REGULAR_S if is_regular else _IDLE_S
 
-    async def _info(self, partition: Partition) -> dict[str, Any] | None:
+    async def info(self, partition: Partition) -> dict[str, Any] | None:
         try:
             return await self._api("INFO", partition)
         except ApiError as error:
@@ -133,7 +114,7 @@ class Consumers:
         self._forget(partition)
         return None
 
-    async def _delete(self, partition: Partition) -> None:
+    async def delete(self, partition: Partition) -> None:
         self.doubt(partition.subject)
         await self._api("DELETE", partition)
         self._forget(partition)

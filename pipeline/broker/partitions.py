@@ -34,6 +34,9 @@ class Partitions(Protocol):
     async def first_message(self, partition: Partition) -> Stored | None:
         """The partition's oldest message, read from the stream and not through its consumer."""
 
+    def note_idle(self, partition: Partition) -> None:
+        """Say that the partition's consumer has no message, waiting or leased."""
+
 
 class StagePartitions:
     """A stage's part of the work stream, with a partition for each rank, priority class and tenant."""
@@ -51,6 +54,9 @@ class StagePartitions:
 
     async def first_message(self, partition: Partition) -> Stored | None:
         return await self.stream.next(partition.subject)
+
+    def note_idle(self, partition: Partition) -> None:
+        pass
 
     def _partition_of(self, subject: str) -> Partition | None:
         address = work_address_of(subject)
@@ -158,13 +164,13 @@ class TenantPartitions:
     async def first_message(self, partition: Partition) -> Stored | None:
         if not self._is_deep:
             return await self.stream.next(partition.subject)
-        # A search would scan the whole stream, so forget the tenant. A message it left is found once that is oldest.
+        # A search would scan the whole stream, so a tenant's message is found only once it is the oldest of all.
         oldest = await self.stream.next(self.subjects)
-        if oldest and self._note(oldest.subject) == partition:
-            return oldest
-        if anyio.current_time() - self._seen_at.get(partition, 0) > self._REMEMBERED_S:
+        return oldest if oldest and self._note(oldest.subject) == partition else None
+
+    def note_idle(self, partition: Partition) -> None:
+        if self._is_deep and anyio.current_time() - self._seen_at.get(partition, 0) > self._REMEMBERED_S:
             self._seen_at.pop(partition, None)
-        return None
 
     async def _list(self) -> dict[str, int]:
         if not self._is_deep:

@@ -24,6 +24,7 @@ from .connection import Msg, status_of
 from .consumers import Consumers, consumer_name
 from .fair_scheduler import FairScheduler, Partition
 from .partitions import Partitions
+from .repair import Repair
 from .set_aside import set_aside
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ class Disposition(enum.Enum):
 
     ACK = b"+ACK"
     NAK = b"-NAK"
+    IN_PROGRESS = b"+WPI"
+    """The message comes again after a whole lease."""
     NO_REPLY = None
     """For a fenced worker. Acks are not fenced, so an ack or a nak would act on the new owner's lease."""
 
@@ -63,6 +66,7 @@ class _Pull:
     wanted: int
     partition: Partition = Partition(0, "")  # noqa: RUF009 - It is immutable.
     got: int = 0
+    redelivered: int = 0
     over: anyio.Event = field(default_factory=anyio.Event)
 
 
@@ -91,7 +95,10 @@ class WorkQueue:
         self._scheduler = FairScheduler()
         self._held: dict[int, Delivery] = {}
         self._notified: set[Partition] = set()
-        self._consumers = Consumers(partitions, lease_s)
+        self._consumers = Consumers(partitions.stream, lease_s)
+        self._repair = Repair(partitions, self._consumers, self._held)
+        self._nonempty: set[Partition] = set()
+        self._scan_interval_s = min(_SCAN_INTERVAL_S, lease_s / 4)
         self._inbox = self._connection.new_inbox()
         self._pull_numbers = itertools.count()
         self._pull = _Pull("", 0)
@@ -116,6 +123,7 @@ class WorkQueue:
                 self._connection.listen(self._consumers.deletions, self._on_deletion),
             ):
                 self._tasks.start_soon(self._scan_forever)
+                self._tasks.start_soon(self._repair_forever)
                 self._tasks.start_soon(self._renew_forever)
                 self._tasks.start_soon(self._delete_idle_forever)
                 task_status.started()
@@ -163,6 +171,8 @@ class WorkQueue:
             await pull.over.wait()
         if timeout.cancelled_caught:
             self._consumers.doubt(partition.subject)
+        elif pull.redelivered < wanted:
+            self._repair.note_pull(partition)
         return pull.got
 
     def _on_deletion(self, message: Msg) -> None:
@@ -189,11 +199,12 @@ class WorkQueue:
                     self._consumers.doubt(pull.partition.subject)
                 pull.over.set()
             return
+        meta = message.metadata
         pull.got += 1
+        pull.redelivered += meta.num_delivered > 1
         self._consumers.note_use(pull.partition)
         if pull.got >= pull.wanted:
             pull.over.set()
-        meta = message.metadata
         seq = meta.sequence.stream
         if seq in self._held:  # Redelivered to us, as happens after a broker restart.
             self._held[seq].reply = message.reply
@@ -213,7 +224,7 @@ class WorkQueue:
             disposition = Disposition.ACK
         except Exception:
             log.exception("work on %r failed; it is redelivered when its lease expires", delivery.subject)
-            disposition = Disposition.NO_REPLY
+            disposition = Disposition.IN_PROGRESS
         del self._held[delivery.seq]
         self._held_from[partition] -= 1
         if not self._held_from[partition]:
@@ -226,17 +237,20 @@ class WorkQueue:
         while True:
             await anyio.sleep(self._lease_s / 4)
             for delivery in list(self._held.values()):
-                await self._connection.publish(delivery.reply, b"+WPI")
+                await self._connection.publish(delivery.reply, Disposition.IN_PROGRESS.value)
 
     async def _scan_forever(self) -> None:
-        for count in itertools.count(1):
-            partitions = await self._partitions.scan()
-            for partition in partitions:
+        while True:
+            self._nonempty = await self._partitions.scan()
+            for partition in self._nonempty:
                 self._scheduler.add(partition)
             self._change.set()
-            if count % _SCANS_BETWEEN_REPAIRS == 0:
-                await self._consumers.repair(partitions)
-            await anyio.sleep(min(_SCAN_INTERVAL_S, self._lease_s / 4))
+            await anyio.sleep(self._scan_interval_s)
+
+    async def _repair_forever(self) -> None:
+        while True:
+            await anyio.sleep(_SCANS_BETWEEN_REPAIRS * self._scan_interval_s)
+            await self._repair.check(self._nonempty)
 
     async def _delete_idle_forever(self) -> None:
         while True:

@@ -131,6 +131,7 @@ async def test_a_deep_stream_is_listed_only_after_a_missed_notification(broker_u
         assert await tenants() == ("ab", 1)
         await requests.delete(2)
         assert await partitions.first_message(served) is None
+        partitions.note_idle(served)
         assert await tenants() == ("a", 1)
         await store("c", notified=False)
         assert await tenants() == ("ac", 2)
