@@ -16,6 +16,6 @@ async def set_aside(source: Stream, seq: int, subject: str, data: bytes) -> None
     # A request's or a cancel's body is a user's text, which a purge could not find there.
     if source.kind in ("work", "timers"):
         with suppress(ApiError, Unavailable):
-            await source.connection.call(copy, data[:PART_BYTES])
+            await Stream(source.connection, "jobs").publish(copy, data[:PART_BYTES])
     log.error("set aside message %d of %s, on %r: it or its records cannot be parsed", seq, source.name, subject[:300])
     SET_ASIDE.labels(source.kind).inc()

@@ -1,4 +1,4 @@
-"""Reading and writing one JetStream stream. Every call here retries for as long as the broker is down.
+"""Reading and writing one JetStream stream. Unless it says otherwise, a call retries while the broker is down.
 
 Invariant: of all appends that name the same last sequence, at most one is stored, so a retry never stores a copy.
 """
@@ -31,7 +31,8 @@ _WRONG_LAST_SEQUENCE = frozenset({_NOT_LAST, 10164})
 _EXPECTED_LAST = "Nats-Expected-Last-Subject-Sequence"
 # A stream, an account or a disk is full. A cluster of 2.9 gives no code when it cannot write its own log.
 _FULL = frozenset({0, 10002, 10023, 10077})
-_SINGLE_READS = 8
+# A page needs a consumer, which in a cluster costs as much as dozens of single reads.
+_SINGLE_READS = 32
 _BULK_READ = 4096
 _BULK_READ_BYTES = 8 * 2**20
 _DELETES_AT_ONCE = 128
@@ -67,6 +68,12 @@ class Stream:
 
     def subject(self, *tokens: str | int) -> str:
         return self.connection.subjects.stored(self.kind, *tokens)
+
+    async def publish(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> dict[str, Any]:
+        """One attempt to store a message. Returns the receipt, or raises `Unavailable` or `ApiError`."""
+        if self.connection.is_to_old_cluster:
+            headers = await self._for_an_old_cluster(subject, headers or {})
+        return await self.connection.call(subject, data, headers=headers)
 
     async def add(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> int:
         """Store a message at least once, and return its sequence. If the stream is full, wait for room."""
@@ -108,12 +115,10 @@ class Stream:
         while stored := await self.next(subject, after):
             yield stored
             after, singles = stored.seq, singles + 1
-            if singles == _SINGLE_READS:
-                singles = 0
-                while batch := await self.page(subject, after):
-                    for stored in batch:
-                        yield stored
-                    after = batch[-1].seq
+            if singles >= _SINGLE_READS:
+                for stored in await self.page(subject, after):
+                    yield stored
+                    after = stored.seq
 
     async def delete(self, seq: int) -> bool:
         """Says whether this call was the one that deleted the message."""
@@ -219,7 +224,7 @@ class Stream:
     async def _store(self, subject: str, data: bytes, headers: dict[str, str] | None, wait_s: float) -> dict[str, Any]:
         while True:
             try:
-                return await self._retry(lambda: self._publish(subject, data, headers))
+                return await self._retry(lambda: self.publish(subject, data, headers))
             except ApiError as error:
                 if error.code not in _FULL:
                     raise
@@ -230,11 +235,6 @@ class Stream:
                 else:
                     self._complain("%s is full; %s", "raise --storage-size with `headrace init`")
                 await anyio.sleep(0.25)
-
-    async def _publish(self, subject: str, data: bytes, headers: dict[str, str] | None) -> dict[str, Any]:
-        if self.connection.is_to_old_cluster:
-            headers = await self._for_an_old_cluster(subject, headers or {})
-        return await self.connection.call(subject, data, headers=headers)
 
     async def _for_an_old_cluster(self, subject: str, headers: dict[str, str]) -> dict[str, str]:
         """The headers of one attempt to write to a cluster older than 2.11.

@@ -43,9 +43,11 @@ class Quarantine:
                 raise RequestError("internal", self._stage, POISON_MESSAGE)
             marker = QuarantineMarker(deaths=crashes).encode()
             with suppress(ApiError):  # If the stream is full, go on: only finishing requests makes room in it.
-                await retry_until_available(lambda: self._jobs.connection.call(subject, marker))
+                await retry_until_available(lambda: self._jobs.publish(subject, marker))
             try:
                 yield
             finally:
-                with anyio.move_on_after(1, shield=True):
+                with anyio.move_on_after(1, shield=True) as before_an_exit:
+                    await self._jobs.delete_subject(subject)
+                if before_an_exit.cancelled_caught:  # A marker that outlasted a broker's outage would count as a crash.
                     await self._jobs.delete_subject(subject)

@@ -2,7 +2,9 @@
 
 import logging
 import re
+from collections.abc import Awaitable
 from contextlib import suppress
+from typing import Any
 
 import anyio
 
@@ -37,13 +39,15 @@ class WriteProbe:
     async def check(self) -> str | None:
         for stream in self._streams.by_kind.values():
             # After a failed write, a current broker ignores that stream's writes, and gives the cause only to a delete.
-            if fault := await self._try(stream, f"$JS.API.STREAM.MSG.DELETE.{stream.name}", b'{"seq":0}'):
+            delete_nothing = self._connection.api(f"STREAM.MSG.DELETE.{stream.name}", {"seq": 0})
+            if fault := await self._try(stream, delete_nothing):
                 return fault
-        return await self._try(self._streams.jobs, self._connection.subjects.write_probe, _PROBE)
+        jobs = self._streams.jobs
+        return await self._try(jobs, jobs.publish(self._connection.subjects.write_probe, _PROBE))
 
-    async def _try(self, stream: Stream, subject: str, data: bytes) -> str | None:
+    async def _try(self, stream: Stream, call: Awaitable[dict[str, Any]]) -> str | None:
         try:
-            if seq := (await self._connection.call(subject, data)).get("seq"):
+            if seq := (await call).get("seq"):
                 with suppress(ApiError):
                     await stream.delete(seq)
         except Unavailable:

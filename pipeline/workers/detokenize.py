@@ -3,6 +3,8 @@
 Invariant: of two work items for one request, only the later is ever dropped, so two workers cannot drop both.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import anyio
@@ -30,6 +32,9 @@ from .interrupter import Interrupter
 from .reaper import Reaper
 
 _CAPACITY = 8192
+# Starting and ending a request takes some twenty calls to the broker. A backlog that was taken all at once would make
+# those time out, and the broker would do little but renew its leases.
+_STARTING_OR_ENDING = 256
 _RECORDS_BETWEEN_YIELDS = 64
 
 
@@ -87,8 +92,14 @@ class DetokenizeWorker(ItemWorker):
         self._interrupter = Interrupter()
         self._quarantine = Quarantine(self.streams.jobs, self.stage)
         self._following: dict[str, int] = {}
-        partitions = StagePartitions(self.streams.work, self.stage)
-        self._queue = WorkQueue(partitions, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
+        self._waiting = 0
+        self._queue = WorkQueue(
+            StagePartitions(self.streams.work, self.stage),
+            self.handle,
+            capacity=_CAPACITY,
+            lease_s=self.settings.lease,
+            room_for=lambda *_: min(_CAPACITY, _STARTING_OR_ENDING + self._waiting) - self.held,
+        )
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
         with self._interrupter.installed():
@@ -115,6 +126,16 @@ class DetokenizeWorker(ItemWorker):
         await clean_up(self.streams, header, item, own=writer.ended)
         return Disposition.ACK
 
+    @contextmanager
+    def _waits(self) -> Iterator[None]:
+        """Marks a request that waits for decode or for the final check, and so lets another start."""
+        self._waiting += 1
+        self._queue.wake()
+        try:
+            yield
+        finally:
+            self._waiting -= 1
+
     async def _write_events(self, item: WorkItem, attempt: int, reader: WorkerReader, writer: EventWriter) -> None:
         header = item.ticket
         # A record that crashed an earlier worker is in the log by now, so only the replay needs quarantine.
@@ -123,23 +144,25 @@ class DetokenizeWorker(ItemWorker):
             response = ResponseBuilder(job, self.startup.output_format, header.run, self._interrupter)
             batch = await reader.read()
             events = await response.read(batch)
-        while True:
-            opening = response.state.opening
-            if opening is None or not (batch or catch_up(RequestState(header.run, self.stage), reader.last).has_log):
-                await self.request_log.end_if_expired(header)
-                return
-            await writer.emit(events)
-            if end := response.state.end:
-                break
-            batch = await reader.read()
-            await self._quarantine.wait_until_empty()
-            events = await response.read(batch)
+        with nullcontext() if response.state.end else self._waits():
+            while True:
+                opening = response.state.opening
+                if not (opening and (batch or catch_up(RequestState(header.run, self.stage), reader.last).has_log)):
+                    await self.request_log.end_if_expired(header)
+                    return
+                await writer.emit(events)
+                if end := response.state.end:
+                    break
+                batch = await reader.read()
+                await self._quarantine.wait_until_empty()
+                events = await response.read(batch)
 
         message, why = response.detokenizer.message(), end.failure
         reason = "error" if end.reason == "error" else response.detokenizer.finish_reason(end.reason)
         shortened, confidence = self._interrupter.call(partial(response.detokenizer.fields, end.reason))
         if reason in ("stop", "tool_calls") or shortened is not None:
-            why = await self._validator.verify(response.job.turn, message, tenant=header.tenant)
+            with self._waits():
+                why = await self._validator.verify(response.job.turn, message, tenant=header.tenant)
         times = response.claimed_at, response.first_token_at
         result = self.request_log.result(header, opening.metadata, reason, why, response.usage, message, *times)
         result = result.model_copy(update={"takeovers": tuple(response.takeovers.found) or None})

@@ -65,6 +65,26 @@ async def test_another_tenant_is_served_while_admission_is_busy_with_a_backlog_o
             assert (await wire.ask(SHORT, tenant="person")).ending["finish_reason"] == "length"
 
 
+async def test_detokenize_takes_a_backlog_a_few_at_a_time_and_follows_any_number_that_run(deploy, tmp_path):
+    with deploy(load_model=faults.paced_model) as cluster:
+        cluster.start_all("admission", "decode")
+        async with wire_to(cluster) as wire:
+            await submit_many(wire, 40, SHORT, "bulk")
+            await order_of(wire, "end", 40)
+            cluster.start("detokenize", prepare=faults.start_four_at_a_time)
+            endings = [(await wire.answer(f"n{number}", "bulk")).ending["finish_reason"] for number in range(40)]
+            assert endings == ["length"] * 40
+
+    with deploy(load_model=faults.dawdling_model, data_dir=tmp_path) as cluster:
+        cluster.start_all("admission", "decode")
+        cluster.start("detokenize", prepare=faults.start_four_at_a_time)
+        async with wire_to(cluster) as wire:
+            await submit_many(wire, 12, SHORT | {"max_tokens": 400}, "chat")
+            for number in range(12):
+                await wire.seen(f"n{number}", "content", "chat")
+            assert not any([await wire.stored("results", f"n{number}", "chat") for number in range(12)])
+
+
 async def test_priority_classes_come_first_and_tenants_take_turns_within_one(deploy):
     with deploy(max_num_seqs=1) as cluster:
         cluster.start_all("admission", "detokenize")

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+import anyio
 import torch
 
 from headrace.stages.decode.progress import LAYERS_RUN
@@ -208,6 +209,22 @@ def break_detokenizer():
         build(self, job, *args, **options)
 
     Detokenizer.__init__ = build_or_raise
+
+
+def start_four_at_a_time():
+    """Detokenize fails a request that it starts while four others are starting."""
+    from headrace.pipeline.workers import detokenize
+
+    load, detokenize._STARTING_OR_ENDING, starting = detokenize.DetokenizeWorker.load_job, 4, set()
+
+    async def load_slowly(self, item):
+        assert len(starting) < 4
+        starting.add(item.ticket.id)
+        await anyio.sleep(0.02)
+        starting.remove(item.ticket.id)
+        return await load(self, item)
+
+    detokenize.DetokenizeWorker.load_job = load_slowly
 
 
 def stop_logging_at_the_cut():

@@ -223,6 +223,18 @@ async def test_a_quarantined_step_holds_back_the_others_and_leaves_no_marker(str
     assert (order, await stored_in(streams.jobs)) == (["quarantined", "healthy"], [])
 
 
+async def test_a_marker_is_deleted_however_long_the_broker_takes(streams, monkeypatch):
+    delete, outages = streams.jobs.delete_subject, [anyio.sleep_forever]
+
+    async def delete_after_an_outage(subject):
+        await (outages.pop()() if outages else delete(subject))
+
+    monkeypatch.setattr(streams.jobs, "delete_subject", delete_after_an_outage)
+    async with Quarantine(streams.jobs, "admission").around("admit", "r", 3):
+        assert await stored_in(streams.jobs, "deaths") == [(0,)]
+    assert await stored_in(streams.jobs) == []
+
+
 async def test_a_worker_that_wakes_after_its_request_was_cleaned_away_writes_no_event(streams):
     log = RequestLog(streams, model="m", events_retention_s=60, log_retention_s=60)
     worker = SimpleNamespace(streams=streams, request_log=log, stage="admission", enqueue=AsyncMock())
