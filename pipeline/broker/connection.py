@@ -31,8 +31,8 @@ _TIMEOUT_CHECK_S = 0.1
 # message with the same id (10158); or it has too many requests (10167).
 _TRANSIENT_API_ERRORS = frozenset({10004, 10008, 10009, 10118, 10119, 10158, 10167})
 _FORBIDDEN = re.compile(r'permissions violation for publish to "(.*)"', re.IGNORECASE)
-# A client tries both, and most have the right to only one. It raises an error of its own if it has neither.
-_WAYS_TO_REPLAY = ("$js.api.consumer.create.", ".control.replay.")
+# A client tries each, and most have the right to only one. It raises an error of its own if it cannot replay.
+_WAYS_TO_REPLAY = ("$js.api.consumer.create.", ".control.replay.", "$js.api.stream.msg.get.")
 _INBOX = re.compile(r"(?=.{1,256}$)[\w-]+(\.[\w#/+=-]+)*", re.ASCII)
 
 

@@ -25,7 +25,8 @@ _MANY = 256
 _IDLE_AMONG_MANY_S = 3.0
 _IDLE_AT_THE_LIMIT_S = 1.0
 # nats-server 2.9.10 never frees a deleted consumer, so one that keeps coming back is kept for longer.
-_DELETIONS_OF_A_REGULAR = 3
+_VISITS_OF_A_REGULAR = 4
+_VISITS_REMEMBERED = 4096
 _IDLE_OF_A_REGULAR_S = 600.0
 _NO_CONSUMER = 10014
 _TOO_MANY_CONSUMERS = 10026
@@ -44,8 +45,8 @@ class Consumers:
         self._existing: set[str] = set()
         self._used_at: dict[Partition, float] = {}
         self._is_at_the_limit = False
-        self._times_deleted: dict[str, int] = {}
-        """Of the partitions whose consumers were deleted most recently, oldest first."""
+        self._visits: dict[Partition, int] = {}
+        """How often each partition has come into use. The one that did so longest ago is first."""
 
     async def ensure(self, partition: Partition) -> bool:
         """Create the partition's consumer unless it is known to exist. Returns whether it does now."""
@@ -73,17 +74,15 @@ class Consumers:
         return True
 
     def note_use(self, partition: Partition) -> None:
+        if partition not in self._used_at:
+            self._visits[partition] = self._visits.pop(partition, 0) + 1
+            if len(self._visits) > _VISITS_REMEMBERED:
+                del self._visits[next(iter(self._visits))]
         self._used_at[partition] = anyio.current_time()
 
     def doubt(self, subject: str) -> None:
         """Say that a partition's consumer may be gone."""
         self._existing.discard(subject)
-
-    def note_deletion(self, subject: str) -> None:
-        self.doubt(subject)
-        self._times_deleted[subject] = self._times_deleted.pop(subject, 0) + 1
-        if len(self._times_deleted) > _MANY:
-            del self._times_deleted[next(iter(self._times_deleted))]
 
     async def delete_idle(self, held: Container[Partition]) -> None:
         """Delete the consumers that have no lease, and have delivered nothing to any worker for a while."""
@@ -102,7 +101,7 @@ class Consumers:
     def _idle_s(self, partition: Partition) -> float:
         if len(self._used_at) > _MANY:
             return _IDLE_AMONG_MANY_S
-        is_regular = self._times_deleted.get(partition.subject, 0) >= _DELETIONS_OF_A_REGULAR
+        is_regular = self._visits.get(partition, 0) >= _VISITS_OF_A_REGULAR
         return _IDLE_OF_A_REGULAR_S if is_regular else _IDLE_S
 
     async def info(self, partition: Partition) -> dict[str, Any] | None:

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
+import anyio
+
 from ...schemas.errors import SetupError
 from ...schemas.status import StreamUse
 from ...schemas.subjects import StreamKind, Subjects
@@ -26,6 +28,8 @@ NO_STREAM = 10059
 # Of two stages that create a stream at once, one is told that its name is in use, or that its subjects overlap.
 _ALREADY_THERE = frozenset({10058, 10065})
 _NO_ROOM = frozenset({10023, 10028, 10047})
+_NO_PEERS = 10005
+_PEERS_WAIT_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,7 @@ class Streams:
             if error.code != NO_STREAM:
                 raise
             try:
-                await stream.api("CREATE", config, timeout=10)
+                await _place(stream, config)
             except ApiError as error:
                 if error.code not in _ALREADY_THERE:
                     raise
@@ -160,6 +164,19 @@ class Streams:
         if existing["config"]["max_consumers"] <= 0:
             with suppress(ApiError):  # A broker that cannot change the limit has no default one either.
                 await stream.api("UPDATE", existing["config"] | {"max_consumers": _MAX_CONSUMERS})
+
+
+async def _place(stream: Stream, config: dict[str, Any]) -> None:
+    """Create the stream. A cluster that is starting has a leader a moment before that knows of the other servers."""
+    gives_up_at = anyio.current_time() + _PEERS_WAIT_S
+    while True:
+        try:
+            await stream.api("CREATE", config, timeout=10)
+            return
+        except ApiError as error:
+            if error.code != _NO_PEERS or anyio.current_time() >= gives_up_at:
+                raise
+        await anyio.sleep(0.25)
 
 
 def _max_age_s(info: dict[str, Any]) -> float:

@@ -6,7 +6,6 @@ would make that broker larger and slower for as long as it runs.
 
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 
 import anyio
 
@@ -28,7 +27,7 @@ class _Consumer:
 
 class Pager:
     def __init__(self, stream: Stream, *, headers_only: bool, may_skip: bool = False) -> None:
-        """A purge makes a consumer of 2.9 skip messages. Unless it `may_skip`, only a new one is believed at a gap."""
+        """A purge makes a consumer of 2.9 skip messages. So unless it `may_skip`, each gap is checked in the stream."""
         self._stream, self._headers_only, self._may_skip = stream, headers_only, may_skip
         self._consumer: _Consumer | None = None
 
@@ -36,8 +35,9 @@ class Pager:
         """The next messages after a sequence, which is below the stream's last. Returns fewer if the broker fails."""
         with suppress(Unavailable, ApiError):
             if (consumer := self._consumer) and self._goes_on_from(consumer, after):
-                page = await self._pull(consumer, last_seq - after)
-                if page := page if self._may_skip else _up_to_a_gap(page, after):
+                page = [stored for stored in await self._pull(consumer, last_seq - after) if stored.seq > after]
+                page = page if self._may_skip else await self._up_to_a_skip(page, after)
+                if page or not await self._next(after):
                     return page
             await self.close()
             name, pending = await self._stream.add_pull_consumer(
@@ -55,14 +55,20 @@ class Pager:
 
     def _goes_on_from(self, consumer: _Consumer, after: int) -> bool:
         is_fresh = anyio.current_time() - consumer.used_at < 0.9 * _IDLE_S
-        return is_fresh and (consumer.after, consumer.reconnects) == (after, self._stream.connection.reconnects)
+        return is_fresh and consumer.after <= after and consumer.reconnects == self._stream.connection.reconnects
+
+    async def _up_to_a_skip(self, page: list[Stored], after: int) -> list[Stored]:
+        for position, stored in enumerate(page):
+            if stored.seq > after + 1 and (following := await self._next(after)) and following.seq < stored.seq:
+                return page[:position]
+            after = stored.seq
+        return page
+
+    async def _next(self, after: int) -> Stored | None:
+        return await self._stream.next(self._stream.subject(">"), after)
 
     async def _pull(self, consumer: _Consumer, limit: int) -> list[Stored]:
         consumer.used_at = anyio.current_time()
         if page := await self._stream.pull(consumer.name, delivered=consumer.delivered, limit=limit):
             consumer.after, consumer.delivered = page[-1].seq, consumer.delivered + len(page)
         return page
-
-
-def _up_to_a_gap(page: list[Stored], after: int) -> list[Stored]:
-    return [stored for _, stored in takewhile(lambda each: each[0] == each[1].seq, enumerate(page, after + 1))]

@@ -134,6 +134,11 @@ class ClientReader(SubjectReader):
             elif connection.reconnects != self._reconnects or connection.closed.is_set():
                 self._must_replay = True
             elif time.monotonic() - idle_since > idle_s:
-                self._must_replay, idle_s = True, min(2 * idle_s, self._LONGEST_IDLE_S)
+                self._replay.after, idle_s = self._cursor, min(2 * idle_s, self._LONGEST_IDLE_S)
+                if await self._replay.is_up_to_date():
+                    yield None
+                    idle_since = time.monotonic()
+                else:
+                    self._must_replay = True
             else:
                 await self.buffer.wait(POLL_S)

@@ -19,7 +19,7 @@ import anyio
 from ...schemas.replay import Page, Presence, ReplayQuestion
 from ...schemas.subjects import StreamKind
 from .connection import ApiError, Connection, Forbidden, Msg, Unavailable, status_of
-from .stream import Stored, Stream, start_after
+from .stream import NO_MESSAGE, Stored, Stream, start_after
 from .wakeup import RingBuffer
 
 _NANOSECONDS = 10**9
@@ -37,9 +37,10 @@ _FOLLOW_PAUSE_S = 0.05
 
 # Limits concurrent creations, because after a reconnect every reader needs a new consumer at the same moment.
 _creating: WeakKeyDictionary[Connection, anyio.Semaphore] = WeakKeyDictionary()
-# The broker logs each refusal, so a connection remembers which of the two ways it lacks the right to.
+# The broker logs each refusal, so a connection remembers which of the ways it lacks the right to.
 _may_not_create: WeakSet[Connection] = WeakSet()
 _may_not_ask: WeakSet[Connection] = WeakSet()
+_may_not_get: WeakSet[Connection] = WeakSet()
 
 
 class Denied(Exception):
@@ -100,6 +101,20 @@ class Replay:
                 if self._asks:
                     raise
                 self._asks = True
+
+    async def is_up_to_date(self) -> bool:
+        """Whether one call shows that nothing is left to read. A replay's consumer is never freed by 2.9.10."""
+        if self._asks or self._connection in _may_not_get:
+            return False
+        try:
+            last = await self._connection.api(f"STREAM.MSG.GET.{self._stream.name}", {"last_by_subj": self._subject})
+        except ApiError as error:
+            return error.code == NO_MESSAGE
+        except Unavailable as error:
+            if isinstance(error, Forbidden):
+                _may_not_get.add(self._connection)
+            return False
+        return bool(last["message"]["seq"] <= (self.after or 0))
 
     async def _ask_a_stage(self, follow: bool) -> AsyncGenerator[Stored]:
         connection, kind, (*_, tenant, id) = self._connection, self._stream.kind, self._subject.split(".")

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PART_BYTES = 512 * 1024
-_NO_MESSAGE = 10037
+NO_MESSAGE = 10037
 _NO_SEQUENCE = 10043
 _DELETE_FAILED = 10057
 _NOT_LAST = 10071
@@ -31,8 +31,11 @@ _WRONG_LAST_SEQUENCE = frozenset({_NOT_LAST, 10164})
 _EXPECTED_LAST = "Nats-Expected-Last-Subject-Sequence"
 # A stream, an account or a disk is full. A cluster of 2.9 gives no code when it cannot write its own log.
 _FULL = frozenset({0, 10002, 10023, 10077})
-# A page needs a consumer, which in a cluster costs as much as dozens of single reads.
+# A bulk read needs a consumer, which in a cluster costs as much as dozens of single reads.
 _SINGLE_READS = 32
+# A page this short is read singly, because nats-server 2.9.10 never frees a consumer, and some callers poll.
+_SHORT_PAGE = 256
+_SINGLE_READS_BYTES = 2**20
 _BULK_READ = 4096
 _BULK_READ_BYTES = 8 * 2**20
 _DELETES_AT_ONCE = 128
@@ -116,9 +119,10 @@ class Stream:
             yield stored
             after, singles = stored.seq, singles + 1
             if singles >= _SINGLE_READS:
-                for stored in await self.page(subject, after):
+                batch = await self._bulk_read(subject, after, False, _BULK_READ_BYTES, _BULK_READ)
+                for stored in batch:
                     yield stored
-                    after = stored.seq
+                after, singles = (batch[-1].seq, singles) if batch else (after, 0)
 
     async def delete(self, seq: int) -> bool:
         """Says whether this call was the one that deleted the message."""
@@ -126,8 +130,8 @@ class Stream:
 
         async def delete_once() -> bool:
             nonlocal is_repeat
-            if is_repeat and not await self._not_past_the_end([seq]):
-                return False
+            if is_repeat:
+                await self._check_reach(seq)
             is_repeat = True
             await self.connection.api(f"STREAM.MSG.DELETE.{self.name}", {"seq": seq, "no_erase": True})
             return True
@@ -140,7 +144,7 @@ class Stream:
             return False
 
     async def delete_all(self, seqs: Sequence[int]) -> None:
-        """Delete messages, and return only when the broker has said of each that it is gone.
+        """Delete messages, and return only when the broker has said of each that it is gone. May raise `ApiError`.
 
         A purge would take one call. But on nats-server 2.9 a purge by subject frees no disk and makes other consumers
         skip messages, and a purge by sequence never frees the subjects' memory.
@@ -152,8 +156,8 @@ class Stream:
             async def delete_rest(left: list[int] = left) -> None:
                 errors = await self.connection.call_many(subject, [b'{"seq":%d,"no_erase":true}' % seq for seq in left])
                 left[:] = [seq for seq, error in zip(left, errors, strict=True) if not _says_gone(error)]
-                left[:] = left and await self._not_past_the_end(left)
                 if left:
+                    await self._check_reach(max(left))
                     raise Unavailable("some messages were not deleted")
 
             await self._retry(delete_rest)
@@ -241,7 +245,7 @@ class Stream:
 
         For each write that it replicated and then refused, a replica that restarts applies one of the newest writes a
         second time. If that is stored, the replica numbers all later messages differently, and deletes the wrong ones.
-        So a write that is sure to be refused is not sent, and every write has an id, by which a repeat is refused.
+        So a write that is sure to be refused is not sent, and each write gets an id, by which a repeat is refused.
         """
         after = int(headers.get(_EXPECTED_LAST, -1))
         if after == 0 and await self.last(subject):  # The leader checks every other sequence before it replicates.
@@ -249,10 +253,13 @@ class Stream:
         # The leader compares with what is committed, so two appends in flight both pass. A shared id stops the second.
         return {"Nats-Msg-Id": f"{self.name}.{after}" if after > 0 else secrets.token_hex(8)} | headers
 
-    async def _not_past_the_end(self, seqs: list[int]) -> list[int]:
-        """The deletes that may be repeated. For one past the end, a cluster of 2.9 resets the stream and is silent."""
-        last_seq = (await self.info())["state"]["last_seq"]
-        return [seq for seq in seqs if seq <= last_seq]
+    async def _check_reach(self, seq: int) -> None:
+        """Stops the repeats of a delete past the end, for which a cluster of 2.9 resets the stream and is silent."""
+        info = await self.info()
+        if "cluster" in info and not info["cluster"].get("leader"):
+            raise Unavailable("a replica answered, and it may lag")
+        if seq > info["state"]["last_seq"]:
+            raise ApiError(_NO_SEQUENCE, f"{self.name} ends before message {seq}")
 
     def _complain(self, message: str, detail: str) -> None:
         if anyio.current_time() - self._complained_at > 60:
@@ -263,7 +270,7 @@ class Stream:
         try:
             found = (await self.api("MSG.GET", which))["message"]
         except ApiError as error:
-            if error.code != _NO_MESSAGE:
+            if error.code != NO_MESSAGE:
                 raise
             return None
         data, headers = (base64.b64decode(found.get(name, "")) for name in ("data", "hdrs"))
@@ -271,14 +278,27 @@ class Stream:
 
     async def page(
         self,
-        subject: str | None,
+        subject: str,
         after: int,
         *,
         headers_only: bool = False,
         max_bytes: int = _BULK_READ_BYTES,
         limit: int = _BULK_READ,
     ) -> list[Stored]:
-        """Read the next messages, without a gap, through a temporary consumer. Returns fewer if the broker fails."""
+        """The next messages without a gap, or fewer if the broker fails. With `headers_only`, some may lack a body."""
+        batch, size, singles = list[Stored](), 0, limit if limit <= _SHORT_PAGE else _SINGLE_READS
+        while len(batch) < singles and size < min(max_bytes, _SINGLE_READS_BYTES):
+            if not (stored := await self.next(subject, after)):
+                return batch
+            batch.append(stored)
+            after, size = stored.seq, size + len(stored.data)
+        if len(batch) < limit and size < max_bytes:
+            batch += await self._bulk_read(subject, after, headers_only, max_bytes - size, limit - len(batch))
+        return batch
+
+    async def _bulk_read(
+        self, subject: str, after: int, headers_only: bool, max_bytes: int, limit: int
+    ) -> list[Stored]:
         batch: list[Stored] = []
         with suppress(Unavailable, ApiError):
             name, pending = await self.add_pull_consumer(subject, after, headers_only=headers_only, idle_s=10)

@@ -13,7 +13,8 @@ import itertools
 import json
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import anyio
@@ -58,6 +59,7 @@ class Delivery:
     reply: str
     behind: int = 0
     """How many more of its partition's messages were waiting."""
+    partition: Partition = Partition(0, "")  # noqa: RUF009 - It is immutable.
 
 
 @dataclass(slots=True)
@@ -67,6 +69,7 @@ class _Pull:
     partition: Partition = Partition(0, "")  # noqa: RUF009 - It is immutable.
     got: int = 0
     redelivered: int = 0
+    has_failed: bool = False
     over: anyio.Event = field(default_factory=anyio.Event)
 
 
@@ -84,11 +87,12 @@ class WorkQueue:
     ) -> None:
         """With `spread`, a busy worker waits briefly before each pull, so that an idle worker gets the work.
 
-        `room_for` replaces the limit of `capacity`. It is told how many deliveries are held from each partition, and
-        is asked about the waiting partition that has the fewest.
+        `room_for` replaces the limit of `capacity`. It is told how many deliveries are held from each partition,
+        without those that are `resting`, and is asked about the waiting partition that has the fewest.
         """
         self._room_for = room_for
         self._held_from: Counter[Partition] = Counter()
+        self._active_from: Counter[Partition] = Counter()
         self._partitions, self._handle, self._accepts_work = partitions, handle, accepts_work
         self._capacity, self._lease_s, self._spread = capacity, lease_s, spread
         self._connection, self._stream = partitions.stream.connection, partitions.stream.name
@@ -112,6 +116,16 @@ class WorkQueue:
     def wake(self) -> None:
         """Say that `accepts_work` may have changed."""
         self._change.set()
+
+    @contextmanager
+    def resting(self, delivery: Delivery) -> Iterator[None]:
+        """Meanwhile the delivery keeps its lease, but takes nothing of its tenant's share of the worker."""
+        _take_one(self._active_from, delivery.partition)
+        self._change.set()
+        try:
+            yield
+        finally:
+            self._active_from[delivery.partition] += 1
 
     async def serve(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         """Run until cancelled, and then nak every delivery that is still held."""
@@ -156,8 +170,8 @@ class WorkQueue:
                 asyncio.get_running_loop().call_later(_PULL_AGAIN_S, self._schedule, partition)
 
     def _next_with_room(self) -> tuple[Partition, int] | None:
-        partition = self._scheduler.next(self._held_from)
-        room = self._room_for(partition, self._held_from) if self._room_for else self._capacity - self.held
+        partition = self._scheduler.next(self._active_from)
+        room = self._room_for(partition, self._active_from) if self._room_for else self._capacity - self.held
         return (partition, room) if room > 0 else None
 
     async def _pull_from(self, partition: Partition, wanted: int) -> int:
@@ -169,15 +183,16 @@ class WorkQueue:
         await self._connection.publish(subject, body, reply=pull.reply)
         with anyio.move_on_after(_PULL_TIMEOUT_S) as timeout:
             await pull.over.wait()
-        if timeout.cancelled_caught:
+        if timeout.cancelled_caught or pull.has_failed:
             self._consumers.doubt(partition.subject)
         elif pull.redelivered < wanted:
             self._repair.note_pull(partition)
         return pull.got
 
     def _on_deletion(self, message: Msg) -> None:
-        self._consumers.note_deletion(subject := message.data.decode())
+        self._consumers.doubt(subject := message.data.decode())
         if subject == self._pull.partition.subject:
+            self._pull.has_failed = True
             self._pull.over.set()
 
     async def _on_notification(self, message: Msg) -> None:
@@ -195,8 +210,7 @@ class WorkQueue:
         pull = self._pull
         if status := status_of(message):
             if message.subject == pull.reply:
-                if status not in ("404", "408"):
-                    self._consumers.doubt(pull.partition.subject)
+                pull.has_failed = status not in ("404", "408")
                 pull.over.set()
             return
         meta = message.metadata
@@ -210,13 +224,15 @@ class WorkQueue:
             self._held[seq].reply = message.reply
             return
         headers, stored_at, attempt = message.headers or {}, meta.timestamp.timestamp(), meta.num_delivered
+        behind, partition = meta.num_pending, pull.partition
         self._held[seq] = Delivery(
-            message.subject, message.data, headers, seq, stored_at, attempt, message.reply, meta.num_pending
+            message.subject, message.data, headers, seq, stored_at, attempt, message.reply, behind, partition
         )
-        self._held_from[pull.partition] += 1
-        self._tasks.start_soon(self._work_on, self._held[seq], pull.partition)
+        self._held_from[partition] += 1
+        self._active_from[partition] += 1
+        self._tasks.start_soon(self._work_on, self._held[seq])
 
-    async def _work_on(self, delivery: Delivery, partition: Partition) -> None:
+    async def _work_on(self, delivery: Delivery) -> None:
         try:
             disposition = await self._handle(delivery)
         except (ValidationError, json.JSONDecodeError):
@@ -226,9 +242,8 @@ class WorkQueue:
             log.exception("work on %r failed; it is redelivered when its lease expires", delivery.subject)
             disposition = Disposition.IN_PROGRESS
         del self._held[delivery.seq]
-        self._held_from[partition] -= 1
-        if not self._held_from[partition]:
-            del self._held_from[partition]
+        _take_one(self._held_from, delivery.partition)
+        _take_one(self._active_from, delivery.partition)
         self._change.set()
         if disposition.value:
             await self._connection.publish(delivery.reply, disposition.value)
@@ -256,3 +271,9 @@ class WorkQueue:
         while True:
             await anyio.sleep(_SCAN_INTERVAL_S)
             await self._consumers.delete_idle(self._held_from)
+
+
+def _take_one(counts: Counter[Partition], partition: Partition) -> None:
+    counts[partition] -= 1
+    if not counts[partition]:
+        del counts[partition]

@@ -11,6 +11,9 @@ from .sweep import size_of
 
 _MIN_REST_S = 1.0
 _REST_PER_WORK = 20
+# Each count leaves a consumer in nats-server 2.9.10's memory, so one stands this long unless the stream's size changes.
+_MAX_AGE_S = 60.0
+_CHANGE = 0.01
 _WAIT_S = 1.0
 # A tenant outside the largest few holds too little to be refused.
 _TENANTS_KEPT = 256
@@ -28,7 +31,7 @@ class Census:
 
     async def held_by(self, tenant: str, total_now: float) -> float:
         """The estimate, after a short wait for a count that is due."""
-        self._start_if_due()
+        self._start_if_due(total_now)
         if self._wanted.is_set():
             with anyio.move_on_after(self._started_at + _WAIT_S - anyio.current_time()):
                 await self._done.wait()
@@ -36,7 +39,7 @@ class Census:
 
     def estimate(self, tenant: str, total_now: float) -> float:
         """What the tenant held at the last count, and all that the stream has grown by since, which may be its own."""
-        self._start_if_due()
+        self._start_if_due(total_now)
         if self._wanted.is_set() and not self._total:
             return 0  # The first count takes long, so the stream is large and will not fill meanwhile.
         return min(self._held.get(tenant, 0) + max(total_now - self._total, 0), total_now)
@@ -50,8 +53,10 @@ class Census:
             self._done.set()
             self._wanted, self._done = anyio.Event(), anyio.Event()
 
-    def _start_if_due(self) -> None:
-        if (now := anyio.current_time()) >= self._rests_until and not self._wanted.is_set():
+    def _start_if_due(self, total_now: float) -> None:
+        now = anyio.current_time()
+        is_stale = now - self._started_at > _MAX_AGE_S or abs(total_now - self._total) > _CHANGE * self._total
+        if is_stale and now >= self._rests_until and not self._wanted.is_set():
             self._started_at = now
             self._wanted.set()
 

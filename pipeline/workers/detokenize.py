@@ -3,8 +3,7 @@
 Invariant: of two work items for one request, only the later is ever dropped, so two workers cannot drop both.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 import anyio
@@ -33,8 +32,9 @@ from .reaper import Reaper
 
 _CAPACITY = 8192
 # Starting and ending a request takes some twenty calls to the broker. A backlog that was taken all at once would make
-# those time out, and the broker would do little but renew its leases.
-_STARTING_OR_ENDING = 256
+# those time out, and the broker would do little but renew its leases. So no request is taken while this many
+# are active, which is all but those that wait for decode or for the final check.
+_ACTIVE = 256
 _RECORDS_BETWEEN_YIELDS = 64
 
 
@@ -92,13 +92,12 @@ class DetokenizeWorker(ItemWorker):
         self._interrupter = Interrupter()
         self._quarantine = Quarantine(self.streams.jobs, self.stage)
         self._following: dict[str, int] = {}
-        self._waiting = 0
         self._queue = WorkQueue(
             StagePartitions(self.streams.work, self.stage),
             self.handle,
             capacity=_CAPACITY,
             lease_s=self.settings.lease,
-            room_for=lambda *_: min(_CAPACITY, _STARTING_OR_ENDING + self._waiting) - self.held,
+            room_for=lambda _, active: min(_CAPACITY - self.held, _ACTIVE - active.total()),
         )
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
@@ -120,31 +119,23 @@ class DetokenizeWorker(ItemWorker):
                 writer = EventWriter(self.streams, header)
                 await writer.catch_up()
                 if not writer.ended:
-                    await self._write_events(item, delivery.attempt, reader, writer)
+                    await self._write_events(item, delivery, reader, writer)
         finally:
             self._following.pop(header.run, None)
         await clean_up(self.streams, header, item, own=writer.ended)
         return Disposition.ACK
 
-    @contextmanager
-    def _waits(self) -> Iterator[None]:
-        """Marks a request that waits for decode or for the final check, and so lets another start."""
-        self._waiting += 1
-        self._queue.wake()
-        try:
-            yield
-        finally:
-            self._waiting -= 1
-
-    async def _write_events(self, item: WorkItem, attempt: int, reader: WorkerReader, writer: EventWriter) -> None:
+    async def _write_events(
+        self, item: WorkItem, delivery: Delivery, reader: WorkerReader, writer: EventWriter
+    ) -> None:
         header = item.ticket
         # A record that crashed an earlier worker is in the log by now, so only the replay needs quarantine.
-        async with self._quarantine.around("replay", header.run, attempt):
+        async with self._quarantine.around("replay", header.run, delivery.attempt):
             job = await self.load_job(item)
             response = ResponseBuilder(job, self.startup.output_format, header.run, self._interrupter)
             batch = await reader.read()
             events = await response.read(batch)
-        with nullcontext() if response.state.end else self._waits():
+        with nullcontext() if response.state.end else self._queue.resting(delivery):
             while True:
                 opening = response.state.opening
                 if not (opening and (batch or catch_up(RequestState(header.run, self.stage), reader.last).has_log)):
@@ -161,7 +152,7 @@ class DetokenizeWorker(ItemWorker):
         reason = "error" if end.reason == "error" else response.detokenizer.finish_reason(end.reason)
         shortened, confidence = self._interrupter.call(partial(response.detokenizer.fields, end.reason))
         if reason in ("stop", "tool_calls") or shortened is not None:
-            with self._waits():
+            with self._queue.resting(delivery):
                 why = await self._validator.verify(response.job.turn, message, tenant=header.tenant)
         times = response.claimed_at, response.first_token_at
         result = self.request_log.result(header, opening.metadata, reason, why, response.usage, message, *times)

@@ -215,7 +215,7 @@ def start_four_at_a_time():
     """Detokenize fails a request that it starts while four others are starting."""
     from headrace.pipeline.workers import detokenize
 
-    load, detokenize._STARTING_OR_ENDING, starting = detokenize.DetokenizeWorker.load_job, 4, set()
+    load, detokenize._ACTIVE, starting = detokenize.DetokenizeWorker.load_job, 4, set()
 
     async def load_slowly(self, item):
         assert len(starting) < 4

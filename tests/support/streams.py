@@ -20,8 +20,9 @@ RETENTION_S = 3600
 
 
 @asynccontextmanager
-async def streams_on(url, size=2**26, **options):
-    async with connect(Auth(url), Subjects(f"t{secrets.token_hex(4)}"), name="test", **options) as connection:
+async def streams_on(url, size=2**26, prefix=None, **options):
+    subjects = Subjects(prefix or f"t{secrets.token_hex(4)}")
+    async with connect(Auth(url), subjects, name="test", **options) as connection:
         streams = Streams(connection)
         await streams.create(Storage(size, RETENTION_S, RETENTION_S, 1), replace=False)
         yield streams

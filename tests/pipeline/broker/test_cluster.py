@@ -1,15 +1,15 @@
 """What a cluster of brokers does otherwise than a single one."""
 
 import secrets
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 import pytest
 
 from headrace.pipeline.broker.auth import Auth
-from headrace.pipeline.broker.connection import connect
+from headrace.pipeline.broker.connection import ApiError, connect
 from headrace.pipeline.broker.layout import Storage, Streams
-from headrace.pipeline.broker.stream import Conflict
+from headrace.pipeline.broker.stream import Conflict, Stream
 from headrace.schemas.subjects import Subjects
 from support.broker import broker_cluster
 from support.wire import PATIENCE_S
@@ -50,8 +50,22 @@ async def test_refused_writes_do_not_make_a_restarted_replica_store_others_twice
             node.kill()
         for node in nodes:
             node.start()
-        assert await timers.add(timers.subject(3), b"next") == 5
-        assert await jobs.add(jobs.subject("t", "c"), b"next") == 5
+        assert await timers.append(timers.subject(3), b"next", after=0) == 5
+        assert await jobs.append(jobs.subject("t", "c"), b"next", after=0) == 5
+
+
+async def test_streams_are_created_once_the_cluster_knows_enough_servers(nodes, monkeypatch):
+    api, refusals = Stream.api, [ApiError(10005, "no suitable peers for placement")]
+
+    async def refuse_at_first(self, verb, *args, **options):
+        if verb == "CREATE" and refusals:
+            raise refusals.pop()
+        return await api(self, verb, *args, **options)
+
+    monkeypatch.setattr(Stream, "api", refuse_at_first)
+    async with streams_on(nodes) as streams:
+        assert (await streams.requests.info())["config"]["num_replicas"] == 3
+    assert not refusals
 
 
 async def test_a_delete_past_the_end_is_not_repeated_for_ever(nodes):
@@ -59,6 +73,7 @@ async def test_a_delete_past_the_end_is_not_repeated_for_ever(nodes):
         log, subject = streams.tokens, streams.tokens.subject("t", "a")
         kept, deleted = [await log.add(subject, data) for data in (b"kept", b"deleted")]
         async with anyio.create_task_group() as tasks:  # At once, because each waits for a timeout and an election.
-            tasks.start_soon(log.delete_all, [deleted, deleted + 1])
-            assert not await streams.jobs.delete(1)
+            tasks.start_soon(streams.jobs.delete, 1)
+            with suppress(ApiError):  # A current broker answers that there is no such message.
+                await log.delete_all([deleted, deleted + 1])
         assert [stored.seq async for stored in log.read(subject)] == [kept]

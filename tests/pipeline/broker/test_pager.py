@@ -52,6 +52,18 @@ async def test_no_message_is_skipped_after_a_purge(log, purged):
     assert await read_on(pager, log, 2) == kept
 
 
+async def test_the_consumer_is_kept_past_messages_that_were_deleted_unread(log):
+    pager = Pager(log, headers_only=False)
+    assert await add(log, "a") == await read_on(pager, log, 0)
+    names = await consumers_of(log)
+    await log.delete_all(await add(log, "retry"))
+    assert await pager.page(1, 2) == []
+    *deleted, kept = await add(log, "retry", "b")
+    await log.delete_all(deleted)
+    assert await read_on(pager, log, 2) == [kept]
+    assert await consumers_of(log) == names
+
+
 async def test_it_goes_back_when_asked_and_replaces_a_lost_consumer(log):
     pager = Pager(log, headers_only=True)
     seqs = await add(log, "a", "b")

@@ -10,6 +10,7 @@ from headrace.pipeline.broker.consumers import Consumers
 from headrace.pipeline.broker.partitions import StagePartitions
 from headrace.pipeline.broker.repair import Repair
 from headrace.pipeline.broker.work_queue import Disposition, WorkQueue
+from support import ROOT
 from support.broker import Broker
 from support.streams import streams_on
 from support.wire import PATIENCE_S, eventually
@@ -137,7 +138,7 @@ async def test_a_message_that_waits_for_a_full_worker_is_left_alone(broker_url, 
     assert watches == [set()]
 
 
-async def test_a_worker_that_may_not_listen_to_acks_does_not_take_that_for_silence(tmp_path, watches):
+async def test_a_worker_that_may_not_listen_to_acks_does_not_take_that_for_silence(tmp_path, watches, caplog):
     user = {"user": "stage", "password": "secret", "permissions": {"subscribe": {"deny": ["$JS.ACK.>"]}}}
     with Broker(tmp_path, {"authorization": {"users": [user]}}) as broker:
         url = broker.url.replace("//", "//stage:secret@")
@@ -145,3 +146,13 @@ async def test_a_worker_that_may_not_listen_to_acks_does_not_take_that_for_silen
             await enqueue(streams, b"lost")
             await until_watched(watches, 1)
     assert not any(watches)
+    assert "let this user subscribe to $JS.ACK.>" in caplog.text
+
+
+async def test_the_example_s_permissions_allow_a_repair(tmp_path):
+    passwords = "".join(f"{user}_PASSWORD: secret\n" for user in ("STAGE", "ALICE", "BOB"))
+    with Broker(tmp_path, passwords + (ROOT / "examples/permissions.conf").read_text()) as broker:
+        url, served = broker.url.replace("//", "//stage:secret@"), anyio.Event()
+        async with streams_on(url, prefix="llm") as streams, serving(streams, losing_once(streams, served)):
+            await enqueue(streams, b"lost")
+            await served.wait()

@@ -49,6 +49,16 @@ async def test_a_long_log_is_read_whole_from_among_others(broker_url):
         assert [int(stored.data) async for stored in log.read(subject)] == list(range(100))
 
 
+@pytest.mark.parametrize(("stored", "limit", "consumers"), [(5, 4096, 0), (60, 50, 0), (60, 4096, 1), (400, 300, 1)])
+async def test_a_page_needs_a_consumer_only_if_it_is_long(broker_url, monkeypatch, stored, limit, consumers):
+    made, make = [], Stream.add_pull_consumer
+    monkeypatch.setattr(Stream, "add_pull_consumer", lambda *args, **named: made.append(1) or make(*args, **named))
+    async with a_log(broker_url) as (log, subject):
+        seqs = [await log.add(subject, b"x") for _ in range(stored)]
+        assert [each.seq for each in await log.page(subject, 0, limit=limit)] == seqs[:limit]
+    assert len(made) == consumers
+
+
 @pytest.mark.parametrize("missed", [{0}, {2, 3}, {5}])
 async def test_a_reader_reads_from_storage_what_it_missed_live(broker_url, missed):
     async with a_log(broker_url) as (log, subject):

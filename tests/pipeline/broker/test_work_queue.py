@@ -83,6 +83,38 @@ async def test_more_tenants_are_served_than_the_broker_allows_consumers(broker_u
         await until_state(streams, messages=0)
 
 
+@pytest.mark.parametrize("backlog_class", [0, 1])
+async def test_a_tenant_whose_requests_rest_does_not_wait_behind_another_s_backlog(broker_url, backlog_class):
+    handled, resting, one_at_a_time = [], anyio.Semaphore(0), anyio.Lock()
+
+    async def handle(delivery):
+        handled.append(delivery.data)
+        if delivery.data == b"streams":
+            with queue.resting(delivery):
+                resting.release()
+                await anyio.sleep_forever()
+        await is_open.wait()
+        async with one_at_a_time:
+            await streams.work.info()
+        return Disposition.ACK
+
+    async with streams_on(broker_url) as streams, anyio.create_task_group() as tasks:
+        partitions, is_open = StagePartitions(streams.work, "decode"), anyio.Event()
+        queue = WorkQueue(partitions, handle, capacity=99, lease_s=60, room_for=lambda _, active: 4 - active.total())
+        await tasks.start(queue.serve)
+        for _ in range(6):
+            await enqueue(streams, "streams")
+            await resting.acquire()
+        for _ in range(60):
+            await streams.work.add(streams.connection.subjects.work("decode", None, backlog_class, "bulk"), b"bulk")
+        await enqueue(streams, "streams")
+        await streams.work.info()  # The notification arrives before this answer.
+        is_open.set()
+        await resting.acquire()
+        assert handled.count(b"bulk") < 30
+        tasks.cancel_scope.cancel()
+
+
 async def test_an_item_that_cannot_be_parsed_is_set_aside_logged_and_counted(broker_url, caplog):
     def counted():
         return REGISTRY.get_sample_value("headrace_set_aside_messages_total", {"stream": "work"}) or 0

@@ -124,6 +124,23 @@ async def test_a_wrong_claim_of_freshness_costs_only_a_quiet_spell(client, monke
     assert await (await client.submit(letters(5), id="stale", fresh=True)).result() == first
 
 
+async def test_a_reader_makes_no_consumer_while_its_request_is_quiet(client, monkeypatch, consumers):
+    monkeypatch.setattr(ClientReader, "_FIRST_IDLE_S", 0.01)
+    looks, look = [], replay.Replay.is_up_to_date
+    monkeypatch.setattr(replay.Replay, "is_up_to_date", lambda self: looks.append(self) or look(self))
+    handle = await client.submit(PINNED)
+
+    async def has_looked_twice():
+        return len(looks) > 2
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(handle.result)
+        await eventually(has_looked_twice, "the reader to be idle")
+        tasks.cancel_scope.cancel()
+    assert consumers == []
+    await handle.cancel()
+
+
 async def test_a_gap_in_the_live_events_is_filled_from_the_record(client, cluster, monkeypatch, never_quiet):
     hear, lost = ClientReader.hear, []
 
