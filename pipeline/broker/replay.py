@@ -19,7 +19,8 @@ import anyio
 from ...schemas.replay import Page, Presence, ReplayQuestion
 from ...schemas.subjects import StreamKind
 from .connection import ApiError, Connection, Forbidden, Msg, Unavailable, status_of
-from .stream import NO_MESSAGE, Stored, Stream, start_after
+from .ephemeral import creation_of, start_after
+from .stream import NO_MESSAGE, Stored, Stream
 from .wakeup import RingBuffer
 
 _NANOSECONDS = 10**9
@@ -193,7 +194,7 @@ class Replay:
             "idle_heartbeat": _HEARTBEAT_S * _NANOSECONDS,
             "inactive_threshold": _NANOSECONDS,
         }
-        path, body = self._stream.ephemeral_consumer(secrets.token_hex(12), self._subject, options)
+        path, body = creation_of(self._stream.name, secrets.token_hex(12), self._subject, options)
         async with _creating.setdefault(self._connection, anyio.Semaphore(_CREATIONS_AT_ONCE)):
             try:
                 return await self._connection.api(path, body)

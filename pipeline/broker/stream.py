@@ -4,20 +4,21 @@ Invariant: of all appends that name the same last sequence, at most one is store
 """
 
 import base64
-import json
 import logging
 import math
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
 from ...schemas.subjects import StreamKind
-from .connection import REQUEST_TIMEOUT_S, ApiError, Connection, Unavailable, retry_until_available
+from .connection import ApiError, Connection, Unavailable, retry_until_available
+from .ephemeral import MAX_PULL, MAX_PULL_BYTES, PullConsumer
 from .room import NoRoom, Room
+from .stored import Stored as Stored
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -36,23 +37,9 @@ _SINGLE_READS = 32
 # A page this short is read singly, because nats-server 2.9.10 never frees a consumer, and some callers poll.
 _SHORT_PAGE = 256
 _SINGLE_READS_BYTES = 2**20
-_BULK_READ = 4096
-_BULK_READ_BYTES = 8 * 2**20
 _DELETES_AT_ONCE = 128
 _SILENCE_TO_LOG_S = 15.0
 RESTART_ADVICE = "if its disk is or was full, free some space and restart nats-server"
-
-
-class Stored(NamedTuple):
-    seq: int
-    subject: str
-    data: bytes
-    stored_at: float = 0.0
-    raw_headers: bytes = b""
-
-    def header(self, name: str) -> str | None:
-        lines = (line.partition(":") for line in self.raw_headers.decode(errors="replace").split("\r\n"))
-        return next((value.strip() for key, _, value in lines if key == name), None)
 
 
 class Conflict(Exception):
@@ -119,7 +106,7 @@ class Stream:
             yield stored
             after, singles = stored.seq, singles + 1
             if singles >= _SINGLE_READS:
-                batch = await self._bulk_read(subject, after, False, _BULK_READ_BYTES, _BULK_READ)
+                batch = await self._bulk_read(subject, after, False, MAX_PULL_BYTES, MAX_PULL)
                 for stored in batch:
                     yield stored
                 after, singles = (batch[-1].seq, singles) if batch else (after, 0)
@@ -282,8 +269,8 @@ class Stream:
         after: int,
         *,
         headers_only: bool = False,
-        max_bytes: int = _BULK_READ_BYTES,
-        limit: int = _BULK_READ,
+        max_bytes: int = MAX_PULL_BYTES,
+        limit: int = MAX_PULL,
     ) -> list[Stored]:
         """The next messages without a gap, or fewer if the broker fails. With `headers_only`, some may lack a body."""
         batch, size, singles = list[Stored](), 0, limit if limit <= _SHORT_PAGE else _SINGLE_READS
@@ -299,58 +286,12 @@ class Stream:
     async def _bulk_read(
         self, subject: str, after: int, headers_only: bool, max_bytes: int, limit: int
     ) -> list[Stored]:
-        batch: list[Stored] = []
+        batch, consumer = list[Stored](), PullConsumer(self.connection, self.name, after)
         with suppress(Unavailable, ApiError):
-            name, pending = await self.add_pull_consumer(subject, after, headers_only=headers_only, idle_s=10)
-            if pending:
-                batch = await self.pull(name, delivered=0, limit=min(pending, limit), max_bytes=max_bytes)
-            await self.delete_consumer(name)
+            if pending := await consumer.create(subject, headers_only=headers_only, idle_s=10):
+                batch = await consumer.pull(min(pending, limit), max_bytes)
+            await consumer.delete()
         return batch
-
-    async def add_pull_consumer(
-        self, subject: str | None, after: int, *, headers_only: bool, idle_s: int
-    ) -> tuple[str, int]:
-        """Returns its name, and how many messages it has. The broker deletes it once it has been idle for `idle_s`."""
-        name = secrets.token_hex(8)
-        # With acks, nats-server 2.9 would keep a deleted consumer's list of pending messages in memory.
-        options = {"ack_policy": "none", "inactive_threshold": idle_s * 10**9, "headers_only": headers_only}
-        created = await self.connection.api(*self.ephemeral_consumer(name, subject, start_after(after) | options))
-        return name, created["num_pending"]
-
-    async def delete_consumer(self, name: str) -> None:
-        await self.connection.api(f"CONSUMER.DELETE.{self.name}.{name}")
-
-    async def pull(self, name: str, *, delivered: int, limit: int, max_bytes: int = _BULK_READ_BYTES) -> list[Stored]:
-        """A consumer's next messages after the number that it has `delivered`, up to the first that does not arrive."""
-        batch: list[Stored] = []
-        wanted, done, inbox = min(limit, _BULK_READ), anyio.Event(), self.connection.new_inbox()
-
-        def collect(subject: bytes, reply: bytes, data: bytes, headers: bytes | None) -> None:
-            seq, position, stored_at = _metadata_in(reply) if reply else (0, 0, 0.0)  # A status has no reply subject.
-            if in_order := position == delivered + len(batch) + 1:
-                batch.append(Stored(seq, subject.decode(errors="replace"), data, stored_at, headers or b""))
-            if not in_order or len(batch) == wanted:
-                done.set()
-
-        async with self.connection.listen_raw(inbox, collect):
-            body = json.dumps({"batch": wanted, "max_bytes": max_bytes, "no_wait": True}).encode()
-            await self.connection.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", body, reply=inbox)
-            with anyio.move_on_after(REQUEST_TIMEOUT_S):
-                await done.wait()
-        return batch
-
-    def ephemeral_consumer(self, name: str, subject: str | None, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """The API path and body that create an in-memory consumer of one subject, or of the whole stream."""
-        config = {"name": name, "filter_subject": subject or "", "ack_policy": "explicit"} | options
-        body = {"stream_name": self.name, "config": config | {"mem_storage": True, "num_replicas": 1}}
-        return ".".join(filter(None, ("CONSUMER.CREATE", self.name, name, subject))), body
-
-
-def _metadata_in(reply: bytes) -> tuple[int, int, float]:
-    """A delivery's sequences in its stream and its consumer, and when it was stored."""
-    tokens = reply.split(b".")
-    seq, position, nanoseconds = tokens[5:8] if len(tokens) == 9 else tokens[7:10]  # The long form names the account.
-    return int(seq), int(position), int(nanoseconds) / 1e9
 
 
 def _says_gone(error: Exception | None) -> bool:
@@ -358,7 +299,3 @@ def _says_gone(error: Exception | None) -> bool:
     if isinstance(error, ApiError):
         return error.code == _NO_SEQUENCE or any(words in str(error) for words in ("not found", "no message", "EOF"))
     return error is None
-
-
-def start_after(seq: int) -> dict[str, Any]:
-    return {"deliver_policy": "by_start_sequence", "opt_start_seq": seq + 1}

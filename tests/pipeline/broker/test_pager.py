@@ -69,5 +69,5 @@ async def test_it_goes_back_when_asked_and_replaces_a_lost_consumer(log):
     seqs = await add(log, "a", "b")
     assert await read_on(pager, log, 0) == await read_on(pager, log, 0) == seqs
     (name,) = await consumers_of(log)
-    await log.delete_consumer(name)
+    await log.connection.api(f"CONSUMER.DELETE.{log.name}.{name}")
     assert await add(log, "c") == await read_on(pager, log, seqs[-1])

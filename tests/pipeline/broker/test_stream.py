@@ -11,6 +11,7 @@ from nats.aio.client import Client
 
 from headrace.pipeline.broker.auth import Auth
 from headrace.pipeline.broker.connection import ApiError, connect
+from headrace.pipeline.broker.ephemeral import PullConsumer
 from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.broker.nats_client import NatsClient
 from headrace.pipeline.broker.partitions import TenantPartitions
@@ -51,8 +52,8 @@ async def test_a_long_log_is_read_whole_from_among_others(broker_url):
 
 @pytest.mark.parametrize(("stored", "limit", "consumers"), [(5, 4096, 0), (60, 50, 0), (60, 4096, 1), (400, 300, 1)])
 async def test_a_page_needs_a_consumer_only_if_it_is_long(broker_url, monkeypatch, stored, limit, consumers):
-    made, make = [], Stream.add_pull_consumer
-    monkeypatch.setattr(Stream, "add_pull_consumer", lambda *args, **named: made.append(1) or make(*args, **named))
+    made, make = [], PullConsumer.create
+    monkeypatch.setattr(PullConsumer, "create", lambda *args, **named: made.append(1) or make(*args, **named))
     async with a_log(broker_url) as (log, subject):
         seqs = [await log.add(subject, b"x") for _ in range(stored)]
         assert [each.seq for each in await log.page(subject, 0, limit=limit)] == seqs[:limit]
