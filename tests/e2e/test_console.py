@@ -267,6 +267,7 @@ def test_each_tenant_signs_in_and_sees_its_own_requests_alone(page, cluster):
         page.keyboard.press("Enter")
 
     urls = []
+    page.goto("about:blank")  # The other gateway's page may not have asked for its icon yet.
     page.on("request", lambda request: urls.append(request.url))
     page.goto(cluster.keyed)
     sign_in("wrongkey")

@@ -9,7 +9,7 @@ import pytest
 from headrace.pipeline.broker.auth import Auth
 from headrace.pipeline.broker.connection import ApiError, connect
 from headrace.pipeline.broker.layout import Storage, Streams
-from headrace.pipeline.broker.stream import Conflict, Stream
+from headrace.pipeline.broker.stream import Conflict
 from headrace.schemas.subjects import Subjects
 from support.broker import broker_cluster
 from support.wire import PATIENCE_S
@@ -52,20 +52,6 @@ async def test_refused_writes_do_not_make_a_restarted_replica_store_others_twice
             node.start()
         assert await timers.append(timers.subject(3), b"next", after=0) == 5
         assert await jobs.append(jobs.subject("t", "c"), b"next", after=0) == 5
-
-
-async def test_streams_are_created_once_the_cluster_knows_enough_servers(nodes, monkeypatch):
-    api, refusals = Stream.api, [ApiError(10005, "no suitable peers for placement")]
-
-    async def refuse_at_first(self, verb, *args, **options):
-        if verb == "CREATE" and refusals:
-            raise refusals.pop()
-        return await api(self, verb, *args, **options)
-
-    monkeypatch.setattr(Stream, "api", refuse_at_first)
-    async with streams_on(nodes) as streams:
-        assert (await streams.requests.info())["config"]["num_replicas"] == 3
-    assert not refusals
 
 
 async def test_a_delete_past_the_end_is_not_repeated_for_ever(nodes):

@@ -42,6 +42,20 @@ async def test_an_append_is_fenced_and_safe_to_repeat(broker_url):
         assert [stored.data async for stored in log.read(subject)] == [b"one", b"successor"]
 
 
+async def test_streams_are_created_once_the_cluster_knows_enough_servers(broker_url, monkeypatch):
+    api, refusals = Stream.api, [ApiError(10005, "no suitable peers for placement")]
+
+    async def refuse_at_first(self, verb, *args, **options):
+        if verb == "CREATE" and refusals:
+            raise refusals.pop()
+        return await api(self, verb, *args, **options)
+
+    monkeypatch.setattr(Stream, "api", refuse_at_first)
+    async with a_log(broker_url) as (log, subject):
+        assert await log.add(subject, b"stored") == 1
+    assert not refusals
+
+
 async def test_a_long_log_is_read_whole_from_among_others(broker_url):
     async with a_log(broker_url) as (log, subject):
         for number in range(100):
