@@ -1,11 +1,13 @@
 """How long one tenant's requests wait, and how much each stage grows, while another tenant floods the deployment.
 
 The tokenizer is SmolLM2's. The model is scripted and takes 20 ms a step, so the waits are the pipeline's own.
+It exits 1 if a wait is over 2 s, or a stage grows by over 300 MB.
 """
 
 import argparse
 import itertools
 import shutil
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -26,6 +28,7 @@ from support.cluster import STAGES, Cluster
 from support.wire import wire_to
 
 _PAUSE_S = 0.25
+_MAX_WAIT_S, _MAX_GROWTH_BYTES = 2, 300e6
 _KEYS = ("flood:flood-key", "quiet:quiet-key")
 
 
@@ -111,7 +114,8 @@ def row_for(flood, folder, seconds):
         waits, growth = anyio.run(measure, flood, cluster, cluster.start_all(*STAGES, "gateway"), seconds)
     most = max(growth, key=growth.get)
     figures = (f"{sorted(waits)[len(waits) // 2]:.2f}", f"{max(waits):.2f}", f"{growth[most] / 1e6:.0f}, {most}")
-    return flood.about, f"{flood.count:,} {'calls' if flood.way == 'http' else flood.way}", *figures
+    verdict = "yes" if max(waits) <= _MAX_WAIT_S and growth[most] <= _MAX_GROWTH_BYTES else "NO"
+    return flood.about, f"{flood.count:,} {'calls' if flood.way == 'http' else flood.way}", *figures, verdict
 
 
 def main():
@@ -121,9 +125,11 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         build_model(Path(folder))
-        header = ["Each body", "Sent", "Median wait, s", "Longest", "Most growth, MB"]
-        print_table(header, (row_for(FLOODS[name], folder, args.seconds) for name in args.floods or FLOODS))
+        header = ["Each body", "Sent", "Median wait, s", "Longest", "Most growth, MB", "Within the aims"]
+        rows = [row_for(FLOODS[name], folder, args.seconds) for name in args.floods or FLOODS]
+    print_table(header, rows)
+    return any(row[-1] == "NO" for row in rows)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
