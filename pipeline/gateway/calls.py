@@ -31,6 +31,8 @@ T = TypeVar("T")
 DRAINING = "The gateway is shutting down."
 # A larger body is parsed on a thread, because parsing it would stall the other streams.
 _SMALL_BODY_BYTES = 32 * 1024
+# A parsed body can be many times its size, so the rest of a tenant's large bodies wait as bytes.
+_PARSED_BODIES_OF_A_TENANT = 4
 
 
 class Body(NamedTuple):
@@ -42,6 +44,7 @@ class Calls:
     def __init__(self, deployments: Deployments, spans: Spans, counts: RequestCounts) -> None:
         self.deployments, self._spans, self._counts = deployments, spans, counts
         self.bodies, self._parsing = OpenBodies(), TenantTurns(1)
+        self._parsed = TenantTurns(_PARSED_BODIES_OF_A_TENANT, free_up_to=_SMALL_BODY_BYTES)
         self.handlers: set[CompletionHandler] = set()
         self.draining = False
 
@@ -55,7 +58,8 @@ class Calls:
         data = await self.bodies.read(tenant, request, self.deployments.home.connection.max_payload)
         with self.bodies.holding(tenant, len(data)):
             await self.deployments.refresh()
-            yield Body(await self.parse(tenant, len(data), partial(load_body, data)), len(data))
+            async with self._parsed.turn(tenant, len(data)):
+                yield Body(await self.parse(tenant, len(data), partial(load_body, data)), len(data))
 
     async def parse(self, tenant: str, size: int, work: Callable[[], T]) -> T:
         if size <= _SMALL_BODY_BYTES:
