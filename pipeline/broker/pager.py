@@ -30,7 +30,7 @@ class Pager:
                 self._used_at = anyio.current_time()
                 page = [stored for stored in await consumer.pull(last_seq - after) if stored.seq > after]
                 page = page if self._may_skip else await self._up_to_a_skip(page, after)
-                if page or not await self._next(after):
+                if page or not await self._stream.next_of_any_subject(after):
                     return page
             await self.close()
             consumer = PullConsumer(self._stream.connection, self._stream.name, after)
@@ -52,10 +52,8 @@ class Pager:
 
     async def _up_to_a_skip(self, page: list[Stored], after: int) -> list[Stored]:
         for position, stored in enumerate(page):
-            if stored.seq > after + 1 and (following := await self._next(after)) and following.seq < stored.seq:
+            following = await self._stream.next_of_any_subject(after) if stored.seq > after + 1 else None
+            if following and following.seq < stored.seq:
                 return page[:position]
             after = stored.seq
         return page
-
-    async def _next(self, after: int) -> Stored | None:
-        return await self._stream.next(self._stream.subject(">"), after)

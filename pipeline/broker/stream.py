@@ -99,6 +99,9 @@ class Stream:
     async def next(self, subject: str, after: int = 0) -> Stored | None:
         return await self._get({"next_by_subj": subject, "seq": after + 1})
 
+    async def next_of_any_subject(self, after: int) -> Stored | None:
+        return await self.next(self.subject(">"), after)
+
     async def read(self, subject: str, after: int = 0) -> AsyncGenerator[Stored]:
         """The subject's messages after a sequence. The last read asks the leader, since a replica may lag behind."""
         singles = 0

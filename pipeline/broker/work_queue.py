@@ -57,9 +57,9 @@ class Delivery:
     stored_at: float
     attempt: int
     reply: str
-    behind: int = 0
+    behind: int
     """How many more of its partition's messages were waiting."""
-    partition: Partition = Partition(0, "")  # noqa: RUF009 - It is immutable.
+    partition: Partition
 
 
 @dataclass(slots=True)

@@ -66,7 +66,7 @@ class Census:
         pager = Pager(self._stream, headers_only=True, may_skip=True)
         while after < state["last_seq"]:
             page = await pager.page(after, state["last_seq"])
-            if not (page or await self._stream.next(self._stream.subject(">"), after)):
+            if not (page or await self._stream.next_of_any_subject(after)):
                 break
             for message in page:
                 sizes[message.subject.split(".")[position]] += size_of(message)

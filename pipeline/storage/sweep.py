@@ -105,7 +105,7 @@ class Sweep:
             self._unread += await self._pager.page(self._cursor, last_seq)
             if self._unread:
                 self._cursor = self._unread[-1].seq
-            elif not await self._stream.next(self._stream.subject(">"), self._cursor):
+            elif not await self._stream.next_of_any_subject(self._cursor):
                 self._cursor = last_seq
         self.is_behind = bool(self._unread)
 
