@@ -32,6 +32,8 @@ _TIMES_WHAT_IS_LEFT_IF_QUEUED = _QUEUED_REFUSED_AT / (_EVERYONE_REFUSED_AT - _QU
 # The cleaner keeps these streams below these levels, so above them a worker first gives it time to catch up.
 _PAUSE_ABOVE: dict[StreamKind, float] = {"tokens": 0.7, "out": 0.77, "results": 0.88}
 _PAUSE_S = 3.0
+# A cleaner begins only once it has heard its peers, so in a new process the pause is counted from this much later.
+_CLEANER_START_S = 5.0
 # A delete costs the broker several writes, so on a busy machine the cleaner can fall behind. The pause starts again
 # each time that it has deleted this many messages.
 _DELETES_TO_PAUSE_AGAIN = 500
@@ -65,6 +67,7 @@ class Backpressure:
         self._newly_queued: Counter[str] = Counter()
         self._censuses = {kind: Census(streams.by_kind[kind]) for kind in _COUNTED}
         self._paused_at: dict[StreamKind, float] = {}
+        self._cleaner_due_at = anyio.current_time() + _CLEANER_START_S
         self._deleted: int | None = None
         self._consulted = anyio.Event()
         self._log_at = -math.inf
@@ -133,7 +136,10 @@ class Backpressure:
     def has_room_for_endings(self) -> bool:
         """False while the cleaner catches up. A few seconds after it has stopped, requests get their refusals."""
         self._consulted.set()
-        return all(anyio.current_time() - since > _PAUSE_S for since in self._paused_at.values())
+        return not any(map(self._is_paused, self._paused_at))
+
+    def _is_paused(self, kind: StreamKind) -> bool:
+        return kind in self._paused_at and anyio.current_time() - self._paused_at[kind] <= _PAUSE_S
 
     def queued(self, tenant: str) -> int:
         return self._queued[tenant]
@@ -160,7 +166,8 @@ class Backpressure:
         self._all_queued = self._queued.total()
         for kind, level in _PAUSE_ABOVE.items():
             if (share := self._bytes[kind] / self._limits[kind]) > level:
-                self._paused_at.setdefault(kind, anyio.current_time())
+                due_at = self._cleaner_due_at if self._streams.is_reclaimed(kind) else -math.inf
+                self._paused_at.setdefault(kind, max(anyio.current_time(), due_at))
             elif share < level - _PAUSE_AGAIN_AFTER_FALLING_BY:
                 self._paused_at.pop(kind, None)
         await self._wait_for_cleaner()
@@ -193,6 +200,14 @@ class Backpressure:
         self, kind: StreamKind, tenant: str, stage: Stage, own: int, everyones: int
     ) -> Failure | None:
         """`own` and `everyones` are bytes that the stream does not hold yet."""
+        while message := await self._why_no_room(kind, tenant, stage, own, everyones):
+            # A request that was taken just before a pause began waits for the cleaner like those that are still queued.
+            if not (self._streams.is_reclaimed(kind) and self._is_paused(kind)):
+                return self._refuse(kind, stage, message)
+            await anyio.sleep(_BUSY_INTERVAL_S / 2)
+        return None
+
+    async def _why_no_room(self, kind: StreamKind, tenant: str, stage: Stage, own: int, everyones: int) -> str | None:
         self._consulted.set()
         times = _TIMES_WHAT_IS_LEFT_IF_QUEUED if stage == "decode" else _TIMES_WHAT_IS_LEFT
         used, allowed = self._bytes[kind], self._allowed(kind, everyones, times)
@@ -200,14 +215,12 @@ class Backpressure:
             return None
         # Few answers need the parts stream, so a tenant that has nothing in it is not refused for it.
         if allowed <= 0 and kind != "parts":
-            return self._refuse(kind, stage, "The deployment's storage is nearly full. Try again later.")
+            return "The deployment's storage is nearly full. Try again later."
         if kind in self._censuses:
             held = await self._censuses[kind].held_by(tenant, used)
         else:
             held = self._share_of(kind, tenant)
-        if held + own > max(allowed, 0):
-            return self._refuse(kind, stage, _OWN_SHARE)
-        return None
+        return _OWN_SHARE if held + own > max(allowed, 0) else None
 
     def _allowed(self, kind: StreamKind, promised: int, times: float = _TIMES_WHAT_IS_LEFT) -> float:
         return tenants_allowance(self._limits[kind], self._bytes[kind] + promised, times)

@@ -109,6 +109,7 @@ async def fill(streams, kind, share):
 )
 async def test_the_tenant_that_fills_a_stream_is_refused_before_the_others(streams, monkeypatch, kind, share, refused):
     monkeypatch.setattr("headrace.pipeline.storage.census._WAIT_S", 60)
+    monkeypatch.setattr("headrace.pipeline.requests.backpressure._PAUSE_S", -60)
     await fill(streams, kind, share)
     async with backpressure_on(streams) as backpressure:
         assert [tenant for tenant in ("large", "small") if await backpressure.refusal(tenant, 100)] == refused
@@ -140,8 +141,24 @@ async def test_a_full_stream_pauses_a_worker_only_briefly(streams, monkeypatch):
     async with backpressure_on(streams) as backpressure:
         monkeypatch.setattr("headrace.pipeline.requests.backpressure._PAUSE_S", 60)
         assert not backpressure.has_room_for_endings()
-        monkeypatch.setattr("headrace.pipeline.requests.backpressure._PAUSE_S", -1)
+        monkeypatch.setattr("headrace.pipeline.requests.backpressure._PAUSE_S", -60)
         assert backpressure.has_room_for_endings()
+
+
+@pytest.mark.parametrize("waits_for", ["_PAUSE_S", "_CLEANER_START_S"])
+async def test_a_request_in_hand_waits_for_the_cleaner_and_is_not_refused(streams, monkeypatch, waits_for):
+    monkeypatch.setattr("headrace.pipeline.storage.census._WAIT_S", 60)
+    for name in ("_PAUSE_S", "_CLEANER_START_S"):
+        monkeypatch.setattr(f"headrace.pipeline.requests.backpressure.{name}", 60 if name == waits_for else 0)
+    await fill(streams, "out", 0.92)
+
+    async def clean():
+        await streams.out.purge(streams.out.subject("large", 0))
+        await backpressure.refresh()
+
+    async with backpressure_on(streams) as backpressure, anyio.create_task_group() as tasks:
+        tasks.start_soon(clean)
+        assert await backpressure.refusal("large") is None
 
 
 @pytest.mark.parametrize(("when_full", "goes_on"), [("drop-events", True), ("refuse", False)])
@@ -151,7 +168,7 @@ async def test_the_pause_goes_on_while_the_cleaner_makes_room(streams, monkeypat
     streams.when_full, backpressure = when_full, Backpressure(streams)
     await fill(streams, "out", 0.92)
     await backpressure.refresh()
-    backpressure._paused_at["out"] -= 61
+    backpressure._paused_at["out"] -= 120
     await backpressure.refresh()
     assert backpressure.has_room_for_endings()
     await streams.out.delete(await streams.out.add(streams.out.subject("t", "a"), b"ended"))
