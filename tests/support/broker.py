@@ -1,24 +1,37 @@
 """Real brokers: a container where a Docker engine answers, and a private nats-server that tests may harm."""
 
+import itertools
 import json
+import os
+import random
 import resource
 import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from headrace.pipeline.supervisor.nats_server import find_server
 from headrace.pipeline.supervisor.process import free_port
+from headrace.schemas.errors import SetupError
 
 IMAGE = "nats:2.11-alpine"
 # Every test has streams of its own, and the broker reserves each one's limit.
 CONFIG = {"jetstream": {"max_file_store": 2**50}}
+# The system gives out ports from 32768 up, and could give one of those away between its choice and its use. So each of
+# pytest's workers takes ports in turn from a block of its own below that. Runs side by side start at different places.
+_BLOCK = 2000
+_FIRST_PORT = 12_000 + _BLOCK * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw9").removeprefix("gw")) % 10)
+_turns = itertools.count(random.SystemRandom().randrange(_BLOCK))
 
 
 def any_port():
-    return free_port("127.0.0.1", 0, "")
+    """A free port that no other test is about to use."""
+    for turn in itertools.islice(_turns, _BLOCK):
+        with suppress(SetupError):
+            return free_port("127.0.0.1", _FIRST_PORT + turn % _BLOCK, "")
+    raise AssertionError(f"none of the {_BLOCK} ports from {_FIRST_PORT} is free")
 
 
 def wait_until(condition, what, seconds=60):
