@@ -20,6 +20,9 @@ from ..device.transfer import download, upload
 from .penalties import Penalties, PenaltyState
 from .selection import NO_TOKEN, choose
 
+_Sampled = tuple[Tensor, Tensor | None, tuple[Tensor, ...]]
+"""The tokens, their chances, and the three parts of their logprobs."""
+_ROWS_AT_ONCE_ON_A_CPU = 8
 _ROWS_AT_ONCE = 128  # Bounds the memory that logits take.
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -85,14 +88,19 @@ class Sampler:
         wide = [draw for draw in draws if not _is_narrow(draw)]
         narrow = [draw for draw in draws if _is_narrow(draw)] if len(wide) < len(draws) else []
         groups = [kind[at : at + _ROWS_AT_ONCE] for kind in (wide, narrow) for at in range(0, len(kind), _ROWS_AT_ONCE)]
-        results = [self._sample_group(hidden, group) for group in groups]
+        results = [result for group in groups for result in self._sample_group(hidden, group)]
         chances = [each for _, each, _ in results if each is not None]
         scores = [part for _, _, parts in results for part in parts]
         return SamplerOutput(wide + narrow, torch.cat([tokens for tokens, _, _ in results]), chances, scores)
 
-    def _sample_group(self, hidden: Tensor, draws: list[Draw]) -> tuple[Tensor, Tensor | None, tuple[Tensor, ...]]:
-        device = hidden.device
-        logits = self._logits(hidden[upload([draw.hidden_row for draw in draws], np.int64, device)], draws)
+    def _sample_group(self, hidden: Tensor, draws: list[Draw]) -> list[_Sampled]:
+        logits = self._logits(hidden[upload([draw.hidden_row for draw in draws], np.int64, hidden.device)], draws)
+        # Sampling makes several copies of the logits. On a CPU, those of a few rows take little memory and stay cached.
+        rows = max(_ROWS_AT_ONCE_ON_A_CPU, torch.get_num_threads()) if logits.is_cpu else len(draws)
+        return [self._sample_rows(logits[at : at + rows], draws[at : at + rows]) for at in range(0, len(draws), rows)]
+
+    def _sample_rows(self, logits: Tensor, draws: list[Draw]) -> _Sampled:
+        device = logits.device
         scored = [row for row, draw in enumerate(draws) if draw.sampling.top_logprobs is not None]
         if scored:
             scored_rows = upload(scored, np.int64, device)
