@@ -33,6 +33,7 @@ from .fields import Answer, is_json
 
 _MAX_CHARACTER_BYTES = 4
 _LOGPROBS_PER_EVENT = 100
+_MAX_UNSENT_LOGPROBS = 128  # Past this they are sent without their text, which may be held back or empty for any time.
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
@@ -128,6 +129,8 @@ class Detokenizer:
             if len(self._unsent) >= _LOGPROBS_PER_EVENT:
                 events += self._events(segments)
                 segments = []
+            if len(self._unsent) >= _MAX_UNSENT_LOGPROBS:
+                events += self._content_events("")
         self._route_skipped(skipped, segments)
         return events + self._events(segments)
 

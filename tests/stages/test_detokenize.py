@@ -117,6 +117,14 @@ def test_an_event_carries_a_bounded_number_of_logprobs(stop):
     assert (max(counts), sum(counts), "".join(event.text for event in events)) == (100, 450, "a" * 450)
 
 
+def test_the_logprobs_of_tokens_without_text_do_not_pile_up():
+    model = deploy("qwen3")
+    detokenizer, silent = start(model, prompt="Q", logprobs=True), model.vocabulary.added["<|im_start|>"]
+    events = detokenizer.feed([silent] * 1000, [TokenLogprobs(logprob=0)] * 1000)
+    assert 1000 - 128 < sum(len(event.logprobs) for event in events) <= 1000
+    assert not any(event.text for event in events)
+
+
 def test_logprobs_of_long_tokens_are_spread_over_events_that_fit_a_message():
     model = deploy("qwen3")
     detokenizer = start(model, prompt="Q", logprobs=True, top_logprobs=20)
