@@ -47,7 +47,8 @@ class WorkItem(Record):
     log_after: int = 0
     job_after: int = 0
     """Sequences just before the log and the job, to search from. A search from 0 slows down as a stream grows."""
-    job_bytes: int = 0
+    job_memory: int = 0
+    """About how many bytes a worker needs to hold the job and its grammar."""
     preferred_worker: str | None = None
     """The decode worker that has the prompt's prefix cached."""
 

@@ -1,5 +1,6 @@
 """The undocumented parts of other libraries that we rely on. Run this before raising a pin in pyproject.toml."""
 
+import asyncio.selector_events
 import inspect
 
 import pytest
@@ -77,6 +78,11 @@ async def test_our_short_way_to_publish_sends_what_nats_py_does_and_a_raw_listen
 def test_a_header_cannot_hold_a_line_break():
     with pytest.raises(ValueError, match="line break"):
         header_block({"Name": "one\r\nOther: two"})
+
+
+def test_asyncio_reads_as_much_as_a_transports_max_size():
+    changed = "asyncio no longer reads `max_size`, which pipeline/gateway/worker.py sets"
+    assert "recv(self.max_size)" in inspect.getsource(asyncio.selector_events), changed
 
 
 def test_uvicorn_installs_its_signal_handlers_in_a_method_that_we_can_override():

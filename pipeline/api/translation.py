@@ -18,6 +18,9 @@ _TOKEN_PREFIX = "headrace1."
 
 
 class Encoder(Protocol):
+    kept_bytes: int
+    """The size of the logprobs that the end of the response will hold."""
+
     def start(self) -> bytes:
         """What a stream begins with, before any event."""
 
@@ -38,6 +41,8 @@ class Translation:
     """It takes the model's name, which a gateway that started first knows only once the request is accepted."""
     reword: Callable[[HttpError], HttpError] = lambda error: error
     """Puts an error into the API's own names and shape."""
+    repeated: object = None
+    """The request's fields that the encoder keeps parsed, because the response repeats them."""
 
 
 def as_completion(call: Call, created: int) -> Translation:

@@ -8,7 +8,8 @@ from typing import Any, BinaryIO, Literal
 
 from ...schemas.errors import Failure, RequestError, invalid_request
 from ...schemas.request import load_body
-from ..api.openai.parser import Endpoint, to_json, to_json_line
+from ..api.json_text import Encoded, to_json, to_json_line
+from ..api.openai.parser import Endpoint
 from ..config.text_files import chunks_of, is_readable
 from .splitting import MAX_ENTRY_CHARS, Piece, pieces_of
 
@@ -39,7 +40,7 @@ class Entry:
         return KEY_PREFIX + hashlib.sha256(json.dumps(asked).encode() + self.body).hexdigest()[:32]
 
     def answered(self, request_id: str, reply: bytes) -> bytes:
-        response = {"status_code": 200, "request_id": request_id, "body": json.loads(reply)}
+        response = {"status_code": 200, "request_id": request_id, "body": Encoded(reply)}
         return output_line({"id": self.key, "custom_id": self.custom_id, "response": response, "error": None})
 
     def failed(self, why: Failure) -> bytes:

@@ -10,9 +10,11 @@ from datetime import UTC, datetime
 import anyio
 
 from ...schemas.errors import Failure
+from ...schemas.events import Event
+from ..api.json_text import to_json
 from ..api.openai.encoder import ResponseEncoder
 from ..api.openai.errors import HttpError, bad_request
-from ..api.openai.parser import Call, parse_call, to_json
+from ..api.openai.parser import Call, parse_call
 from ..client import Client, EventsExpired, Handle, RequestFailed
 from .choices import CANCELLED, EXPIRED, run_choices
 from .entries import Entry
@@ -73,11 +75,15 @@ class BatchRunner:
         return error.retryable and error.result is not None and error.result.finished_at < self._started_at
 
     async def _reply(self, call: Call, *, fresh: bool) -> bytes:
-        handles, choices = await run_choices(self._client, call, fresh=fresh)
+        taken: list[tuple[int, Event]] = []
+
+        async def take(choice: int, event: Event) -> None:
+            taken.append((choice, event))
+
+        handles = await run_choices(self._client, call, take, fresh=fresh)
         encoder = ResponseEncoder(call, await self._model_of(handles[0]), int(time.time()))
-        for choice, events in enumerate(choices):
-            for event in events:
-                encoder.take(choice, event)
+        for choice, event in taken:
+            encoder.take(choice, event)
         return encoder.finish()
 
     async def _model_of(self, finished: Handle) -> str:

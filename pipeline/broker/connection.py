@@ -24,6 +24,8 @@ from .nats_client import NatsClient, RawListener, header_block
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_UNREAD_BYTES = 32 * 2**20
+_LEAST_UNREAD_BYTES = 8 * 1024
 REQUEST_TIMEOUT_S = 3.0
 # One timer looks for overdue requests this often. A timer for each would cost more than sending it.
 _TIMEOUT_CHECK_S = 0.1
@@ -195,6 +197,12 @@ class Connection:
 
     def listen_raw(self, subject: str, take: RawListener) -> AbstractAsyncContextManager[None]:
         return self._listen(subject, take, self._client.raw_listeners)
+
+    @property
+    def bytes_per_reader(self) -> int:
+        """How much one reader may hold unread. All share one sum, and the broker keeps what they have no room for."""
+        readers = max(len(self._client.raw_listeners), 1)
+        return max(_UNREAD_BYTES // readers, _LEAST_UNREAD_BYTES)
 
     async def flush(self) -> None:
         """Wait until the server has what was sent so far, subscriptions included."""

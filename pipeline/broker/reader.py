@@ -22,19 +22,31 @@ from .wakeup import RingBuffer
 
 _SEQUENCE = re.compile(rb"\nNats-Sequence: (\d+)")
 _LAST_SEQUENCE = re.compile(rb"\nNats-Last-Sequence: (\d+)")
+_BYTES_BESIDE_THE_DATA = 400
+_LARGEST_BATCH_BYTES = 2**20
 
 
 class SubjectReader:
     """The gap rule. Its subclasses fill a gap in different ways, because a client has fewer rights than a worker."""
 
-    def __init__(self, subject: str, after: int, max_buffered: int) -> None:
+    def __init__(self, connection: Connection, subject: str, after: int, max_buffered: int) -> None:
         self.buffer: RingBuffer[tuple[bytes, bytes]] = RingBuffer(max_buffered)
+        self._connection, self._buffered_bytes = connection, 0
         self._subject, self._cursor = subject, after
         self._gap_end = 0
         """While this sequence is above the cursor, the messages up to it must be read from storage."""
 
     def hear(self, _subject: bytes, _reply: bytes, data: bytes, headers: bytes | None) -> None:
+        if not self.buffer.messages:
+            self._buffered_bytes = 0
+        elif self._buffered_bytes > self._room():
+            self.buffer.messages.clear()  # The new message reveals the gap.
+            self._buffered_bytes = 0
+        self._buffered_bytes += len(data) + _BYTES_BESIDE_THE_DATA
         self.buffer.put((data, headers or b""))
+
+    def _room(self) -> int:
+        return min(self._connection.bytes_per_reader, _LARGEST_BATCH_BYTES)
 
     def _take_live(self) -> list[Stored]:
         """Take the buffered messages up to the first gap."""
@@ -57,38 +69,40 @@ class WorkerReader(SubjectReader):
     _IDLE_S = 1.5
 
     def __init__(self, stream: Stream, subject: str, after: int = 0) -> None:
-        super().__init__(subject, after, max_buffered=256)
+        super().__init__(stream.connection, subject, after, max_buffered=256)
         self._stream, self._started = stream, False
         self.last: Stored | None = None
         """The subject's last stored message. It is up to date whenever `read` has returned nothing."""
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether `read` has yet to return messages up to `last`."""
+        return self.last is not None and self._cursor < min(self.last.seq, self._gap_end)
+
     async def read(self) -> list[Stored]:
-        """Return all that is stored, and on later calls the new messages, or nothing if the subject stays idle."""
-        if self._started and not self.buffer.messages:
+        """Return the next messages, up to the reader's share of memory, or nothing if the subject stays idle."""
+        if self._started and not self.buffer.messages and self._gap_end <= self._cursor:
             await self.buffer.wait(self._IDLE_S)
-        batch = await self._take_all()
+        batch = await self._take_some()
         if not (batch and self._started):  # No later message reveals that the last one was missed.
             self._started, self.last = True, await self._stream.last(self._subject)
-            batch += await self._take_all()
-            batch += await self._read_stored(self.last.seq if self.last else 0)
+            batch += await self._take_some()
+            self._gap_end = max(self._gap_end, self.last.seq if self.last else 0)
+            batch = batch or await self._take_some()
         return batch
 
-    async def _take_all(self) -> list[Stored]:
-        batch = []
-        while self.buffer.messages:
-            batch += self._take_live()
-            if self._gap_end:
-                batch += await self._read_stored(self._gap_end)
-        return batch
-
-    async def _read_stored(self, until: int) -> list[Stored]:
-        batch, self._gap_end = [], 0
-        if self._cursor < until:
-            async with aclosing(self._stream.read(self._subject, self._cursor)) as messages:
-                while self._cursor < until and (stored := await anext(messages, None)):
-                    self._cursor = stored.seq
+    async def _take_some(self) -> list[Stored]:
+        batch = self._take_live() if self._gap_end <= self._cursor else []
+        if self._cursor < self._gap_end:
+            room = self._room()
+            async with aclosing(self._stream.read(self._subject, self._cursor, max_bytes=room)) as messages:
+                while self._cursor < self._gap_end and room > 0:
+                    if not (stored := await anext(messages, None)):
+                        self._gap_end = 0  # The messages have been deleted.
+                        break
+                    self._cursor, room = stored.seq, room - len(stored.data)
                     batch.append(stored)
-        return batch
+        return batch + self._take_live() if self._gap_end <= self._cursor else batch
 
 
 class ClientReader(SubjectReader):
@@ -99,8 +113,8 @@ class ClientReader(SubjectReader):
 
     def __init__(self, connection: Connection, kind: StreamKind, tenant: str, id: str, *, empty: bool = False) -> None:
         """`empty` says that nothing will have been stored before `open` returns, which saves the first replay."""
-        super().__init__(connection.subjects.stored(kind, tenant, id), 0, max_buffered=1024)
-        self._connection, self._live_subject = connection, connection.subjects.live(kind, tenant, id)
+        super().__init__(connection, connection.subjects.stored(kind, tenant, id), 0, max_buffered=1024)
+        self._live_subject = connection.subjects.live(kind, tenant, id)
         self._replay = Replay(connection, kind, self._subject)
         self._subscription = AsyncExitStack()
         self._must_replay, self._reconnects = not empty, connection.reconnects

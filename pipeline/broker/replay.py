@@ -152,19 +152,30 @@ class Replay:
         if connection.closed.is_set():
             raise Closed
         inbox, buffer = connection.new_inbox(), RingBuffer[Msg](2 * size)
-        reconnects, largest = connection.reconnects, 1
-        async with connection.listen(inbox, buffer.put):
+        reconnects, largest, room = connection.reconnects, 1, min(connection.bytes_per_reader, _PAGE_BYTES)
+        taken = 0
+
+        def take(message: Msg) -> None:
+            nonlocal taken
+            if follow or taken < room:
+                taken += len(message.data)
+                buffer.put(message)
+
+        async with connection.listen(inbox, take):
             created = await self._create(inbox, size)
             if self.after is None:
                 self.after = created["delivered"]["stream_seq"]
             # The consumer may have delivered some messages before the broker counted the pending ones.
             backlog = created["num_pending"] + created["delivered"]["consumer_seq"]
             for position in range(1, 1 + (size if follow else min(size, backlog))):
+                if not (follow or taken < room or buffer.messages):
+                    self._page_size = position - 1  # The messages were larger than expected, and the rest were dropped.
+                    return
                 message = await self._delivery(buffer, position, reconnects, follow)
                 self.after, largest = message.metadata.sequence.stream, max(largest, len(message.data))
                 yield Stored(self.after, message.subject, message.data)
         self._caught_up = backlog <= size
-        self._page_size = min(8 * size, _PAGE_BYTES // largest or 1, _LARGEST_PAGE)
+        self._page_size = min(8 * size, (_PAGE_BYTES if follow else room) // largest or 1, _LARGEST_PAGE)
 
     async def _delivery(self, buffer: RingBuffer[Msg], position: int, reconnects: int, follow: bool) -> Msg:
         received_at = anyio.current_time()

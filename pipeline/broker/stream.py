@@ -102,14 +102,17 @@ class Stream:
     async def next_of_any_subject(self, after: int) -> Stored | None:
         return await self.next(self.subject(">"), after)
 
-    async def read(self, subject: str, after: int = 0) -> AsyncGenerator[Stored]:
-        """The subject's messages after a sequence. The last read asks the leader, since a replica may lag behind."""
+    async def read(self, subject: str, after: int = 0, *, max_bytes: int = MAX_PULL_BYTES) -> AsyncGenerator[Stored]:
+        """The subject's messages after a sequence, of which it fetches up to `max_bytes` ahead.
+
+        The last read asks the leader, since a replica may lag behind.
+        """
         singles = 0
         while stored := await self.next(subject, after):
             yield stored
             after, singles = stored.seq, singles + 1
             if singles >= _SINGLE_READS:
-                batch = await self._bulk_read(subject, after, False, MAX_PULL_BYTES, MAX_PULL)
+                batch = await self._bulk_read(subject, after, False, max_bytes, MAX_PULL)
                 for stored in batch:
                     yield stored
                 after, singles = (batch[-1].seq, singles) if batch else (after, 0)

@@ -84,13 +84,17 @@ class WorkQueue:
         accepts_work: Callable[[], bool] = lambda: True,
         spread: bool = False,
         room_for: Callable[[Partition, Counter[Partition]], int] | None = None,
+        may_pull: Callable[[Partition], bool] = lambda _: True,
     ) -> None:
         """With `spread`, a busy worker waits briefly before each pull, so that an idle worker gets the work.
 
         `room_for` replaces the limit of `capacity`. It is told how many deliveries are held from each partition,
         without those that are `resting`, and is asked about the waiting partition that has the fewest.
+
+        A partition that `may_pull` rejects holds up no other. It is asked about again when a delivery ends or rests.
         """
-        self._room_for = room_for
+        self._room_for, self._may_pull = room_for, may_pull
+        self._passed_over: set[Partition] = set()
         self._held_from: Counter[Partition] = Counter()
         self._active_from: Counter[Partition] = Counter()
         self._partitions, self._handle, self._accepts_work = partitions, handle, accepts_work
@@ -120,8 +124,7 @@ class WorkQueue:
     @contextmanager
     def resting(self, delivery: Delivery) -> Iterator[None]:
         """Meanwhile the delivery keeps its lease, but takes nothing of its tenant's share of the worker."""
-        _take_one(self._active_from, delivery.partition)
-        self._change.set()
+        self._deactivate(delivery)
         try:
             yield
         finally:
@@ -170,7 +173,11 @@ class WorkQueue:
                 asyncio.get_running_loop().call_later(_PULL_AGAIN_S, self._schedule, partition)
 
     def _next_with_room(self) -> tuple[Partition, int] | None:
-        partition = self._scheduler.next(self._active_from)
+        while not self._may_pull(partition := self._scheduler.next(self._active_from)):
+            self._scheduler.take(0, partition)
+            self._passed_over.add(partition)
+            if not self._scheduler:
+                return None
         room = self._room_for(partition, self._active_from) if self._room_for else self._capacity - self.held
         return (partition, room) if room > 0 else None
 
@@ -243,10 +250,15 @@ class WorkQueue:
             disposition = Disposition.IN_PROGRESS
         del self._held[delivery.seq]
         _take_one(self._held_from, delivery.partition)
-        _take_one(self._active_from, delivery.partition)
-        self._change.set()
+        self._deactivate(delivery)
         if disposition.value:
             await self._connection.publish(delivery.reply, disposition.value)
+
+    def _deactivate(self, delivery: Delivery) -> None:
+        _take_one(self._active_from, delivery.partition)
+        while self._passed_over:
+            self._scheduler.add(self._passed_over.pop())
+        self._change.set()
 
     async def _renew_forever(self) -> None:
         while True:

@@ -50,24 +50,27 @@ class Handle:
 
         If they are no longer stored, this raises `EventsExpired`, which has the result.
         """
-        event, is_quiet = None, self._sha256 is None or "out" in self._early
+        had_events, is_quiet = False, self._sha256 is None or "out" in self._early
         async with self._reading("out") as feed:
             async for data in feed:
                 if data is None:
-                    await self._check_broker_kept_request(had_events=event is not None)
+                    await self._check_broker_kept_request(had_events=had_events)
                     if is_quiet:
-                        await self._check_events_will_come(had_events=event is not None)
+                        await self._check_events_will_come(had_events=had_events)
                     is_quiet = True
                     continue
-                event, is_quiet = parse_event(data), False
+                event, had_events, is_quiet = parse_event(data), True, False
                 if event.seq == 0:
                     self._check_same_body(event)
                 if event.seq > after + 1:
                     raise await self._expired(f"event {after + 1} of {self.id} is no longer stored")
+                is_last = isinstance(event, Done | Error)
                 if event.seq > after:
-                    after = event.seq
-                    yield event
-                if isinstance(event, Done | Error):
+                    # An event with logprobs can take a megabyte, so none is kept here while the caller is busy.
+                    after, unread = event.seq, [event]
+                    del event
+                    yield unread.pop()
+                if is_last:
                     return
 
     async def result(self, *, timeout: float | None = None, check: bool = True) -> Result:
@@ -96,8 +99,9 @@ class Handle:
         try:
             async with aclosing(self.events()) as events:
                 async for event in events:
-                    result_will_do = False
-                    yield event
+                    result_will_do, unread = False, [event]
+                    del event  # As in `events`.
+                    yield unread.pop()
         except EventsExpired as error:
             if not (result_will_do and error.result):
                 raise

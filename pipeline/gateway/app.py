@@ -67,7 +67,7 @@ def application(calls: Calls, auth: Authenticator, worker_name: str, *, console:
         "/metrics": {"GET": about.metrics},
         "/get_world_size": {"GET": about.world_size},
     }
-    routes = [_route(auth, path, handlers, _hosts_of(path)) for path, handlers in table.items()]
+    routes = [_route(calls, auth, path, handlers, _hosts_of(path)) for path, handlers in table.items()]
     routes += _console_routes(calls, auth) if console else []
     routes += [Route("/health", about.health), Route("/live", about.live)]
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys((HttpError, HTTPException, Exception), _refusal))
@@ -93,7 +93,7 @@ def _console_routes(calls: Calls, auth: Authenticator) -> list[Route]:
         "/v1/requests/{id}/events": {"GET": console.events},
         "/v1/requests/{id}/cancel": {"POST": console.cancel},
     }
-    routes = [_route(auth, path, handlers, Hosts.OURS) for path, handlers in table.items()]
+    routes = [_route(calls, auth, path, handlers, Hosts.OURS) for path, handlers in table.items()]
     return [*routes, Route("/", page.serve), Route("/console/{name}", page.serve)]
 
 
@@ -101,15 +101,17 @@ def _hosts_of(path: str) -> Hosts:
     return Hosts.ANY_FOR_PROGRAMS if path.startswith(_WITH_STORED_TEXT) else Hosts.ANY
 
 
-def _route(auth: Authenticator, path: str, handlers: dict[str, Handler], hosts: Hosts) -> Route:
-    return Route(path, partial(_serve, auth, hosts, handlers), methods=list(handlers))
+def _route(calls: Calls, auth: Authenticator, path: str, handlers: dict[str, Handler], hosts: Hosts) -> Route:
+    return Route(path, partial(_serve, calls, auth, hosts, handlers), methods=list(handlers))
 
 
-async def _serve(auth: Authenticator, hosts: Hosts, handlers: dict[str, Handler], request: Request) -> ASGIApp:
+async def _serve(
+    calls: Calls, auth: Authenticator, hosts: Hosts, handlers: dict[str, Handler], request: Request
+) -> ASGIApp:
     try:
-        return await handlers["GET" if request.method == "HEAD" else request.method](
-            auth.tenant_of(request.headers, hosts), request
-        )
+        method, tenant = "GET" if request.method == "HEAD" else request.method, auth.tenant_of(request.headers, hosts)
+        # Only a GET may be refused once it has been handled, because any other call may have stored something.
+        return calls.bodies.replying(tenant, await handlers[method](tenant, request), may_refuse=method == "GET")
     except (HttpError, RequestError, HeadraceError) as error:
         refusal = _as_http_error(error)
         # The parser's frames hold the whole body, in a cycle that is seldom collected.

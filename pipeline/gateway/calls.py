@@ -12,18 +12,20 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...schemas.request import load_body
+from ..api.json_text import to_json
 from ..api.openai.errors import unavailable
-from ..api.openai.parser import Call
 from ..api.translation import Translation
 from ..observability.logging import about_request
 from ..observability.metrics import HTTP_CALLS
 from ..observability.tracing import Spans, traceparent_in
+from ..requests.jobs import memory_for_json
 from ..workers.service_discovery import RequestCounts
 from ..workers.turns import TenantTurns
-from .bodies import OpenBodies
+from .bodies import CHOICE_BYTES, CHOICE_WITH_LOGPROBS_BYTES, OpenBodies
 from .completions import CompletionHandler
 from .deployments import Deployment, Deployments
 from .discovery import BROKER, describe_missing
+from .kept_logprobs import KeptLogprobs
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -33,6 +35,8 @@ DRAINING = "The gateway is shutting down."
 _SMALL_BODY_BYTES = 32 * 1024
 # A parsed body can be many times its size, so the rest of a tenant's large bodies wait as bytes.
 _PARSED_BODIES_OF_A_TENANT = 4
+# A body is copied several times on its way to the broker, and other tenants' messages wait behind it.
+_SUBMITTED_BODIES_OF_A_TENANT = 4
 
 
 class Body(NamedTuple):
@@ -45,6 +49,8 @@ class Calls:
         self.deployments, self._spans, self._counts = deployments, spans, counts
         self.bodies, self._parsing = OpenBodies(), TenantTurns(1)
         self._parsed = TenantTurns(_PARSED_BODIES_OF_A_TENANT, free_up_to=_SMALL_BODY_BYTES)
+        self._submitting = TenantTurns(_SUBMITTED_BODIES_OF_A_TENANT, free_up_to=_SMALL_BODY_BYTES)
+        self.logprobs = KeptLogprobs()
         self.handlers: set[CompletionHandler] = set()
         self.draining = False
 
@@ -59,7 +65,7 @@ class Calls:
         with self.bodies.holding(tenant, len(data)):
             await self.deployments.refresh()
             async with self._parsed.turn(tenant, len(data)):
-                yield Body(await self.parse(tenant, len(data), partial(load_body, data)), len(data))
+                yield Body(await self.parse(tenant, len(data), lambda: load_body(bytes(data))), len(data))
 
     async def parse(self, tenant: str, size: int, work: Callable[[], T]) -> T:
         if size <= _SMALL_BODY_BYTES:
@@ -67,15 +73,17 @@ class Calls:
         async with self._parsing.turn(tenant):
             return await anyio.to_thread.run_sync(work)
 
-    def check_can_run(self, tenant: str, deployment: Deployment, call: Call) -> None:
-        self.bodies.check_room(tenant, _size_of(call))
+    def check_can_run(self, tenant: str, deployment: Deployment, translation: Translation) -> int:
+        """Returns how many bytes the call will hold."""
+        self.bodies.check_room(tenant, size := _size_of(translation))
         if self.draining or not deployment.connection.connected:
             raise unavailable(DRAINING if self.draining else describe_missing(BROKER))
+        return size
 
     def run(self, tenant: str, request: Request, deployment: Deployment, translation: Translation) -> ASGIApp:
         """The response that submits the call's requests and writes their events."""
-        self.check_can_run(tenant, deployment, translation.call)
-        return partial(self._handle, tenant, traceparent_in(request.headers), deployment, translation)
+        size = self.check_can_run(tenant, deployment, translation)
+        return partial(self._handle, tenant, traceparent_in(request.headers), deployment, translation, size)
 
     async def _handle(
         self,
@@ -83,17 +91,22 @@ class Calls:
         parent: str | None,
         deployment: Deployment,
         translation: Translation,
+        size: int,
         scope: Scope,
         receive: Receive,
         send: Send,
     ) -> None:
         call, began = translation.call, time.monotonic()
-        with self._spans.under(parent, tenant, call.id) as traceparent, about_request(tenant, call.id, traceparent):
-            handler = CompletionHandler(translation, deployment, tenant, traceparent)
+        with (
+            self.bodies.holding(tenant, size),
+            self.logprobs.for_call(tenant) as keep,
+            self._spans.under(parent, tenant, call.id) as traceparent,
+            about_request(tenant, call.id, traceparent),
+        ):
+            handler = CompletionHandler(translation, deployment, tenant, traceparent, self._submitting, keep)
             self.handlers.add(handler)
             try:
-                with self.bodies.holding(tenant, _size_of(call)):
-                    await handler(scope, receive, send)
+                await handler(scope, receive, send)
             finally:
                 self.handlers.remove(handler)
             HTTP_CALLS.labels(handler.status).inc()
@@ -101,5 +114,8 @@ class Calls:
             log.info("%s %d in %.3fs", scope["route"].path, handler.status, time.monotonic() - began)
 
 
-def _size_of(call: Call) -> int:
-    return len(call.shared_json) * len(call.choices)
+def _size_of(translation: Translation) -> int:
+    call = translation.call
+    each = CHOICE_WITH_LOGPROBS_BYTES if call.logprobs else CHOICE_BYTES
+    repeated = memory_for_json(to_json(translation.repeated)) if translation.repeated else 0
+    return call.bytes_held + each * len(call.choices) + repeated

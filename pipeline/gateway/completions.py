@@ -16,8 +16,11 @@ from ...schemas.events import Done, Error, Event
 from ..api.openai.errors import CLIENT_CLOSED, HttpError, hung_up, internal, unavailable
 from ..api.translation import Translation
 from ..client import EventsExpired, Handle, HeadraceError, IdReused, NoCluster, RequestFailed
+from ..workers.turns import TenantTurns
+from .bodies import send_in_pieces
 from .deployments import Deployment
 from .discovery import BROKER, describe_missing
+from .kept_logprobs import Keep
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,16 @@ STREAM_HEADERS = [
 
 
 class CompletionHandler:
-    def __init__(self, translation: Translation, deployment: Deployment, tenant: str, traceparent: str | None) -> None:
+    def __init__(
+        self,
+        translation: Translation,
+        deployment: Deployment,
+        tenant: str,
+        traceparent: str | None,
+        submitting: TenantTurns,
+        keep: Keep,
+    ) -> None:
+        self._submitting, self._keep = submitting, keep
         self._translation, self._call, self._deployment = translation, translation.call, deployment
         self._client, self._traceparent = deployment.client(tenant), traceparent
         self._scope = anyio.CancelScope()
@@ -41,7 +53,7 @@ class CompletionHandler:
         self._unfinished, self._running = len(self._call.choices), set[int]()
         self._quiet_ticks = 0
         self._streaming = False
-        self._writing = asyncio.Lock()  # An SSE id promises that all earlier events were written.
+        self._writing = asyncio.Lock()  # It serves in order, and an SSE id promises that all before it was written.
         self._error: HttpError | None = None
         self._choice_failed = False
         self.status = 200
@@ -82,7 +94,16 @@ class CompletionHandler:
                     if isinstance(event, Error):
                         self._fail(event)
                         return
-                    await (self._write_event if event.seq else self._on_accepted)(choice, event)
+                    if not event.seq:
+                        await self._on_accepted(choice, event)
+                        continue
+                    data = self._encoder.take(choice, event)
+                    del event  # With logprobs it is ten times as large as its data, and the next steps may wait long.
+                    await self._write(data)
+                    await self._keep(self._encoder.kept_bytes)
+        except HttpError as error:
+            self.end(error)
+            return
         except HeadraceError as error:
             if isinstance(error, RequestFailed):
                 self._running.remove(choice)  # The request was never stored.
@@ -100,9 +121,10 @@ class CompletionHandler:
             return self._client.attach(id)
         if call.seen and not await self._has_events(id):
             raise EventsExpired  # Submitting again would append another answer to what the caller has.
-        self._running.add(choice)
-        body, fresh = call.request_body(choice), not call.keyed
-        return await self._client.submit(body, id=id, traceparent=self._traceparent, fresh=fresh)
+        body = call.request_body(choice)
+        async with self._submitting.turn(self._client.tenant, len(body)):
+            self._running.add(choice)
+            return await self._client.submit(body, id=id, traceparent=self._traceparent, fresh=not call.keyed)
 
     async def _begin_response(self) -> None:
         self._encoder = self._translation.encoder(await self._deployment.served_model())
@@ -126,12 +148,12 @@ class CompletionHandler:
         if not self._call.is_stored:
             await self._begin_response()  # A stage has accepted the requests, so the record names the model by now.
         for each in self._call.choices:  # In order, because the openai package builds its list as choices appear.
-            await self._write_event(each, self._first_events[each])
+            await self._write(self._encoder.take(each, self._first_events[each]))
         self._accepted.set()
 
-    async def _write_event(self, choice: int, event: Event) -> None:
-        async with self._writing:
-            if data := self._encoder.take(choice, event):
+    async def _write(self, data: bytes) -> None:
+        if data:
+            async with self._writing:
                 await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     def _fail(self, event: Error) -> None:
@@ -150,7 +172,7 @@ class CompletionHandler:
         elif error:
             await JSONResponse(error.body, error.status, headers | error.headers)(scope, receive, send)
         else:
-            await Response(self._encoder.finish(), 200, headers, "application/json")(scope, receive, send)
+            await send_in_pieces(Response(self._encoder.finish(), 200, headers, "application/json"), send)
 
     async def _watch_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -2,23 +2,24 @@
 
 import json
 import time
-from collections.abc import Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
 from ...schemas.errors import failure
 from ...schemas.events import Accepted, Error, Event
 from ...schemas.objects import StoredResponse
 from ...schemas.results import Message, Result
+from ..api.json_text import to_json
 from ..api.openai.errors import HttpError, bad_request, not_found
 from ..api.openai.objects import count_in
-from ..api.openai.parser import Call, to_json
+from ..api.openai.parser import Call
 from ..api.responses.encoder import ResponsesEncoder
 from ..api.responses.errors import reword
 from ..api.responses.items import Reference, joined
@@ -72,7 +73,7 @@ class ResponseRoutes:
             model, size = deployment.view.current.model, size + len(to_json([earlier, *referenced.values()]))
             translate = partial(asked.translate, request.headers, model, int(time.time()), earlier, referenced)
             call, response = await self._calls.parse(tenant, size, translate)
-            self._calls.check_can_run(tenant, deployment, call)
+            self._calls.check_can_run(tenant, deployment, as_response(call, response))
             with deployment.reaching_broker():
                 if call.keyed:
                     await _check_same_call(_Found(deployment, tenant, response))
@@ -80,8 +81,7 @@ class ResponseRoutes:
                 if asked.background:
                     await self._submit(deployment, tenant, call, traceparent_in(request.headers))
                     if not call.stream:
-                        described = await self._describe(_Found(deployment, tenant, response))
-                        return JSONResponse(described, headers={"x-request-id": call.id})
+                        return await self._describe(_Found(deployment, tenant, response), {"x-request-id": call.id})
         translation = as_replay(response, None) if asked.background else as_response(call, response)
         return self._calls.run(tenant, request, deployment, translation)
 
@@ -95,7 +95,7 @@ class ResponseRoutes:
         with self._deployments.home.reaching_broker():
             found = await self._find(tenant, request.path_params["id"])
             if streams == "false":
-                return JSONResponse(await self._describe(found))
+                return await self._describe(found)
             # The result is read first: once it exists, missing events have gone, and are not still to come.
             if after is not None and await found.result() and not await found.last_event():
                 message = "The response's events are no longer stored. Retrieve it without `starting_after`."
@@ -110,7 +110,7 @@ class ResponseRoutes:
                 with anyio.move_on_after(_CANCEL_WAITS_S):
                     while await found.result() is None:  # noqa: ASYNC110
                         await anyio.sleep(0.05)
-            return JSONResponse(await self._describe(found))
+            return await self._describe(found)
 
     async def delete(self, tenant: str, request: Request) -> ASGIApp:
         with self._deployments.home.reaching_broker():
@@ -170,32 +170,42 @@ class ResponseRoutes:
             raise HttpError(409, "response_in_progress", f"`{param}` names a response that has not ended.", param)
         return result.message or Message()
 
-    async def _describe(self, found: _Found) -> Json:
-        encoder = ResponsesEncoder(found.response, streams=False)
-        for event in await self._events_so_far(found):
-            if isinstance(event, Error):
-                encoder.fail(reword(HttpError.of(event)))
-            else:
-                encoder.take(0, event)
-        return encoder.describe()
-
-    async def _events_so_far(self, found: _Found) -> list[Event]:
-        """A response that has not ended shows no output."""
+    async def _describe(self, found: _Found, headers: dict[str, str] | None = None) -> Response:
         last, result = await found.last_event(), await found.result()
         # The events also hold the logprobs, and the order of items where reasoning was reopened.
         if last and is_terminal(last):
             handle = found.deployment.client(found.tenant).attach(found.response.id)
-            try:
-                async with aclosing(handle.events()) as events:
-                    return [event async for event in events]
-            except EventsExpired:
-                pass
+            with suppress(EventsExpired):
+                return await self._encode(found, handle.events(), headers)
+        return await self._encode(found, self._events_without_replay(found, last, result), headers)
+
+    async def _encode(self, found: _Found, events: AsyncGenerator[Event], headers: dict[str, str] | None) -> Response:
+        encoder = ResponsesEncoder(found.response, streams=False)
+        with self._calls.logprobs.for_call(found.tenant) as keep:
+            async with aclosing(events):
+                async for event in events:
+                    if isinstance(event, Error):
+                        encoder.fail(reword(HttpError.of(event)))
+                    else:
+                        encoder.take(0, event)
+                    del event  # With logprobs it is large, and `keep` may wait long.
+                    await keep(encoder.kept_bytes)
+        return Response(encoder.finish(), 200, headers, "application/json")
+
+    async def _events_without_replay(
+        self, found: _Found, last: bytes | None, result: Result | None
+    ) -> AsyncGenerator[Event]:
+        """A response that has not ended shows no output."""
         if result:
-            return events_of(result)
-        if last:
-            return [] if json.loads(last)["type"] == "accepted" else [Accepted(prompt_tokens=0)]
-        is_over = await found.deployment.store.has_ended(found.tenant, found.response.id, found.response.created_at)
-        return [Error(**_LOST.model_dump())] if is_over and not await found.result() else []
+            for event in events_of(result):
+                yield event
+        elif last:
+            if json.loads(last)["type"] != "accepted":
+                yield Accepted(prompt_tokens=0)
+        else:
+            store, response = found.deployment.store, found.response
+            if await store.has_ended(found.tenant, response.id, response.created_at) and not await found.result():
+                yield Error(**_LOST.model_dump())
 
 
 async def _check_same_call(found: _Found) -> None:

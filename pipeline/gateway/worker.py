@@ -1,5 +1,6 @@
 """Runs the gateway's HTTP server as a worker: opens the socket, serves, and drains."""
 
+import asyncio
 import ipaddress
 import logging
 import resource
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 import anyio
 import uvicorn
 from anyio.abc import TaskStatus
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..config.deployment import GatewayView
 from ..supervisor.process import listen
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # Above the 60 s of common load balancers, which would otherwise reuse a connection as we close it.
 _IDLE_CONNECTION_S = 75
+_READ_BYTES = 32 * 1024
 _OPEN_FILES = 65_536
 
 
@@ -34,6 +37,15 @@ class _Server(uvicorn.Server):
         yield
 
 
+class _Protocol(H11Protocol):
+    """h11 bounds the size of a request's head, and httptools does not."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        # Each connection buffers one read before any limit of ours applies, and asyncio's reads take up to 256 KiB.
+        transport.max_size = _READ_BYTES  # type: ignore[attr-defined]
+        super().connection_made(transport)
+
+
 class GatewayWorker(Worker):
     def __init__(self, context: Context, deployment: GatewayView) -> None:
         super().__init__(context)
@@ -42,10 +54,10 @@ class GatewayWorker(Worker):
         self._auth = Authenticator(keys, self.settings.cors_origin, hosts)
         self._deployments = Deployments(context, deployment)
         self._calls = Calls(self._deployments, context.spans, self.counts)
-        self._batches = batch_queue(self._deployments, self.settings.lease)
+        self._batches = batch_queue(self._deployments, self._calls.logprobs, self.settings.lease)
         config = uvicorn.Config(
             application(self._calls, self._auth, context.name, console=self.settings.console),
-            http="h11",  # It bounds the size of a request's head, and httptools does not.
+            http=_Protocol,
             ws="none",
             lifespan="off",
             log_config=None,

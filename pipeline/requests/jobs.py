@@ -13,6 +13,16 @@ from ..broker.stream import Conflict
 IS_POSITION = "Headrace-Place"
 
 
+def memory_for_json(encoded: bytes) -> int:
+    """An estimate for the parsed value: Python keeps an object for each item, and a larger one for each container."""
+    return 2 * len(encoded) + 56 * encoded.count(b",") + 160 * (encoded.count(b"{") + encoded.count(b"["))
+
+
+def memory_for_grammar(encoded: bytes) -> int:
+    """An estimate of what a backend builds from the source."""
+    return 16 * len(encoded)
+
+
 async def record_position(streams: Streams, item: WorkItem, seq: int) -> None:
     """Store where the item waits in the work stream. The append fails if the request has already moved on."""
     subject = streams.jobs.subject(item.ticket.tenant, item.ticket.id)

@@ -33,6 +33,7 @@ from ..observability.alarms import alarm
 from ..observability.logging import about
 from ..observability.tracing import traceparent_in
 from ..requests.backpressure import Backpressure
+from ..requests.jobs import memory_for_json
 from ..requests.quarantine import Quarantine
 from ..requests.state import CRASHES_TO_QUARANTINE
 from ..routing.prefixes import hashes_to_look_up
@@ -203,7 +204,7 @@ class AdmissionWorker(StageWorker):
             ticket=header,
             fingerprint=job.fingerprint(fingerprint),
             job=parts,
-            job_bytes=len(encoded),
+            job_memory=memory_for_json(encoded),
             timer=timer,
             log_after=log_start - 1,
             job_after=parts[0] - 1 if delivery.attempt == 1 else 0,  # An earlier delivery may have left a copy.

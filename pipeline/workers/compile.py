@@ -15,7 +15,7 @@ from ..broker.connection import Msg
 from ..broker.partitions import StagePartitions
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..observability.metrics import COMPILE_TIME, GRAMMAR_CACHE_HITS, GRAMMAR_CACHE_MISSES
-from ..requests.jobs import clean_up
+from ..requests.jobs import clean_up, memory_for_grammar
 from .base import Context, ItemWorker
 from .checks import constraint_asked_about, serve_checks
 from .turns import TenantTurns
@@ -23,7 +23,7 @@ from .turns import TenantTurns
 # Far above the number of child processes, so that a small schema is taken from the queue while slow ones wait here.
 _CAPACITY = 256
 # A job is in memory while it waits for a child, so few of a tenant's large ones are loaded at a time.
-_SMALL_JOB_BYTES = 64 * 1024
+_SMALL_JOB_MEMORY = 512 * 1024
 _LARGE_JOBS_OF_A_TENANT = 4
 
 
@@ -33,7 +33,7 @@ class CompileWorker(ItemWorker):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._compiler = Compiler(self.startup.checkpoint.vocabulary)
-        self._large = TenantTurns(_LARGE_JOBS_OF_A_TENANT, free_up_to=_SMALL_JOB_BYTES)
+        self._large = TenantTurns(_LARGE_JOBS_OF_A_TENANT, free_up_to=_SMALL_JOB_MEMORY)
         self._exported_hits = self._exported_misses = 0
         partitions = StagePartitions(self.streams.work, self.stage)
         self._queue = WorkQueue(partitions, self.handle, capacity=_CAPACITY, lease_s=self.settings.lease)
@@ -45,7 +45,7 @@ class CompileWorker(ItemWorker):
             task_status.started("")
 
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition:
-        async with self._large.turn(item.ticket.tenant, item.job_bytes):
+        async with self._large.turn(item.ticket.tenant, item.job_memory):
             return await self._compile_job(item)
 
     async def _compile_job(self, item: WorkItem) -> Disposition:
@@ -67,9 +67,10 @@ class CompileWorker(ItemWorker):
         if isinstance(outcome, Grammar) and outcome.outline:
             outcome = await anyio.to_thread.run_sync(with_room, job, outcome, self.startup.output_format)
         if isinstance(outcome, Grammar):
-            jobs = self.streams.jobs
-            parts = await jobs.put_parts(jobs.subject(header.tenant, header.id), outcome.encode())
-            await self.accept(item.model_copy(update={"grammar": parts}), job, outcome)
+            jobs, encoded = self.streams.jobs, outcome.encode()
+            parts = await jobs.put_parts(jobs.subject(header.tenant, header.id), encoded)
+            memory = item.job_memory + memory_for_grammar(encoded)
+            await self.accept(item.model_copy(update={"grammar": parts, "job_memory": memory}), job, outcome)
         else:
             await self.request_log.end(header, self.stage, outcome)
             await clean_up(self.streams, header, item, own=False)

@@ -3,7 +3,7 @@
 Invariant: of two work items for one request, only the later is ever dropped, so two workers cannot drop both.
 """
 
-from contextlib import nullcontext
+from collections import Counter
 from functools import partial
 
 import anyio
@@ -16,6 +16,7 @@ from ...schemas.tokens import Claim, End, LogRecord, Tokens, parse_record
 from ...schemas.work import WorkItem
 from ...stages.detokenize import Detokenizer
 from ...stages.grammar.validator import SchemaValidator
+from ..broker.fair_scheduler import Partition
 from ..broker.partitions import StagePartitions
 from ..broker.reader import WorkerReader
 from ..broker.stream import Stored
@@ -28,13 +29,20 @@ from ..requests.state import RequestState
 from ..requests.takeovers import Takeovers
 from .base import Context, ItemWorker
 from .interrupter import Interrupter
+from .memory_budget import MemoryBudget, Reservation
 from .reaper import Reaper
+from .turns import TenantTurns
 
 _CAPACITY = 8192
 # Starting and ending a request takes some twenty calls to the broker. A backlog that was taken all at once would make
 # those time out, and the broker would do little but renew its leases. So no request is taken while this many
 # are active, which is all but those that wait for decode or for the final check.
 _ACTIVE = 256
+# Long replays stay active for long. So the last places go only to a partition that has few.
+_ACTIVE_KEPT_FREE, _FEW_ACTIVE = 32, 8
+# Events with logprobs take thirty times the memory of their records, so few of a tenant's long batches are parsed.
+_SMALL_BATCH_BYTES = 8 * 1024
+_LARGE_BATCHES_OF_A_TENANT = 2
 _RECORDS_BETWEEN_YIELDS = 64
 
 
@@ -91,13 +99,16 @@ class DetokenizeWorker(ItemWorker):
         self._validator = SchemaValidator()
         self._interrupter = Interrupter()
         self._quarantine = Quarantine(self.streams.jobs, self.stage)
+        self._budget = MemoryBudget()
+        self._large = TenantTurns(_LARGE_BATCHES_OF_A_TENANT, free_up_to=_SMALL_BATCH_BYTES)
         self._following: dict[str, int] = {}
         self._queue = WorkQueue(
             StagePartitions(self.streams.work, self.stage),
             self.handle,
             capacity=_CAPACITY,
             lease_s=self.settings.lease,
-            room_for=lambda _, active: min(_CAPACITY - self.held, _ACTIVE - active.total()),
+            room_for=self._room_for,
+            may_pull=self._budget.has_room,
         )
 
     async def serve(self, *, task_status: TaskStatus[str]) -> None:
@@ -107,46 +118,64 @@ class DetokenizeWorker(ItemWorker):
                 await tasks.start(self._queue.serve)
                 task_status.started("")
 
+    def _room_for(self, partition: Partition, active: Counter[Partition]) -> int:
+        free = _ACTIVE - active.total()
+        return min(_CAPACITY - self.held, max(free - _ACTIVE_KEPT_FREE, min(free, _FEW_ACTIVE - active[partition])))
+
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition:
         header = item.ticket
         if self._following.get(header.run, delivery.seq) < delivery.seq:
             return Disposition.ACK
         self._following[header.run] = delivery.seq
         try:
-            reader = WorkerReader(self.streams.tokens, self.request_log.subject(header), item.log_after)
-            live = self.subjects.live("tokens", header.tenant, header.id)
-            async with self.connection.listen_raw(live, reader.hear):
-                writer = EventWriter(self.streams, header)
-                await writer.catch_up()
-                if not writer.ended:
-                    await self._write_events(item, delivery, reader, writer)
+            with self._budget.reserve(item) as reservation:
+                if not reservation.granted.is_set():
+                    with self._queue.resting(delivery):
+                        await reservation.granted.wait()
+                reader = WorkerReader(self.streams.tokens, self.request_log.subject(header), item.log_after)
+                live = self.subjects.live("tokens", header.tenant, header.id)
+                async with self.connection.listen_raw(live, reader.hear):
+                    writer = EventWriter(self.streams, header)
+                    await writer.catch_up()
+                    if not writer.ended:
+                        await self._write_events(item, delivery, reservation, reader, writer)
         finally:
             self._following.pop(header.run, None)
         await clean_up(self.streams, header, item, own=writer.ended)
         return Disposition.ACK
 
     async def _write_events(
-        self, item: WorkItem, delivery: Delivery, reader: WorkerReader, writer: EventWriter
+        self, item: WorkItem, delivery: Delivery, reservation: Reservation, reader: WorkerReader, writer: EventWriter
     ) -> None:
         header = item.ticket
+
+        async def write_some(batch: list[Stored]) -> bool:
+            """Returns False if the log is gone."""
+            async with self._large.turn(header.tenant, sum(len(each.data) for each in batch)):
+                events = await response.read(batch)
+                has_log = batch or catch_up(RequestState(header.run, self.stage), reader.last).has_log
+                if not (response.state.opening and has_log):
+                    return False
+                await writer.emit(events)
+            return True
+
         # A record that crashed an earlier worker is in the log by now, so only the replay needs quarantine.
         async with self._quarantine.around("replay", header.run, delivery.attempt):
             job = await self.load_job(item)
             response = ResponseBuilder(job, self.startup.output_format, header.run, self._interrupter)
-            batch = await reader.read()
-            events = await response.read(batch)
-        with nullcontext() if response.state.end else self._queue.resting(delivery):
-            while True:
-                opening = response.state.opening
-                if not (opening and (batch or catch_up(RequestState(header.run, self.stage), reader.last).has_log)):
-                    await self.request_log.end_if_expired(header)
-                    return
-                await writer.emit(events)
-                if end := response.state.end:
-                    break
-                batch = await reader.read()
-                await self._quarantine.wait_until_empty()
-                events = await response.read(batch)
+            has_log = await write_some(await reader.read())
+            while has_log and reader.is_behind:
+                has_log = await write_some(await reader.read())
+        if has_log and not response.state.end:
+            # Decode's budget limits the requests that run, and none of those may wait here for another to end.
+            with self._budget.suspended(reservation), self._queue.resting(delivery):
+                while has_log and not response.state.end:
+                    batch = await reader.read()
+                    await self._quarantine.wait_until_empty()
+                    has_log = await write_some(batch)
+        if not (has_log and (opening := response.state.opening) and (end := response.state.end)):
+            await self.request_log.end_if_expired(header)
+            return
 
         message, why = response.detokenizer.message(), end.failure
         reason = "error" if end.reason == "error" else response.detokenizer.finish_reason(end.reason)

@@ -259,3 +259,13 @@ def remove_fences():
         pass
 
     Stream.append, TokenWriter.check_ownership = append_unfenced, assume_ownership
+
+
+def with_little_memory():
+    """One job of a tenant is loaded at a time, a reader holds one message, and a response holds 64 KB of logprobs."""
+    from headrace.pipeline.broker import connection
+    from headrace.pipeline.gateway import kept_logprobs
+    from headrace.pipeline.workers import memory_budget
+
+    memory_budget._LIMIT_BYTES = connection._UNREAD_BYTES = connection._LEAST_UNREAD_BYTES = 1
+    kept_logprobs._FREE_BYTES, kept_logprobs._BYTES_OF_A_TENANT, kept_logprobs._BYTES_OF_A_CALL = 0, 1, 64_000

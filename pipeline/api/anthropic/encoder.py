@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ....schemas.events import Accepted, Content, Done, Event, Reasoning, ToolCallDelta
+from ..json_text import to_json
 from ..openai.errors import HttpError
-from ..openai.parser import Call, to_json
+from ..openai.parser import Call
 from ..translation import named_event, reasoning_token
 
 Json = dict[str, Any]
@@ -26,6 +27,8 @@ class _Block:
 
 
 class MessageEncoder:
+    kept_bytes = 0
+
     def __init__(self, call: Call, model: str, max_tokens: int, stops: Sequence[str], hides_thinking: bool) -> None:
         self._streams, self._max_tokens, self._stops = call.stream, max_tokens, stops
         self._hides_thinking = hides_thinking

@@ -6,8 +6,9 @@ from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
 from ....schemas.events import Accepted, Content, Done, Event, Logprob, Reasoning, ToolCallDelta, Usage
+from ..json_text import EncodedList, to_json, to_json_line
 from .errors import HttpError
-from .parser import Call, to_json, to_json_line
+from .parser import Call
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 
@@ -17,26 +18,38 @@ def data_line(value: Any) -> bytes:
 
 
 class _Encoder:
+    def __init__(self, call: Call) -> None:
+        self._call, self._chat = call, call.endpoint == "chat"
+        self._text_offsets = [0 for _ in call.choices]
+        self._endings: dict[int, Done] = {}
+        self.kept_bytes = 0
+
     def start(self) -> bytes:
         return b""
 
     def fail(self, error: HttpError) -> bytes:
         return data_line(error.body) + END_OF_STREAM
 
+    def _logprobs(self, choice: int, entries: Sequence[Logprob]) -> dict[str, list[Any]]:
+        """Pass a choice's entries in order."""
+        if self._chat:
+            return _chat_logprobs(entries)
+        offset = self._text_offsets[choice]
+        self._text_offsets[choice] += sum(map(_characters, entries))
+        return _legacy_logprobs(entries, offset)
+
 
 class StreamEncoder(_Encoder):
     """Server-sent events. For speed, a plain text delta is put between a precomputed prefix and suffix."""
 
     def __init__(self, call: Call, model: str, created: int) -> None:
-        self._call, self._chat = call, call.endpoint == "chat"
+        super().__init__(call)
         kind = "chat.completion.chunk" if self._chat else "text_completion"
         self._head = {"id": call.id, "object": kind, "created": created, "model": model}
         marker = quoted("\0").encode()
         templates = (self._line(choice, {"content": "\0"}) for choice in call.choices)
         self._around_text = [template.rpartition(marker)[::2] for template in templates]
         self._has_output = [False for _ in call.choices]
-        self._text_offsets = [0 for _ in call.choices]
-        self._endings: dict[int, Done] = {}
         self._counts = list(call.seen or (0 for _ in call.choices))
 
     def take(self, choice: int, event: Event) -> bytes:
@@ -70,7 +83,7 @@ class StreamEncoder(_Encoder):
             case Accepted() if self._chat:
                 return self._line(choice, {"role": "assistant"})
             case Accepted() if self._call.echoes:
-                return self._line(choice, {"content": self._call.own_fields[choice]["prompt"]})
+                return self._line(choice, {"content": self._call.prompt_text(choice)})
             case Done():
                 self._endings[choice] = event
                 delta = {} if self._has_output[choice] else {"content": ""}
@@ -82,19 +95,12 @@ class StreamEncoder(_Encoder):
         fields = {"index": choice, **output, "logprobs": logprobs, **_ending(done)}
         return data_line(self._head | {"choices": [fields]} | _timings(done))
 
-    def _logprobs(self, choice: int, entries: Sequence[Logprob]) -> dict[str, Any]:
-        if self._chat:
-            return _chat_logprobs(entries)
-        offset = self._text_offsets[choice]
-        self._text_offsets[choice] += sum(map(_characters, entries))
-        return _legacy_logprobs(entries, offset)
-
 
 @dataclass
 class _Choice:
+    logprobs: dict[str, EncodedList]
     content: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
     tool_calls: dict[int, list[ToolCallDelta]] = field(default_factory=dict)
 
     def message(self) -> dict[str, Any]:
@@ -109,11 +115,10 @@ class _Choice:
 
 class ResponseEncoder(_Encoder):
     def __init__(self, call: Call, model: str, created: int) -> None:
-        self._call, self._chat = call, call.endpoint == "chat"
+        super().__init__(call)
         kind = "chat.completion" if self._chat else "text_completion"
         self._head = {"id": call.id, "object": kind, "created": created, "model": model}
-        self._choices = [_Choice() for _ in call.choices]
-        self._endings: dict[int, Done] = {}
+        self._choices = [_Choice({name: EncodedList() for name in self._logprobs(0, ())}) for _ in call.choices]
 
     def take(self, choice: int, event: Event) -> bytes:
         """Collect the event. This returns no bytes: `finish` returns the whole response."""
@@ -121,13 +126,15 @@ class ResponseEncoder(_Encoder):
         match event:
             case Content():
                 kept.content.append(event.text)
-                kept.logprobs += event.logprobs or ()
+                if event.logprobs:
+                    columns = self._logprobs(choice, event.logprobs).items()
+                    self.kept_bytes += sum(kept.logprobs[name].extend(values) for name, values in columns)
             case Reasoning():
                 kept.reasoning.append(event.text)
             case ToolCallDelta():
                 kept.tool_calls.setdefault(event.index, []).append(event)
             case Accepted() if self._call.echoes:
-                kept.content.append(self._call.own_fields[choice]["prompt"])
+                kept.content.append(self._call.prompt_text(choice))
             case Done():
                 self._endings[choice] = event
         return b""
@@ -138,9 +145,7 @@ class ResponseEncoder(_Encoder):
 
     def _describe(self, index: int, choice: _Choice) -> dict[str, Any]:
         output = {"message": {"role": "assistant"} | choice.message()} if self._chat else _as_text(choice.message())
-        logprobs = None
-        if self._call.logprobs:
-            logprobs = _chat_logprobs(choice.logprobs) if self._chat else _legacy_logprobs(choice.logprobs, 0)
+        logprobs = choice.logprobs if self._call.logprobs else None
         return {"index": index, **output, "logprobs": logprobs, **_ending(self._endings[index])}
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from ....schemas.aliases import CONSTRAINT_ALIASES, respell
 from ....schemas.errors import RequestError
 from ....schemas.request import load_body
+from ..json_text import to_json
 from .errors import HttpError, bad_request, unknown_model
 
 Endpoint = Literal["chat", "text"]
@@ -19,14 +20,13 @@ MAX_CHOICES = 128
 _LEGACY_MAX_TOKENS = 16
 _MAX_TOP_LOGPROBS = 20
 _MAX_KEY_CHARS = 255
-_LINE_BREAKS = [(char.encode(), json.dumps(char)[1:-1].encode()) for char in "\x85\u2028\u2029"]
 _RANK = re.compile(r"[0-9]{1,9}")
 _EVENT_ID = re.compile(r"[0-9]{1,10}(\.[0-9]{1,10})*")
 
 
 @dataclass(frozen=True)
 class Call:
-    """One HTTP call or batch line. The body of choice N is `own_fields[N]` joined with `shared_json`."""
+    """One HTTP call or batch line. It keeps its fields as JSON, because parsed they can be many times as large."""
 
     endpoint: Endpoint
     id: str
@@ -40,7 +40,10 @@ class Call:
     """Whether the call has an Idempotency-Key, which lets its requests outlive the connection."""
     seen: tuple[int, ...] | None
     """From Last-Event-ID: how many events of each choice the caller has."""
-    own_fields: tuple[dict[str, Any], ...]
+    prompts: tuple[bytes | None, ...]
+    """Only /v1/completions gives them. Any other call has a single None."""
+    seeds: tuple[bytes | None, ...]
+    """One for each of a prompt's choices."""
     shared_json: bytes
     echoes: bool = False
     """Whether each choice's text begins with its prompt."""
@@ -49,27 +52,27 @@ class Call:
 
     @property
     def choices(self) -> range:
-        return range(len(self.own_fields))
+        return range(len(self.prompts) * self.n)
+
+    @property
+    def bytes_held(self) -> int:
+        """Its own fields, and each body that `request_body` makes anew, which is kept for a broker that loses it."""
+        prompts, seeds = (sum(len(each or b"") for each in parts) for parts in (self.prompts, self.seeds))
+        bodies = self.n * prompts + len(self.prompts) * seeds + len(self.choices) * len(self.shared_json)
+        return prompts + seeds + len(self.shared_json) + (bodies if prompts or seeds else 0)
 
     def request_id(self, choice: int) -> str:
         return f"{self.id}-{choice}" if choice else self.id
 
     def request_body(self, choice: int) -> bytes:
-        # The two parts are spliced as bytes, so that a large body is encoded once however many choices there are.
-        own = self.own_fields[choice]
-        return to_json(own)[:-1] + b"," + self.shared_json[1:] if own else self.shared_json
+        # The parts are spliced as bytes, so that a large body is encoded once however many choices there are.
+        fields = {b"prompt": self.prompts[choice // self.n], b"seed": self.seeds[choice % self.n]}
+        own = [b'"%b":%b,' % (name, value) for name, value in fields.items() if value]
+        return b"".join([b"{", *own, self.shared_json[1:]]) if own else self.shared_json
 
-
-def to_json(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
-
-
-def to_json_line(value: Any) -> bytes:
-    """JSON without the characters at which splitters such as Python's `splitlines` would break the line."""
-    data = to_json(value)
-    for char, escape in _LINE_BREAKS:
-        data = data.replace(char, escape)
-    return data
+    def prompt_text(self, choice: int) -> str:
+        """Only for a call that `echoes`."""
+        return str(json.loads(self.prompts[choice // self.n] or b'""'))
 
 
 def parse_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], model: str | None) -> Call:
@@ -118,7 +121,8 @@ def call_of(endpoint: Endpoint, given: dict[str, Any], headers: Mapping[str, str
         n=n,
         keyed=key is not None,
         seen=_last_event_id(headers, n * len(prompts), resumable=stream and key is not None),
-        own_fields=tuple(prompt | seed for prompt in prompts for seed in seeds),
+        prompts=tuple(None if prompt is None else to_json(prompt) for prompt in prompts),
+        seeds=tuple(None if seed is None else to_json(seed) for seed in seeds),
         shared_json=to_json(dict(sorted(fields.items()))),
         echoes=echoes,
     )
@@ -162,9 +166,9 @@ def _take_stream_options(fields: dict[str, Any]) -> bool:
     return bool(wanted)
 
 
-def _take_echo(fields: dict[str, Any], prompts: list[dict[str, Any]]) -> bool:
+def _take_echo(fields: dict[str, Any], prompts: list[Any]) -> bool:
     """Any other use of `echo` is left for admission to refuse."""
-    is_text = all(isinstance(each["prompt"], str) for each in prompts)
+    is_text = all(isinstance(each, str) for each in prompts)
     if fields.get("echo") is True and is_text and not fields.get("logprobs"):
         return bool(fields.pop("echo"))
     return False
@@ -181,15 +185,15 @@ def _take_n(fields: dict[str, Any]) -> int:
     return n
 
 
-def _chat_prompts(fields: dict[str, Any]) -> list[dict[str, Any]]:
+def _chat_prompts(fields: dict[str, Any]) -> list[Any]:
     if "prompt" in fields:
         raise bad_request("`prompt` belongs to /v1/completions. Give `messages` here.", "prompt")
     if "messages" not in fields:
         raise bad_request("`messages` is required.", "messages")
-    return [{}]
+    return [None]
 
 
-def _take_legacy_fields(fields: dict[str, Any]) -> list[dict[str, Any]]:
+def _take_legacy_fields(fields: dict[str, Any]) -> list[Any]:
     """Translate the fields that only /v1/completions has into a request's fields, and return the prompts."""
     for name in ("messages", "tools"):
         if name in fields:
@@ -207,12 +211,12 @@ def _take_legacy_fields(fields: dict[str, Any]) -> list[dict[str, Any]]:
     if (prompt := fields.pop("prompt", None)) is None:
         raise bad_request("`prompt` is required.", "prompt")
     several = isinstance(prompt, list) and prompt and all(isinstance(each, str | list) for each in prompt)
-    return [{"prompt": each} for each in (prompt if several else [prompt])]
+    return prompt if several else [prompt]
 
 
-def _seeds(seed: Any, n: int) -> list[dict[str, Any]]:
+def _seeds(seed: Any, n: int) -> list[Any]:
     """The first choice keeps the seed. The others get hashes of it, so that seeds 1 and 2 share no choice."""
     if seed is None:
-        return [{}] * n  # Admission draws one for each request.
+        return [None] * n  # Admission draws one for each request.
     derived = (int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) for choice in range(1, n))
-    return [{"seed": each} for each in (seed, *derived)]
+    return [seed, *derived]

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ....schemas.events import Accepted, Content, Done, Event, Logprob, Reasoning, ToolCallDelta, Usage
+from ....schemas.events import Accepted, Content, Done, Event, Reasoning, ToolCallDelta, Usage
 from ....schemas.objects import StoredResponse
+from ..json_text import EncodedList, to_json
 from ..openai.errors import HttpError
-from ..openai.parser import to_json
 from ..translation import named_event, reasoning_token
 from .errors import response_error
 from .items import item_id
@@ -27,6 +27,7 @@ _FIXED = {
     "service_tier": "default",
     **dict.fromkeys(("max_tool_calls", "safety_identifier", "prompt_cache_key")),
 }
+_EVENTS_THAT_REPEAT_A_TEXT = 4
 _LISTS_OF = {"message": ["content"], "reasoning": ["content", "summary"]}
 _NOT_ENDED = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage"))
 
@@ -37,7 +38,7 @@ class _Item:
     index: int
     status: str = "in_progress"
     pieces: list[str] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
+    logprobs: EncodedList = field(default_factory=EncodedList)
 
     @property
     def kind(self) -> str:
@@ -57,7 +58,7 @@ class ResponsesEncoder:
         self._calls: dict[int, _Item] = {}
         self._status = "queued" if response.settings["background"] else "in_progress"
         self._ending: Json = _NOT_ENDED
-        self._next_number = 0
+        self._next_number = self.kept_bytes = 0
 
     def start(self) -> bytes:
         names = ["created", "queued"] if self._status == "queued" else ["created"]
@@ -81,7 +82,7 @@ class ResponsesEncoder:
         return b"" if self._streams else to_json(self.describe())
 
     def describe(self) -> Json:
-        """The response so far."""
+        """The response so far, for `to_json`."""
         response, output = self._response, list(map(self._describe_item, self._items))
         head = {"id": response.id, "created_at": response.created_at, "status": self._status, "output": output}
         return head | _FIXED | self._ending | response.settings
@@ -109,8 +110,8 @@ class ResponsesEncoder:
             case Content():
                 yield from self._continue("message")
                 (item := self._items[-1]).pieces.append(event.text)
-                item.logprobs += event.logprobs or ()
                 logprobs = [each.model_dump() for each in event.logprobs or ()]
+                self.kept_bytes += item.logprobs.extend(logprobs) * (_EVENTS_THAT_REPEAT_A_TEXT if self._streams else 1)
                 yield item.event("output_text.delta", content_index=0, delta=event.text, logprobs=logprobs)
             case ToolCallDelta():
                 if event.name is not None:
@@ -205,8 +206,7 @@ class ResponsesEncoder:
 
 
 def _output_text(item: _Item) -> Json:
-    logprobs = [each.model_dump() for each in item.logprobs]
-    return {"type": "output_text", "text": "".join(item.pieces), "annotations": [], "logprobs": logprobs}
+    return {"type": "output_text", "text": "".join(item.pieces), "annotations": [], "logprobs": item.logprobs}
 
 
 def describe_usage(usage: Usage) -> Json:

@@ -102,7 +102,7 @@ class ResponsesRequest:
 
 def as_response(call: Call, response: StoredResponse) -> Translation:
     response = response.model_copy(update={"messages": []})  # An open call need not hold the conversation twice.
-    return Translation(call, lambda _: ResponsesEncoder(response, streams=call.stream), reword)
+    return Translation(call, lambda _: ResponsesEncoder(response, streams=call.stream), reword, response.settings)
 
 
 def as_replay(response: StoredResponse, starting_after: int | None) -> Translation:
@@ -117,7 +117,8 @@ def as_replay(response: StoredResponse, starting_after: int | None) -> Translati
     )
     response = response.model_copy(update={"messages": []})
     after = -1 if starting_after is None else starting_after
-    return Translation(call, lambda _: ResponsesEncoder(response, streams=True, replays_after=after), reword)
+    encoder = ResponsesEncoder(response, streams=True, replays_after=after)
+    return Translation(call, lambda _: encoder, reword, response.settings)
 
 
 def _text(body: JsonObject) -> Json:

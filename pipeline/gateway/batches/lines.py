@@ -8,17 +8,18 @@ from typing import NamedTuple
 import anyio
 
 from ....schemas.errors import Failure, RequestError, invalid_request
-from ....schemas.events import Done, Usage
+from ....schemas.events import Done, Event, Usage
 from ....schemas.objects import StoredBatch
 from ....schemas.request import load_body
 from ...api.openai.errors import HttpError
 from ...api.openai.parser import Call, call_of
 from ...api.responses.parser import ResponsesRequest, as_response
-from ...api.translation import Translation, as_completion
+from ...api.translation import Encoder, Translation, as_completion
 from ...batch.choices import CANCELLED, EXPIRED, run_choices
 from ...batch.entries import Entry
 from ...client import EventsExpired, HeadraceError, RequestFailed
 from ..deployments import Deployment, Deployments
+from ..kept_logprobs import KeptLogprobs
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 
@@ -35,7 +36,10 @@ class Answer(NamedTuple):
 
 
 class LineRunner:
-    def __init__(self, deployments: Deployments, tenant: str, batch: StoredBatch, *, is_first_run: bool) -> None:
+    def __init__(
+        self, deployments: Deployments, logprobs: KeptLogprobs, tenant: str, batch: StoredBatch, *, is_first_run: bool
+    ) -> None:
+        self._logprobs = logprobs
         self._deployments, self._tenant, self._is_first_run = deployments, tenant, is_first_run
         self._batch_id, self._endpoint, self._created = batch.id, batch.endpoint, batch.created_at
         self._running: dict[int, tuple[Deployment, list[str]]] = {}
@@ -52,23 +56,40 @@ class LineRunner:
         for attempt in itertools.count():
             call = self._begin_try(number, attempt, deployment, translation.call)
             try:
-                _, choices = await run_choices(deployment.client(self._tenant), call, fresh=self._is_first_run)
+                reply, usage = await self._reply(deployment, translation, call)
             except (RequestFailed, EventsExpired) as error:
                 why = error.failure if isinstance(error, RequestFailed) else EXPIRED
+            except HttpError as error:
+                await self.cancel(number)
+                return Answer(entry.failed(translation.reword(error).as_failure()))
             else:
                 del self._running[number]
-                encoder = translation.encoder(await deployment.served_model())
-                for choice, events in enumerate(choices):
-                    for event in events:
-                        encoder.take(choice, event)
-                usages = [events[-1].usage for events in choices if isinstance(events[-1], Done)]
-                return Answer(entry.answered(call.id, encoder.finish()), total_usage(usages))
+                return Answer(entry.answered(call.id, reply), usage)
             del self._running[number]
             failures += why.code != "overloaded"  # A batch waits for room until its window closes.
             if not why.retryable or why is CANCELLED or failures > _RETRIES:
                 break
             await anyio.sleep(min(_FIRST_PAUSE_S * 2 ** min(attempt, 10), _LONGEST_PAUSE_S))
         return Answer(entry.failed(translation.reword(HttpError.of(why)).as_failure()))
+
+    async def _reply(self, deployment: Deployment, translation: Translation, call: Call) -> tuple[bytes, Usage]:
+        encoder: Encoder | None = None
+        usages = []
+
+        async def take(choice: int, event: Event) -> None:
+            nonlocal encoder
+            encoder = encoder or translation.encoder(await deployment.served_model())
+            encoder.take(choice, event)
+            if isinstance(event, Done):
+                usages.append(event.usage)
+
+        async def pause() -> None:
+            await keep(encoder.kept_bytes if encoder else 0)
+
+        with self._logprobs.for_call(self._tenant) as keep:
+            await run_choices(deployment.client(self._tenant), call, take, fresh=self._is_first_run, pause=pause)
+        assert encoder is not None
+        return encoder.finish(), total_usage(usages)
 
     async def cancel(self, number: int) -> None:
         if running := self._running.pop(number, None):

@@ -19,6 +19,7 @@ from ...broker.stream import Conflict
 from ...broker.work_queue import Delivery, Disposition, WorkQueue
 from ...observability.logging import about_request
 from ..deployments import Deployments
+from ..kept_logprobs import KeptLogprobs
 from ..store import Vanished
 from .lines import Answer, LineRunner, unanswered
 from .progress import BatchFailed, Fenced, Progress
@@ -36,11 +37,11 @@ _FLUSH_INTERVAL_S = 1.0
 _RECORD_FOLLOWS_WITHIN_S = 35.0
 
 
-def batch_queue(deployments: Deployments, lease_s: float) -> WorkQueue:
+def batch_queue(deployments: Deployments, logprobs: KeptLogprobs, lease_s: float) -> WorkQueue:
     async def handle(delivery: Delivery) -> Disposition:
         item, tenant = BatchItem.model_validate_json(delivery.data), last_token_of(delivery.subject)
         with about_request(tenant, item.id, None):
-            return await _run_batch(deployments, tenant, item.id, delivery.stored_at)
+            return await _run_batch(deployments, logprobs, tenant, item.id, delivery.stored_at)
 
     def room_for(partition: Partition, held: Counter[Partition]) -> int:
         return min(1, _CAPACITY - held.total(), _CAPACITY_OF_A_TENANT - held[partition])
@@ -49,7 +50,9 @@ def batch_queue(deployments: Deployments, lease_s: float) -> WorkQueue:
     return WorkQueue(partitions, handle, capacity=_CAPACITY, lease_s=lease_s, spread=True, room_for=room_for)
 
 
-async def _run_batch(deployments: Deployments, tenant: str, id: str, queued_at: float) -> Disposition:
+async def _run_batch(
+    deployments: Deployments, logprobs: KeptLogprobs, tenant: str, id: str, queued_at: float
+) -> Disposition:
     store = deployments.home.store
     while True:
         if (found := await store.get(tenant, "batch", id, StoredBatch)) is None:
@@ -63,7 +66,7 @@ async def _run_batch(deployments: Deployments, tenant: str, id: str, queued_at: 
         with suppress(Conflict):
             progress = Progress(store, tenant, claimed, await store.put(tenant, "batch", id, claimed, after=found[1]))
             break
-    lines = LineRunner(deployments, tenant, claimed, is_first_run=found[0].owner is None)
+    lines = LineRunner(deployments, logprobs, tenant, claimed, is_first_run=found[0].owner is None)
     disposition = Disposition.ACK
     try:
         await _BatchRun(deployments, tenant, progress, lines).run()

@@ -43,7 +43,9 @@ class EventStream:
             tasks.start_soon(keep_alive)
             try:
                 async for event in events:
-                    await write(b"id: %d\ndata: %b\n\n" % (event.seq, event.encode()))
+                    data = b"id: %d\ndata: %b\n\n" % (event.seq, event.encode())
+                    del event  # With logprobs it is large, and the write may wait long.
+                    await write(data)
             except HeadraceError as error:
                 await write(b"event: failure\ndata: %b\n\n" % json.dumps(http_error(error).body).encode())
             tasks.cancel_scope.cancel()

@@ -5,13 +5,14 @@ from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ....schemas.subjects import NAME_RULE, is_name
 from ...api.openai.errors import bad_request, not_found, unavailable
 from ...client import Handle, NoCluster
 from ...observability.tracing import traceparent_in
 from ...requests.replay_service import read_presence
+from ..bodies import CHOICE_WITH_LOGPROBS_BYTES
 from ..calls import Calls
 from ..deployments import Deployment
 from ..discovery import BROKER, describe_missing
@@ -46,8 +47,8 @@ class ConsoleRoutes:
         if not deployment.connection.connected:
             raise unavailable(describe_missing(BROKER))
         try:
-            with self._calls.bodies.holding(tenant, len(body)):
-                answer = await deployment.client(tenant).check(body, prompt=True)
+            with self._calls.bodies.holding(tenant, 2 * len(body)):
+                answer = await deployment.client(tenant).check(bytes(body), prompt=True)
         except NoCluster:
             raise unavailable(describe_missing("admission" if deployment.connection.connected else BROKER)) from None
         return _Json(answer.model_dump(exclude_none=True))
@@ -55,8 +56,8 @@ class ConsoleRoutes:
     async def submit(self, tenant: str, request: Request) -> Response:
         deployment, id = await self._deployment(request), _id_of(request)
         body = await self._calls.bodies.read(tenant, request, deployment.connection.max_payload)
-        with self._calls.bodies.holding(tenant, len(body)), deployment.reaching_broker():
-            await deployment.client(tenant).submit(body, id=id, traceparent=traceparent_in(request.headers))
+        with self._calls.bodies.holding(tenant, 2 * len(body)), deployment.reaching_broker():
+            await deployment.client(tenant).submit(bytes(body), id=id, traceparent=traceparent_in(request.headers))
         return _Json({"id": id}, 202)
 
     async def list_all(self, tenant: str, request: Request) -> Response:
@@ -81,7 +82,13 @@ class ConsoleRoutes:
 
     async def events(self, tenant: str, request: Request) -> ASGIApp:
         after, handle = _number(request, "after", -1), await self._attach(tenant, request)
-        return EventStream(handle, after, lambda: self._calls.draining)
+        self._calls.bodies.check_room(tenant, CHOICE_WITH_LOGPROBS_BYTES)
+
+        async def stream(scope: Scope, receive: Receive, send: Send) -> None:
+            with self._calls.bodies.holding(tenant, CHOICE_WITH_LOGPROBS_BYTES):
+                await EventStream(handle, after, lambda: self._calls.draining)(scope, receive, send)
+
+        return stream
 
     async def cancel(self, tenant: str, request: Request) -> Response:
         await (handle := await self._attach(tenant, request)).cancel()

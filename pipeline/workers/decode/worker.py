@@ -35,6 +35,7 @@ from ...requests.state import CRASHES_ALONE_TO_POISON, CRASHES_TO_QUARANTINE, Lo
 from ...routing.prefixes import hashes_to_announce
 from ...startup import Startup
 from ..base import Context, ItemWorker
+from ..memory_budget import MemoryBudget
 from ..watchdog import Stall
 from .engine_thread import EngineThread
 from .recent_speed import RecentSpeed
@@ -77,6 +78,7 @@ class DecodeWorker(ItemWorker):
         self._engine = EngineThread(self._build_engine, self._on_updates)
         self.stall: Stall = Stall(self._engine.progress, self.settings.step_timeout)
         self._backpressure = Backpressure(self.streams)
+        self._budget = MemoryBudget(self.settings.max_num_seqs)
         self._writers: dict[str, TokenWriter] = {}
         self._claim_numbers = itertools.count()
         self._recent = RecentSpeed()
@@ -91,6 +93,7 @@ class DecodeWorker(ItemWorker):
             accepts_work=self._accepts_work,
             spread=True,
             room_for=self._room_for,
+            may_pull=self._budget.has_room,
         )
         KV_USE.set_function(lambda: self._engine.load.pages_used / max(self._engine.load.pages_total, 1))
 
@@ -128,8 +131,13 @@ class DecodeWorker(ItemWorker):
         await self._release_all()
 
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition:
-        header = item.ticket
         self._partitions.note_delivery(delivery.subject)
+        with self._budget.reserve(item) as reservation:
+            await reservation.granted.wait()
+            return await self._decode(item, delivery)
+
+    async def _decode(self, item: WorkItem, delivery: Delivery) -> Disposition:
+        header = item.ticket
         state, tokens = await self.request_log.read(header, item.log_after)
         claim, is_poison = state.last_claim, state.crashes_alone >= CRASHES_ALONE_TO_POISON
         if claim and claim.item != delivery.seq:

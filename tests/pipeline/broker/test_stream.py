@@ -16,8 +16,9 @@ from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.broker.nats_client import NatsClient
 from headrace.pipeline.broker.partitions import TenantPartitions
 from headrace.pipeline.broker.reader import WorkerReader
+from headrace.pipeline.broker.replay import Replay
 from headrace.pipeline.broker.stream import Conflict, Stream
-from headrace.pipeline.broker.wakeup import Wakeup
+from headrace.pipeline.broker.wakeup import RingBuffer, Wakeup
 from headrace.schemas.errors import SetupError
 from headrace.schemas.subjects import Subjects
 
@@ -90,6 +91,41 @@ async def test_a_reader_reads_from_storage_what_it_missed_live(broker_url, misse
             while len(got) < 6:
                 got += await reader.read()
         assert [int(stored.data) for stored in got] == list(range(6))
+
+
+@pytest.fixture
+def _little_room(monkeypatch):
+    monkeypatch.setattr("headrace.pipeline.broker.connection._UNREAD_BYTES", 10_000)
+
+
+def numbered(number):
+    return b"%4000d" % number
+
+
+@pytest.mark.usefixtures("_little_room")
+async def test_a_reader_that_lags_holds_only_its_share_and_misses_nothing(broker_url):
+    async with a_log(broker_url) as (log, subject):
+        reader, batches = WorkerReader(log, subject), []
+        async with log.connection.listen_raw(subject.replace(".log.", "."), reader.hear):
+            for number in range(50):
+                await log.add(subject, numbered(number))
+                assert len(reader.buffer.messages) <= 3
+            batches.append(await reader.read())
+            while reader.is_behind:
+                batches.append(await reader.read())
+    assert [int(stored.data) for batch in batches for stored in batch] == list(range(50))
+    assert max(map(len, batches)) <= 6
+
+
+@pytest.mark.usefixtures("_little_room")
+async def test_a_replay_holds_only_its_share_and_misses_nothing(broker_url, monkeypatch):
+    held, put = [], RingBuffer.put
+    monkeypatch.setattr(RingBuffer, "put", lambda self, message: (put(self, message), held.append(len(self.messages))))
+    async with a_log(broker_url) as (log, subject):
+        for number in range(40):
+            await log.add(subject, numbered(number))
+        assert [int(each.data) async for each in Replay(log.connection, "tokens", subject).read()] == list(range(40))
+    assert max(held) <= 3
 
 
 async def test_a_reader_searches_the_stream_only_at_a_gap(broker_url, monkeypatch):

@@ -129,3 +129,21 @@ async def test_an_item_that_cannot_be_parsed_is_set_aside_logged_and_counted(bro
         assert (await streams.jobs.last(streams.connection.subjects.set_aside("work", seq))).data == b"garbage"
     assert counted() == before + 1
     assert f"set aside message {seq} of {streams.work.name}" in caplog.text
+
+
+async def test_a_partition_that_may_not_be_pulled_holds_up_no_other_and_is_not_forgotten(broker_url, monkeypatch):
+    monkeypatch.setattr(work_queue, "_SCAN_INTERVAL_S", 3600)
+    handled = []
+
+    async def handle(delivery):
+        handled.append(delivery.data)
+        return Disposition.ACK
+
+    async with streams_on(broker_url) as streams, anyio.create_task_group() as tasks:
+        await streams.work.add(streams.connection.subjects.work("decode", None, 0, "urgent"), b"urgent")
+        await enqueue(streams, "other")
+        options = {"capacity": 8, "lease_s": 3600, "may_pull": lambda each: each.tenant == "other" or bool(handled)}
+        await tasks.start(WorkQueue(StagePartitions(streams.work, "decode"), handle, **options).serve)
+        await until_state(streams, messages=0)
+        tasks.cancel_scope.cancel()
+    assert handled == [b"other", b"urgent"]
