@@ -1,17 +1,21 @@
 """How long one tenant's requests wait, and how much each stage grows, while another tenant floods the deployment.
 
 The tokenizer is SmolLM2's. The model is scripted and takes 20 ms a step, so the waits are the pipeline's own.
+The quiet tenant calls the gateway if the flood does.
 It exits 1 if a wait is over 2 s, or a stage grows by over 300 MB.
 """
 
 import argparse
 import itertools
+import multiprocessing
 import shutil
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import _paths  # noqa: F401
 import anyio
@@ -29,6 +33,7 @@ from support.wire import wire_to
 
 _PAUSE_S = 0.25
 _MAX_WAIT_S, _MAX_GROWTH_BYTES = 2, 300e6
+_WATCHED = (*STAGES, "gateway")
 _KEYS = ("flood:flood-key", "quiet:quiet-key")
 
 
@@ -49,9 +54,10 @@ def build_model(folder):
 async def send(flood, cluster, url):
     async def post(body):
         with suppress(httpx2.TransportError):  # The gateway may refuse a body before it has read it.
-            await http.post("/v1/chat/completions", content=body, headers={"authorization": "Bearer flood-key"})
+            async with http.stream("POST", flood.path, content=body, headers=key) as reply:
+                await (reply.aread() if flood.reads else anyio.sleep_forever())
 
-    limits = httpx2.Limits(max_connections=None)
+    limits, key = httpx2.Limits(max_connections=None), {"authorization": "Bearer flood-key"}
     async with (
         wire_to(cluster) as wire,
         httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False, limits=limits) as http,
@@ -67,15 +73,46 @@ async def send(flood, cluster, url):
         await anyio.sleep_forever()
 
 
-async def first_token_s(client, number):
+def run_flood(flood, deployment, url):
+    anyio.run(send, flood, deployment, url)
+
+
+@contextmanager
+def flooding(flood, cluster, url):
+    """The flood comes from a process of its own, so that sending it does not delay the quiet tenant's client."""
+    deployment = SimpleNamespace(url=cluster.url, prefix=cluster.prefix)
+    process = multiprocessing.get_context("forkserver").Process(target=run_flood, args=(flood, deployment, url))
+    process.start()
+    try:
+        yield
+        if not process.is_alive():
+            raise SystemExit("the flood's process failed")
+    finally:
+        process.kill()
+        process.join()
+
+
+async def over_nats(client, body):
+    async for event in (await client.submit(body)).events():
+        yield event.type == "content"
+
+
+async def over_http(http, body):
+    key = {"authorization": "Bearer quiet-key"}
+    async with http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}, headers=key) as reply:
+        async for line in reply.aiter_lines():
+            yield '"content":' in line
+
+
+async def first_token_s(ask, number):
     """Every other request has a small schema that no cache holds."""
     schema = {"type": "string", "maxLength": 5 + number}
     body = {"messages": [{"role": "user", "content": f"Hello {number}"}], "max_tokens": 4}
     started = time.perf_counter()
-    handle = await client.submit(body | ({"structured_outputs": {"json": schema}} if number % 2 else {}))
-    waits = [time.perf_counter() - started async for event in handle.events() if event.type == "content"]
+    parts = ask(body | ({"structured_outputs": {"json": schema}} if number % 2 else {}))
+    waits = [time.perf_counter() - started async for is_text in parts if is_text]
     if not waits:
-        raise SystemExit(f"the quiet tenant's request failed: {await handle.result()}")
+        raise SystemExit("the quiet tenant's request got no text")
     return waits[0]
 
 
@@ -89,17 +126,22 @@ async def measure(flood, cluster, stages, seconds):
                 peaks[name] = max(peaks[name], process.memory_info().rss)
             await anyio.sleep(0.05)
 
-    async with Client(cluster.url, prefix=cluster.prefix, tenant="quiet") as client, anyio.create_task_group() as tasks:
-        numbers = itertools.count()
+    url, numbers = stages["gateway"].ready_line.split()[-1], itertools.count()
+    async with (
+        Client(cluster.url, prefix=cluster.prefix, tenant="quiet") as client,
+        httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False) as http,
+        anyio.create_task_group() as tasks,
+    ):
+        ask = partial(over_http, http) if flood.way == "http" else partial(over_nats, client)
         for _ in range(2):
-            await first_token_s(client, next(numbers))
+            await first_token_s(ask, next(numbers))
         before = {name: process.memory_info().rss for name, process in processes.items()}
         peaks, until = dict(before), anyio.current_time() + seconds
         tasks.start_soon(watch_memory)
-        tasks.start_soon(send, flood, cluster, stages["gateway"].ready_line.split()[-1])
-        while anyio.current_time() < until:
-            await anyio.sleep(_PAUSE_S)
-            waits.append(await first_token_s(client, next(numbers)))
+        with flooding(flood, cluster, url):
+            while anyio.current_time() < until:
+                await anyio.sleep(_PAUSE_S)
+                waits.append(await first_token_s(ask, next(numbers)))
         tasks.cancel_scope.cancel()
     return waits, {name: peaks[name] - before[name] for name in before}
 
@@ -111,10 +153,10 @@ def row_for(flood, folder, seconds):
         Broker(Path(store)) as broker,
         Cluster(broker.url, folder, load_model=load_model, **settings) as cluster,
     ):
-        waits, growth = anyio.run(measure, flood, cluster, cluster.start_all(*STAGES, "gateway"), seconds)
-    most = max(growth, key=growth.get)
-    figures = (f"{sorted(waits)[len(waits) // 2]:.2f}", f"{max(waits):.2f}", f"{growth[most] / 1e6:.0f}, {most}")
-    verdict = "yes" if max(waits) <= _MAX_WAIT_S and growth[most] <= _MAX_GROWTH_BYTES else "NO"
+        waits, growth = anyio.run(measure, flood, cluster, cluster.start_all(*_WATCHED), seconds)
+    figures = [f"{sorted(waits)[len(waits) // 2]:.2f}", f"{max(waits):.2f}"]
+    figures += [f"{growth[name] / 1e6:.0f}" for name in _WATCHED]
+    verdict = "yes" if max(waits) <= _MAX_WAIT_S and max(growth.values()) <= _MAX_GROWTH_BYTES else "NO"
     return flood.about, f"{flood.count:,} {'calls' if flood.way == 'http' else flood.way}", *figures, verdict
 
 
@@ -125,7 +167,8 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         build_model(Path(folder))
-        header = ["Each body", "Sent", "Median wait, s", "Longest", "Most growth, MB", "Within the aims"]
+        growths = [f"{name.capitalize()} grew, MB" for name in _WATCHED]
+        header = ["Each body", "Sent", "Median wait, s", "Longest", *growths, "Within the aims"]
         rows = [row_for(FLOODS[name], folder, args.seconds) for name in args.floods or FLOODS]
     print_table(header, rows)
     return any(row[-1] == "NO" for row in rows)
