@@ -65,8 +65,8 @@ def make_bodies(rng, count, answer_tokens=ANSWER_TOKENS):
             continue
         constraint = {"grammar": "root ::= missing"} if rng.random() < 0.02 else rng.choice(constraints)
         body = {
-            # Requests come in runs of four with one opening, like a conversation's turns, and so many are routed.
-            "prompt": f"{number // 4:04}" * 20 + "x" * rng.randint(1, 120),
+            # Four requests share an opening, like a conversation's turns. They come far enough apart to be routed.
+            "prompt": f"{number // 100 * 25 + number % 25:04}" * 20 + "x" * rng.randint(1, 120),
             "max_tokens": rng.randint(*answer_tokens),
             "priority": rng.randint(-1, 1),
         }
