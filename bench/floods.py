@@ -13,7 +13,7 @@ class Flood:
     about: str
     count: int
     body: dict
-    way: Literal["requests", "checks", "http"] = "requests"
+    way: Literal["requests", "checks", "http", "retrievals"] = "requests"
     context: int = 8192
     path: str = "/v1/chat/completions"
     reads: bool = True
@@ -78,6 +78,22 @@ FLOODS = {
     "prompts": Flood("200,000 token ids", 200, {"prompt": _IDS, **_ENDLESS}, "http", _LONG, "/v1/completions"),
     "responses": Flood(
         "A response's tools with 90,000 parts", 200, {"input": "{N}", "tools": _PARTS}, "http", _LONG, "/v1/responses"
+    ),
+    "echoes": Flood(
+        "300 KB of prose, echoed 128 times",
+        20,
+        {"prompt": "{N} \N{SHIP} " + _prose(300_000), "n": 128, "echo": True, "max_tokens": 1},
+        "http",
+        _LONG,
+        "/v1/completions",
+    ),
+    "stored": Flood(
+        "Reads of a response with those tools",
+        500,
+        {"input": "Go.", "tools": _PARTS, "max_output_tokens": 1},
+        "retrievals",
+        _LONG,
+        "/v1/responses",
     ),
     "choices": Flood("Small, with `n` of 128", 500, _chat("Go.", n=128, **_ENDLESS), "http"),
     "kept": Flood("20 logprobs, not streamed", 100, _chat("Go.", n=8, **_LOGPROBS, **_ENDLESS), "http"),

@@ -63,8 +63,12 @@ async def send(flood, cluster, url):
         httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False, limits=limits) as http,
         anyio.create_task_group() as tasks,
     ):
+        if flood.way == "retrievals":
+            stored = (await http.post(flood.path, content=next(flood.bodies()), headers=key)).json()["id"]
         for body in flood.bodies():
-            if flood.way == "http":
+            if flood.way == "retrievals":
+                tasks.start_soon(partial(http.get, f"{flood.path}/{stored}", headers=key))
+            elif flood.way == "http":
                 tasks.start_soon(post, body)
             elif flood.way == "checks":
                 await wire.client.publish(f"{wire.prefix}.control.check.flood", body, "_INBOX.unread")
@@ -132,7 +136,7 @@ async def measure(flood, cluster, stages, seconds):
         httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False) as http,
         anyio.create_task_group() as tasks,
     ):
-        ask = partial(over_http, http) if flood.way == "http" else partial(over_nats, client)
+        ask = partial(over_http, http) if flood.way in ("http", "retrievals") else partial(over_nats, client)
         for _ in range(2):
             await first_token_s(ask, next(numbers))
         before = {name: process.memory_info().rss for name, process in processes.items()}

@@ -54,6 +54,8 @@ async def _follow(
                 case Done(finish_reason="cancelled"):
                     return CANCELLED
             await take(event)
+            if isinstance(event, Done):
+                break
             del event  # With logprobs it is large, and the pause may be long.
             if pause:
                 await pause()

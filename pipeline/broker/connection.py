@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _UNREAD_BYTES = 32 * 2**20
-_LEAST_UNREAD_BYTES = 8 * 1024
+_LEAST_UNREAD_BYTES, _MOST_UNREAD_BYTES = 16 * 1024, 2**20
 REQUEST_TIMEOUT_S = 3.0
 # One timer looks for overdue requests this often. A timer for each would cost more than sending it.
 _TIMEOUT_CHECK_S = 0.1
@@ -202,7 +202,7 @@ class Connection:
     def bytes_per_reader(self) -> int:
         """How much one reader may hold unread. All share one sum, and the broker keeps what they have no room for."""
         readers = max(len(self._client.raw_listeners), 1)
-        return max(_UNREAD_BYTES // readers, _LEAST_UNREAD_BYTES)
+        return min(max(_UNREAD_BYTES // readers, _LEAST_UNREAD_BYTES), _MOST_UNREAD_BYTES)
 
     async def flush(self) -> None:
         """Wait until the server has what was sent so far, subscriptions included."""

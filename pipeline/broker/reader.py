@@ -23,7 +23,6 @@ from .wakeup import RingBuffer
 _SEQUENCE = re.compile(rb"\nNats-Sequence: (\d+)")
 _LAST_SEQUENCE = re.compile(rb"\nNats-Last-Sequence: (\d+)")
 _BYTES_BESIDE_THE_DATA = 400
-_LARGEST_BATCH_BYTES = 2**20
 
 
 class SubjectReader:
@@ -39,14 +38,11 @@ class SubjectReader:
     def hear(self, _subject: bytes, _reply: bytes, data: bytes, headers: bytes | None) -> None:
         if not self.buffer.messages:
             self._buffered_bytes = 0
-        elif self._buffered_bytes > self._room():
+        elif self._buffered_bytes > self._connection.bytes_per_reader:
             self.buffer.messages.clear()  # The new message reveals the gap.
             self._buffered_bytes = 0
         self._buffered_bytes += len(data) + _BYTES_BESIDE_THE_DATA
         self.buffer.put((data, headers or b""))
-
-    def _room(self) -> int:
-        return min(self._connection.bytes_per_reader, _LARGEST_BATCH_BYTES)
 
     def _take_live(self) -> list[Stored]:
         """Take the buffered messages up to the first gap."""
@@ -94,7 +90,7 @@ class WorkerReader(SubjectReader):
     async def _take_some(self) -> list[Stored]:
         batch = self._take_live() if self._gap_end <= self._cursor else []
         if self._cursor < self._gap_end:
-            room = self._room()
+            room = self._connection.bytes_per_reader
             async with aclosing(self._stream.read(self._subject, self._cursor, max_bytes=room)) as messages:
                 while self._cursor < self._gap_end and room > 0:
                     if not (stored := await anext(messages, None)):

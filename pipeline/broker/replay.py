@@ -152,7 +152,7 @@ class Replay:
         if connection.closed.is_set():
             raise Closed
         inbox, buffer = connection.new_inbox(), RingBuffer[Msg](2 * size)
-        reconnects, largest, room = connection.reconnects, 1, min(connection.bytes_per_reader, _PAGE_BYTES)
+        reconnects, largest, room = connection.reconnects, 1, connection.bytes_per_reader
         taken = 0
 
         def take(message: Msg) -> None:

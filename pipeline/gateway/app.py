@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from functools import partial
 
 from starlette.applications import Starlette
@@ -110,8 +111,10 @@ async def _serve(
 ) -> ASGIApp:
     try:
         method, tenant = "GET" if request.method == "HEAD" else request.method, auth.tenant_of(request.headers, hosts)
+        async with calls.reading.turn(tenant) if _reads_records(method, request.scope["route"].path) else nullcontext():
+            reply = await handlers[method](tenant, request)
         # Only a GET may be refused once it has been handled, because any other call may have stored something.
-        return calls.bodies.replying(tenant, await handlers[method](tenant, request), may_refuse=method == "GET")
+        return calls.bodies.replying(tenant, reply, may_refuse=method == "GET")
     except (HttpError, RequestError, HeadraceError) as error:
         refusal = _as_http_error(error)
         # The parser's frames hold the whole body, in a cycle that is seldom collected.
@@ -120,6 +123,11 @@ async def _serve(
         HTTP_CALLS.labels(refusal.status).inc()
         log.info("%s %d %s", request.scope["route"].path, refusal.status, refusal.code)
     return await _refusal(request, refusal)
+
+
+def _reads_records(method: str, path: str) -> bool:
+    takes_a_body = method in ("POST", "PUT") and not path.endswith("/cancel")
+    return path.startswith((*_WITH_STORED_TEXT, "/v1/requests")) and not takes_a_body
 
 
 def _as_http_error(error: Exception) -> HttpError:

@@ -13,6 +13,7 @@ from ..api.openai.errors import HttpError, hung_up
 
 _BODY_TIMEOUT_S = 60.0
 _MAX_OPEN_BYTES = 128 * 2**20
+_MAX_BYTES_OF_A_CALL = 160 * 2**20
 _PIECE_BYTES = 64 * 1024
 CHOICE_BYTES = 32 * 1024
 """What following one request takes, apart from its body."""
@@ -26,6 +27,9 @@ class OpenBodies:
         self._bytes: Counter[str] = Counter()  # It has an entry for each tenant that --api-key names, at most.
 
     def check_room(self, tenant: str, size: int) -> None:
+        if size > _MAX_BYTES_OF_A_CALL:
+            message = f"The call's choices would hold over {_MAX_BYTES_OF_A_CALL >> 20} MiB together. Ask for fewer."
+            raise HttpError(413, "too_large", message, "n")
         if self._bytes[tenant] and self._bytes[tenant] + size > _MAX_OPEN_BYTES:
             message = f"This tenant's open calls hold {_MAX_OPEN_BYTES >> 20} MiB, the limit. Try later."
             raise HttpError(429, "overloaded", message, retryable=True)

@@ -37,6 +37,8 @@ _SMALL_BODY_BYTES = 32 * 1024
 _PARSED_BODIES_OF_A_TENANT = 4
 # A body is copied several times on its way to the broker, and other tenants' messages wait behind it.
 _SUBMITTED_BODIES_OF_A_TENANT = 4
+# A small call can name a stored record of any size, so few of a tenant's calls read such records at a time.
+_READS_OF_A_TENANT = 8
 
 
 class Body(NamedTuple):
@@ -50,6 +52,7 @@ class Calls:
         self.bodies, self._parsing = OpenBodies(), TenantTurns(1)
         self._parsed = TenantTurns(_PARSED_BODIES_OF_A_TENANT, free_up_to=_SMALL_BODY_BYTES)
         self._submitting = TenantTurns(_SUBMITTED_BODIES_OF_A_TENANT, free_up_to=_SMALL_BODY_BYTES)
+        self.reading = TenantTurns(_READS_OF_A_TENANT)
         self.logprobs = KeptLogprobs()
         self.handlers: set[CompletionHandler] = set()
         self.draining = False

@@ -100,7 +100,8 @@ class CompletionHandler:
                     data = self._encoder.take(choice, event)
                     del event  # With logprobs it is ten times as large as its data, and the next steps may wait long.
                     await self._write(data)
-                    await self._keep(self._encoder.kept_bytes)
+                    if choice in self._running:
+                        await self._keep(self._encoder.kept_bytes)
         except HttpError as error:
             self.end(error)
             return

@@ -1,6 +1,6 @@
 """Bounds the logprobs that one tenant's calls keep for their responses, which can be 300 times the text's size.
 
-A call that waits here loses nothing: the broker holds its events meanwhile.
+While a call waits here, the broker holds its events, as it does for a stream that is read slowly.
 """
 
 from collections.abc import Awaitable, Callable, Iterator
@@ -30,8 +30,7 @@ class KeptLogprobs:
         async def keep(size: int) -> None:
             if size <= _FREE_BYTES:
                 return
-            if size > _BYTES_OF_A_CALL:
-                raise _too_many()
+            check_size(size)
             sizes[call] = size
             # The call that came first always goes on, so that the others get room in the end.
             while next(iter(sizes)) is not call and sum(sizes.values()) > _BYTES_OF_A_TENANT:
@@ -45,9 +44,11 @@ class KeptLogprobs:
                 self._freed = anyio.Event()
 
 
-def _too_many() -> HttpError:
+def check_size(size: int) -> None:
+    if size <= _BYTES_OF_A_CALL:
+        return
     message = (
         f"The response would hold over {_BYTES_OF_A_CALL >> 20} MiB of logprobs. Ask for fewer tokens, choices or"
         " `top_logprobs`, or call /v1/chat/completions with `stream: true`."
     )
-    return HttpError(413, "too_large", message, "top_logprobs")
+    raise HttpError(413, "too_large", message, "top_logprobs")

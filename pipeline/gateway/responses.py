@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,9 +30,11 @@ from ..client.from_result import events_of
 from ..client.handle import with_full_message
 from ..observability.tracing import traceparent_in
 from ..requests.events import is_terminal
+from ..workers.turns import TenantTurns
 from .calls import Calls
 from .completions import http_error
 from .deployments import Deployment
+from .kept_logprobs import check_size
 
 Json = dict[str, Any]
 
@@ -62,11 +64,14 @@ class _Found(NamedTuple):
 class ResponseRoutes:
     def __init__(self, calls: Calls) -> None:
         self._calls, self._deployments = calls, calls.deployments
+        self._with_logprobs = TenantTurns(1)
 
     async def create(self, tenant: str, request: Request) -> ASGIApp:
-        async with self._calls.body_of(tenant, request) as (fields, size):
+        async with self._calls.body_of(tenant, request) as (fields, size), AsyncExitStack() as reading:
             deployment = self._deployments.choose(fields.get("model"))
             asked = await self._calls.parse(tenant, size, partial(ResponsesRequest, fields))
+            if asked.previous_id or asked.references:
+                await reading.enter_async_context(self._calls.reading.turn(tenant))
             with deployment.reaching_broker():
                 earlier = await self._conversation(tenant, asked.previous_id) if asked.previous_id else []
                 referenced = await self._referenced(tenant, asked.references, deployment.connection.max_payload)
@@ -181,15 +186,14 @@ class ResponseRoutes:
 
     async def _encode(self, found: _Found, events: AsyncGenerator[Event], headers: dict[str, str] | None) -> Response:
         encoder = ResponsesEncoder(found.response, streams=False)
-        with self._calls.logprobs.for_call(found.tenant) as keep:
-            async with aclosing(events):
-                async for event in events:
-                    if isinstance(event, Error):
-                        encoder.fail(reword(HttpError.of(event)))
-                    else:
-                        encoder.take(0, event)
-                    del event  # With logprobs it is large, and `keep` may wait long.
-                    await keep(encoder.kept_bytes)
+        turn = self._with_logprobs.turn(found.tenant) if found.response.logprobs else nullcontext()
+        async with turn, aclosing(events):
+            async for event in events:
+                if isinstance(event, Error):
+                    encoder.fail(reword(HttpError.of(event)))
+                else:
+                    encoder.take(0, event)
+                check_size(encoder.kept_bytes)
         return Response(encoder.finish(), 200, headers, "application/json")
 
     async def _events_without_replay(

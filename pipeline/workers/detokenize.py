@@ -25,7 +25,7 @@ from ..requests.events import EventWriter
 from ..requests.jobs import clean_up
 from ..requests.log import catch_up
 from ..requests.quarantine import Quarantine
-from ..requests.state import RequestState
+from ..requests.state import CRASHES_TO_QUARANTINE, RequestState
 from ..requests.takeovers import Takeovers
 from .base import Context, ItemWorker
 from .interrupter import Interrupter
@@ -149,9 +149,11 @@ class DetokenizeWorker(ItemWorker):
     ) -> None:
         header = item.ticket
 
-        async def write_some(batch: list[Stored]) -> bool:
+        async def write_some() -> bool:
             """Returns False if the log is gone."""
+            batch = await reader.read()
             async with self._large.turn(header.tenant, sum(len(each.data) for each in batch)):
+                await self._quarantine.wait_until_empty()
                 events = await response.read(batch)
                 has_log = batch or catch_up(RequestState(header.run, self.stage), reader.last).has_log
                 if not (response.state.opening and has_log):
@@ -159,20 +161,18 @@ class DetokenizeWorker(ItemWorker):
                 await writer.emit(events)
             return True
 
-        # A record that crashed an earlier worker is in the log by now, so only the replay needs quarantine.
         async with self._quarantine.around("replay", header.run, delivery.attempt):
             job = await self.load_job(item)
+            if delivery.attempt > CRASHES_TO_QUARANTINE:
+                await self._try_replay(item, job)
             response = ResponseBuilder(job, self.startup.output_format, header.run, self._interrupter)
-            has_log = await write_some(await reader.read())
-            while has_log and reader.is_behind:
-                has_log = await write_some(await reader.read())
+        while (has_log := await write_some()) and reader.is_behind:
+            pass
         if has_log and not response.state.end:
             # Decode's budget limits the requests that run, and none of those may wait here for another to end.
             with self._budget.suspended(reservation), self._queue.resting(delivery):
                 while has_log and not response.state.end:
-                    batch = await reader.read()
-                    await self._quarantine.wait_until_empty()
-                    has_log = await write_some(batch)
+                    has_log = await write_some()
         if not (has_log and (opening := response.state.opening) and (end := response.state.end)):
             await self.request_log.end_if_expired(header)
             return
@@ -188,3 +188,11 @@ class DetokenizeWorker(ItemWorker):
         result = result.model_copy(update={"takeovers": tuple(response.takeovers.found) or None})
         about = {"stop_reason": response.detokenizer.stop_reason, "shortened": shortened, "confidence": confidence}
         await writer.end(result if why else result.model_copy(update=about))
+
+    async def _try_replay(self, item: WorkItem, job: Job) -> None:
+        """A record that crashed an earlier worker is in the log by now. Nothing is written, since all others wait."""
+        reader = WorkerReader(self.streams.tokens, self.request_log.subject(item.ticket), item.log_after)
+        response = ResponseBuilder(job, self.startup.output_format, item.ticket.run, self._interrupter)
+        await response.read(await reader.read())
+        while reader.is_behind:
+            await response.read(await reader.read())

@@ -33,7 +33,9 @@ from .fields import Answer, is_json
 
 _MAX_CHARACTER_BYTES = 4
 _LOGPROBS_PER_EVENT = 100
-_MAX_UNSENT_LOGPROBS = 128  # Past this they are sent without their text, which may be held back or empty for any time.
+# Past this they go ahead of their text, which may be held back or empty for any time. They go in full events, so that
+# the number of events is release 1's: a worker that takes over skips that many.
+_MAX_UNSENT_LOGPROBS = 128
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
@@ -130,7 +132,7 @@ class Detokenizer:
                 events += self._events(segments)
                 segments = []
             if len(self._unsent) >= _MAX_UNSENT_LOGPROBS:
-                events += self._content_events("")
+                events.append(self._event_with_logprobs(""))
         self._route_skipped(skipped, segments)
         return events + self._events(segments)
 
@@ -204,14 +206,17 @@ class Detokenizer:
         if not self._reports_logprobs:
             return [Content(text=text)]
         # The logprobs need several events only if a long stop string held their text back, or their tokens are long.
-        events: list[Content] = []
-        while self._unsent or not events:
-            count = _LOGPROBS_PER_EVENT
-            while count > 1 and logprobs_bytes(self._unsent[:count]) > MAX_LOGPROBS_BYTES:
-                count //= 2
-            events.append(Content(text="" if events else text, logprobs=tuple(self._unsent[:count])))
-            del self._unsent[:count]
+        events = [self._event_with_logprobs(text)]
+        while self._unsent:
+            events.append(self._event_with_logprobs(""))
         return events
+
+    def _event_with_logprobs(self, text: str) -> Content:
+        count = _LOGPROBS_PER_EVENT
+        while count > 1 and logprobs_bytes(self._unsent[:count]) > MAX_LOGPROBS_BYTES:
+            count //= 2
+        logprobs, self._unsent = tuple(self._unsent[:count]), self._unsent[count:]
+        return Content(text=text, logprobs=logprobs)
 
     def _call_event(self, index: int, arguments: str) -> ToolCallDelta:
         call = self._calls[index]

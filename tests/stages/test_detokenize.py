@@ -121,8 +121,9 @@ def test_the_logprobs_of_tokens_without_text_do_not_pile_up():
     model = deploy("qwen3")
     detokenizer, silent = start(model, prompt="Q", logprobs=True), model.vocabulary.added["<|im_start|>"]
     events = detokenizer.feed([silent] * 1000, [TokenLogprobs(logprob=0)] * 1000)
-    assert 1000 - 128 < sum(len(event.logprobs) for event in events) <= 1000
-    assert not any(event.text for event in events)
+    assert sum(len(event.logprobs) for event in events) == 900
+    events += detokenizer.feed(model.encode("a"), [TokenLogprobs(logprob=0)])
+    assert [(event.text, len(event.logprobs)) for event in events] == [("", 100)] * 9 + [("a", 100), ("", 1)]
 
 
 def test_logprobs_of_long_tokens_are_spread_over_events_that_fit_a_message():

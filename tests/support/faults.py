@@ -267,5 +267,5 @@ def with_little_memory():
     from headrace.pipeline.gateway import kept_logprobs
     from headrace.pipeline.workers import memory_budget
 
-    memory_budget._LIMIT_BYTES = connection._UNREAD_BYTES = connection._LEAST_UNREAD_BYTES = 1
+    memory_budget._LIMIT_BYTES = connection._MOST_UNREAD_BYTES = 1
     kept_logprobs._FREE_BYTES, kept_logprobs._BYTES_OF_A_TENANT, kept_logprobs._BYTES_OF_A_CALL = 0, 1, 64_000

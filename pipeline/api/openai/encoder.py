@@ -83,7 +83,7 @@ class StreamEncoder(_Encoder):
             case Accepted() if self._chat:
                 return self._line(choice, {"role": "assistant"})
             case Accepted() if self._call.echoes:
-                return self._line(choice, {"content": self._call.prompt_text(choice)})
+                return self._line(choice, {"content": self._call.echoed(choice)})
             case Done():
                 self._endings[choice] = event
                 delta = {} if self._has_output[choice] else {"content": ""}
@@ -133,8 +133,6 @@ class ResponseEncoder(_Encoder):
                 kept.reasoning.append(event.text)
             case ToolCallDelta():
                 kept.tool_calls.setdefault(event.index, []).append(event)
-            case Accepted() if self._call.echoes:
-                kept.content.append(self._call.prompt_text(choice))
             case Done():
                 self._endings[choice] = event
         return b""
@@ -144,7 +142,10 @@ class ResponseEncoder(_Encoder):
         return to_json(self._head | {"choices": choices} | _figures(self._call, self._endings))
 
     def _describe(self, index: int, choice: _Choice) -> dict[str, Any]:
+        output: dict[str, Any]
         output = {"message": {"role": "assistant"} | choice.message()} if self._chat else _as_text(choice.message())
+        if self._call.echoes:
+            output["text"] = self._call.echoed(index, output["text"] or "")
         logprobs = choice.logprobs if self._call.logprobs else None
         return {"index": index, **output, "logprobs": logprobs, **_ending(self._endings[index])}
 

@@ -1,7 +1,6 @@
 """Parses an OpenAI call into one request a choice. It checks the HTTP-only fields; admission checks the rest."""
 
 import hashlib
-import json
 import re
 import secrets
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from typing import Any, Literal
 from ....schemas.aliases import CONSTRAINT_ALIASES, respell
 from ....schemas.errors import RequestError
 from ....schemas.request import load_body
-from ..json_text import to_json
+from ..json_text import Encoded, to_json
 from .errors import HttpError, bad_request, unknown_model
 
 Endpoint = Literal["chat", "text"]
@@ -59,7 +58,8 @@ class Call:
         """Its own fields, and each body that `request_body` makes anew, which is kept for a broker that loses it."""
         prompts, seeds = (sum(len(each or b"") for each in parts) for parts in (self.prompts, self.seeds))
         bodies = self.n * prompts + len(self.prompts) * seeds + len(self.choices) * len(self.shared_json)
-        return prompts + seeds + len(self.shared_json) + (bodies if prompts or seeds else 0)
+        echoes = 2 * self.n * prompts if self.echoes and not self.stream else 0  # In the choices, and in the reply.
+        return prompts + seeds + len(self.shared_json) + (bodies if prompts or seeds else 0) + echoes
 
     def request_id(self, choice: int) -> str:
         return f"{self.id}-{choice}" if choice else self.id
@@ -70,9 +70,9 @@ class Call:
         own = [b'"%b":%b,' % (name, value) for name, value in fields.items() if value]
         return b"".join([b"{", *own, self.shared_json[1:]]) if own else self.shared_json
 
-    def prompt_text(self, choice: int) -> str:
-        """Only for a call that `echoes`."""
-        return str(json.loads(self.prompts[choice // self.n] or b'""'))
+    def echoed(self, choice: int, text: str = "") -> Encoded:
+        """For a call that `echoes`: the choice's prompt, followed by the text."""
+        return Encoded((self.prompts[choice // self.n] or b'""')[:-1] + to_json(text)[1:])
 
 
 def parse_call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str], model: str | None) -> Call:

@@ -19,7 +19,7 @@ from ...batch.choices import CANCELLED, EXPIRED, run_choices
 from ...batch.entries import Entry
 from ...client import EventsExpired, HeadraceError, RequestFailed
 from ..deployments import Deployment, Deployments
-from ..kept_logprobs import KeptLogprobs
+from ..kept_logprobs import Keep
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 
@@ -36,15 +36,12 @@ class Answer(NamedTuple):
 
 
 class LineRunner:
-    def __init__(
-        self, deployments: Deployments, logprobs: KeptLogprobs, tenant: str, batch: StoredBatch, *, is_first_run: bool
-    ) -> None:
-        self._logprobs = logprobs
+    def __init__(self, deployments: Deployments, tenant: str, batch: StoredBatch, *, is_first_run: bool) -> None:
         self._deployments, self._tenant, self._is_first_run = deployments, tenant, is_first_run
         self._batch_id, self._endpoint, self._created = batch.id, batch.endpoint, batch.created_at
         self._running: dict[int, tuple[Deployment, list[str]]] = {}
 
-    async def answer(self, number: int, entry: Entry) -> Answer:
+    async def answer(self, number: int, entry: Entry, keep: Keep) -> Answer:
         """Raises `HeadraceError` only if the broker is lost."""
         try:
             deployment, translation = self._translate(entry)
@@ -56,7 +53,7 @@ class LineRunner:
         for attempt in itertools.count():
             call = self._begin_try(number, attempt, deployment, translation.call)
             try:
-                reply, usage = await self._reply(deployment, translation, call)
+                reply, usage = await self._reply(deployment, translation, call, keep)
             except (RequestFailed, EventsExpired) as error:
                 why = error.failure if isinstance(error, RequestFailed) else EXPIRED
             except HttpError as error:
@@ -72,7 +69,9 @@ class LineRunner:
             await anyio.sleep(min(_FIRST_PAUSE_S * 2 ** min(attempt, 10), _LONGEST_PAUSE_S))
         return Answer(entry.failed(translation.reword(HttpError.of(why)).as_failure()))
 
-    async def _reply(self, deployment: Deployment, translation: Translation, call: Call) -> tuple[bytes, Usage]:
+    async def _reply(
+        self, deployment: Deployment, translation: Translation, call: Call, keep: Keep
+    ) -> tuple[bytes, Usage]:
         encoder: Encoder | None = None
         usages = []
 
@@ -86,8 +85,7 @@ class LineRunner:
         async def pause() -> None:
             await keep(encoder.kept_bytes if encoder else 0)
 
-        with self._logprobs.for_call(self._tenant) as keep:
-            await run_choices(deployment.client(self._tenant), call, take, fresh=self._is_first_run, pause=pause)
+        await run_choices(deployment.client(self._tenant), call, take, fresh=self._is_first_run, pause=pause)
         assert encoder is not None
         return encoder.finish(), total_usage(usages)
 

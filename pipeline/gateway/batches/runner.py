@@ -19,7 +19,7 @@ from ...broker.stream import Conflict
 from ...broker.work_queue import Delivery, Disposition, WorkQueue
 from ...observability.logging import about_request
 from ..deployments import Deployments
-from ..kept_logprobs import KeptLogprobs
+from ..kept_logprobs import Keep, KeptLogprobs
 from ..store import Vanished
 from .lines import Answer, LineRunner, unanswered
 from .progress import BatchFailed, Fenced, Progress
@@ -66,10 +66,10 @@ async def _run_batch(
         with suppress(Conflict):
             progress = Progress(store, tenant, claimed, await store.put(tenant, "batch", id, claimed, after=found[1]))
             break
-    lines = LineRunner(deployments, logprobs, tenant, claimed, is_first_run=found[0].owner is None)
+    lines = LineRunner(deployments, tenant, claimed, is_first_run=found[0].owner is None)
     disposition = Disposition.ACK
     try:
-        await _BatchRun(deployments, tenant, progress, lines).run()
+        await _BatchRun(deployments, logprobs, tenant, progress, lines).run()
     except* Fenced as group:
         if any(isinstance(each, Fenced) and each.purged for each in leaves_of(group)):
             await lines.cancel_all()
@@ -82,9 +82,11 @@ async def _run_batch(
 
 
 class _BatchRun:
-    def __init__(self, deployments: Deployments, tenant: str, progress: Progress, lines: LineRunner) -> None:
+    def __init__(
+        self, deployments: Deployments, logprobs: KeptLogprobs, tenant: str, progress: Progress, lines: LineRunner
+    ) -> None:
         self._deployments, self._store, self._tenant = deployments, deployments.home.store, tenant
-        self._progress, self._lines = progress, lines
+        self._progress, self._lines, self._logprobs = progress, lines, logprobs
         self._places = anyio.Semaphore(_PLACES)
         self._running: set[anyio.CancelScope] = set()
         self._outcome = "completed"
@@ -138,11 +140,17 @@ class _BatchRun:
         await progress.flush()
 
     async def _answer(self, number: int, entry: Entry, places: int) -> None:
+        with self._logprobs.for_call(self._tenant) as keep:  # The logprobs are in memory until the answer is stored.
+            await self._progress.add(number, await self._answer_of(number, entry, keep))
+        for _ in range(places):
+            self._places.release()
+
+    async def _answer_of(self, number: int, entry: Entry, keep: Keep) -> Answer:
         answer = None
         if not self._progress.early_outcome:
             with anyio.CancelScope() as scope:
                 self._running.add(scope)
-                answer = await self._lines.answer(number, entry)
+                answer = await self._lines.answer(number, entry, keep)
             self._running.remove(scope)
         elif number < self._maybe_sent_before:
             await self._lines.cancel_leftover(number, entry)
@@ -150,9 +158,7 @@ class _BatchRun:
             self._outcome = self._progress.early_outcome or "expired"
             await self._lines.cancel(number)
             answer = Answer(entry.failed(unanswered(self._outcome)))
-        await self._progress.add(number, answer)
-        for _ in range(places):
-            self._places.release()
+        return answer
 
     async def _flush_until(self, finished: anyio.Event) -> None:
         """It is not cancelled at the end, because a flush that is cut off may or may not have been stored."""

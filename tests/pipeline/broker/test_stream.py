@@ -95,7 +95,7 @@ async def test_a_reader_reads_from_storage_what_it_missed_live(broker_url, misse
 
 @pytest.fixture
 def _little_room(monkeypatch):
-    monkeypatch.setattr("headrace.pipeline.broker.connection._UNREAD_BYTES", 10_000)
+    monkeypatch.setattr("headrace.pipeline.broker.connection._MOST_UNREAD_BYTES", 10_000)
 
 
 def numbered(number):

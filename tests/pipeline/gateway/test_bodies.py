@@ -13,11 +13,17 @@ def test_a_tenant_at_the_limit_of_open_bodies_is_refused_alone_and_only_meanwhil
     bodies = OpenBodies()
     with bodies.holding("a", 127 * 2**20):
         bodies.check_room("a", 2**20)
-        bodies.check_room("b", 2**30)
+        bodies.check_room("b", 160 * 2**20)
         with pytest.raises(HttpError) as raised:
             bodies.check_room("a", 2**20 + 1)
     bodies.check_room("a", 2**20 + 1)
     assert (raised.value.status, raised.value.retryable) == (429, True)
+
+
+def test_a_call_that_could_never_fit_is_not_told_to_try_again():
+    with pytest.raises(HttpError) as raised:
+        OpenBodies().check_room("a", 160 * 2**20 + 1)
+    assert (raised.value.status, raised.value.retryable) == (413, False)
 
 
 @pytest.mark.parametrize("headers", [{"content-length": "6"}, {}, {"content-length": "9"}, {"content-length": "2"}])

@@ -54,12 +54,13 @@ def completion(**fields):
     ("translation", "at_least"),
     [
         (completion(prompt=["x" * 100_000, [1000] * 20_000], n=8), 8 * 200_000),
+        (completion(prompt="x" * 100_000, n=8, echo=True), 3 * 8 * 100_000),
         (completion(prompt="x", seed="1" * 100_000), 200_000),
         (completion(prompt="x", n=128), 128 * 32_000),
         (completion(prompt="x", n=128, logprobs=5), 128 * 96_000),
         (as_response(*ResponsesRequest({"input": "x", "tools": [TOOL]}).translate({}, "m", 0)), 20_000 * 56),
     ],
-    ids=["prompts", "seed", "choices", "logprobs", "tools that a response repeats"],
+    ids=["prompts", "echoes", "seed", "choices", "logprobs", "tools that a response repeats"],
 )
 def test_a_call_counts_with_all_that_it_holds(translation, at_least):
     deployment = SimpleNamespace(connection=SimpleNamespace(connected=True))
