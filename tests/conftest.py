@@ -39,6 +39,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in left_out]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The imports live for the whole run, and every full collection would walk them.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _keep_quick_free_of_downloads(pytestconfig):
     """Skips the tests that reach for SmolLM2 or nats-server without the fixtures for them."""

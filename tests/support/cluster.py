@@ -1,5 +1,6 @@
 """Stages as real processes that start in a moment, because they are forked from one that has done the imports."""
 
+import gc
 import multiprocessing
 import os
 import secrets
@@ -35,6 +36,7 @@ def _save_coverage_and_die(*_):
 
 
 def _run(stage, settings, load_model, prepare, keep_logs, ready):
+    gc.freeze()  # A collection would copy every page of the inherited imports, and that takes half a second.
     from headrace.pipeline.observability.logging import configure_logging
     from headrace.pipeline.startup import start_up
     from headrace.pipeline.storage import cleaner
