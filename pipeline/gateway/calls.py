@@ -19,6 +19,7 @@ from ..observability.logging import about_request
 from ..observability.metrics import HTTP_CALLS
 from ..observability.tracing import Spans, traceparent_in
 from ..requests.jobs import memory_for_json
+from ..workers.allocator import releasing_memory
 from ..workers.service_discovery import RequestCounts
 from ..workers.turns import TenantTurns
 from .bodies import CHOICE_BYTES, CHOICE_WITH_LOGPROBS_BYTES, OpenBodies
@@ -74,7 +75,7 @@ class Calls:
         if size <= _SMALL_BODY_BYTES:
             return work()
         async with self._parsing.turn(tenant):
-            return await anyio.to_thread.run_sync(work)
+            return await anyio.to_thread.run_sync(releasing_memory, work, size)
 
     def check_can_run(self, tenant: str, deployment: Deployment, translation: Translation) -> int:
         """Returns how many bytes the call will hold."""

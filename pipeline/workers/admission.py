@@ -39,6 +39,7 @@ from ..requests.state import CRASHES_TO_QUARANTINE
 from ..routing.prefixes import hashes_to_look_up
 from ..routing.router import Router
 from ..storage.write_probe import WriteProbe
+from .allocator import releasing_memory
 from .base import Context, StageWorker
 from .checks import ask_compile, serve_checks
 from .reaper import Reaper
@@ -193,7 +194,7 @@ class AdmissionWorker(StageWorker):
             return job.model_copy(update={"cache_scope": scope}), prefixes
 
         async with self._step("admit", header.tenant, header.run, delivery):
-            job, prefixes = await _on_a_thread(admit)
+            job, prefixes = await _on_a_thread(admit, delivery.data)
         encoded = job.encode()
         if delivery.attempt == 1:
             await self._reserve_room(header.tenant, len(encoded))
@@ -235,7 +236,7 @@ class AdmissionWorker(StageWorker):
         async with self._steps.step(tenant):
             request = await _parsing(parse_request, question.data)
             self._check_delivery(request)
-            job = await _on_a_thread(lambda: self._admission.admit(request, seed=0))
+            job = await _on_a_thread(lambda: self._admission.admit(request, seed=0), question.data)
         answer = CheckAnswer(ok=True, checked_at_end=())
         if job.constraint:
             answer = await ask_compile(self.streams, tenant, job.constraint)
@@ -253,13 +254,14 @@ class AdmissionWorker(StageWorker):
     async def _tokenize(self, tenant: str, question: Msg) -> CheckAnswer:
         async with self._steps.step(tenant):
             return await _on_a_thread(
-                lambda: self._admission.tokenize(TokenQuestion.model_validate(json.loads(question.data)))
+                lambda: self._admission.tokenize(TokenQuestion.model_validate(json.loads(question.data))), question.data
             )
 
 
-async def _on_a_thread(work: Callable[[], T]) -> T:
+async def _on_a_thread(work: Callable[[], T], body: bytes = b"") -> T:
+    """Give the `body` if the work may tokenize it."""
     # A thread that hangs must not hold up the exit.
-    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+    return await anyio.to_thread.run_sync(releasing_memory, work, len(body), abandon_on_cancel=True)
 
 
 async def _parsing(parse: Callable[[bytes], T], body: bytes) -> T:
