@@ -126,8 +126,9 @@ async def _serve(
 
 
 def _reads_records(method: str, path: str) -> bool:
-    takes_a_body = method in ("POST", "PUT") and not path.endswith("/cancel")
-    return path.startswith((*_WITH_STORED_TEXT, "/v1/requests")) and not takes_a_body
+    """The calls that take a body, and a response's cancel, may wait for long. They take their own turns."""
+    is_quick = method in ("GET", "DELETE") or path == "/v1/batches/{id}/cancel"
+    return is_quick and path.startswith((*_WITH_STORED_TEXT, "/v1/requests"))
 
 
 def _as_http_error(error: Exception) -> HttpError:

@@ -27,9 +27,7 @@ class OpenBodies:
         self._bytes: Counter[str] = Counter()  # It has an entry for each tenant that --api-key names, at most.
 
     def check_room(self, tenant: str, size: int) -> None:
-        if size > _MAX_BYTES_OF_A_CALL:
-            message = f"The call's choices would hold over {_MAX_BYTES_OF_A_CALL >> 20} MiB together. Ask for fewer."
-            raise HttpError(413, "too_large", message, "n")
+        check_call_size(size)
         if self._bytes[tenant] and self._bytes[tenant] + size > _MAX_OPEN_BYTES:
             message = f"This tenant's open calls hold {_MAX_OPEN_BYTES >> 20} MiB, the limit. Try later."
             raise HttpError(429, "overloaded", message, retryable=True)
@@ -80,6 +78,12 @@ class OpenBodies:
                 await send_in_pieces(reply, send)
 
         return send_it
+
+
+def check_call_size(size: int) -> None:
+    if size > _MAX_BYTES_OF_A_CALL:
+        message = f"The call's choices would hold over {_MAX_BYTES_OF_A_CALL >> 20} MiB together. Ask for fewer."
+        raise HttpError(413, "too_large", message, "n")
 
 
 async def send_in_pieces(response: Response, send: Send) -> None:

@@ -27,8 +27,14 @@ class KeptLogprobs:
         """Yields a function to tell how many bytes the call keeps. It returns once the call may take more."""
         call, sizes = object(), self._sizes.setdefault(tenant, {})
 
+        def release() -> None:
+            if sizes.pop(call, None):
+                self._freed.set()
+                self._freed = anyio.Event()
+
         async def keep(size: int) -> None:
             if size <= _FREE_BYTES:
+                release()
                 return
             check_size(size)
             sizes[call] = size
@@ -39,9 +45,7 @@ class KeptLogprobs:
         try:
             yield keep
         finally:
-            if sizes.pop(call, None):
-                self._freed.set()
-                self._freed = anyio.Event()
+            release()
 
 
 def check_size(size: int) -> None:

@@ -24,7 +24,7 @@ from ..api.responses.encoder import ResponsesEncoder
 from ..api.responses.errors import reword
 from ..api.responses.items import Reference, joined
 from ..api.responses.parser import ResponsesRequest, as_replay, as_response
-from ..broker.stream import Conflict
+from ..broker.stream import Conflict, Stream
 from ..client import EventsExpired, HeadraceError, IdReused
 from ..client.from_result import events_of
 from ..client.handle import with_full_message
@@ -70,7 +70,7 @@ class ResponseRoutes:
         async with self._calls.body_of(tenant, request) as (fields, size), AsyncExitStack() as reading:
             deployment = self._deployments.choose(fields.get("model"))
             asked = await self._calls.parse(tenant, size, partial(ResponsesRequest, fields))
-            if asked.previous_id or asked.references:
+            if asked.previous_id or asked.references or asked.background:
                 await reading.enter_async_context(self._calls.reading.turn(tenant))
             with deployment.reaching_broker():
                 earlier = await self._conversation(tenant, asked.previous_id) if asked.previous_id else []
@@ -108,14 +108,23 @@ class ResponseRoutes:
         return self._calls.run(tenant, request, found.deployment, as_replay(found.response, after))
 
     async def cancel(self, tenant: str, request: Request) -> ASGIApp:
-        with self._deployments.home.reaching_broker():
-            found = await self._find(tenant, request.path_params["id"])
+        id = request.path_params["id"]
+
+        async def stop() -> Stream:
+            found = await self._find(tenant, id)
             if await found.result() is None:
                 await found.cancel()
-                with anyio.move_on_after(_CANCEL_WAITS_S):
-                    while await found.result() is None:  # noqa: ASYNC110
-                        await anyio.sleep(0.05)
-            return await self._describe(found)
+            return found.deployment.streams.results
+
+        async with self._calls.reading.turn(tenant):
+            with self._deployments.home.reaching_broker():
+                results = await stop()
+        with self._deployments.home.reaching_broker(), anyio.move_on_after(_CANCEL_WAITS_S):
+            while not await results.last(results.subject(tenant, id)):  # noqa: ASYNC110
+                await anyio.sleep(0.05)
+        async with self._calls.reading.turn(tenant):
+            with self._deployments.home.reaching_broker():
+                return await self._describe(await self._find(tenant, id))
 
     async def delete(self, tenant: str, request: Request) -> ASGIApp:
         with self._deployments.home.reaching_broker():
@@ -180,14 +189,14 @@ class ResponseRoutes:
         # The events also hold the logprobs, and the order of items where reasoning was reopened.
         if last and is_terminal(last):
             handle = found.deployment.client(found.tenant).attach(found.response.id)
-            with suppress(EventsExpired):
-                return await self._encode(found, handle.events(), headers)
+            async with self._with_logprobs.turn(found.tenant) if found.response.logprobs else nullcontext():
+                with suppress(EventsExpired):
+                    return await self._encode(found, handle.events(), headers)
         return await self._encode(found, self._events_without_replay(found, last, result), headers)
 
     async def _encode(self, found: _Found, events: AsyncGenerator[Event], headers: dict[str, str] | None) -> Response:
         encoder = ResponsesEncoder(found.response, streams=False)
-        turn = self._with_logprobs.turn(found.tenant) if found.response.logprobs else nullcontext()
-        async with turn, aclosing(events):
+        async with aclosing(events):
             async for event in events:
                 if isinstance(event, Error):
                     encoder.fail(reword(HttpError.of(event)))

@@ -54,7 +54,7 @@ class GatewayWorker(Worker):
         self._auth = Authenticator(keys, self.settings.cors_origin, hosts)
         self._deployments = Deployments(context, deployment)
         self._calls = Calls(self._deployments, context.spans, self.counts)
-        self._batches = batch_queue(self._deployments, self._calls.logprobs, self.settings.lease)
+        self._batches = batch_queue(self._deployments, self.settings.lease)
         config = uvicorn.Config(
             application(self._calls, self._auth, context.name, console=self.settings.console),
             http=_Protocol,

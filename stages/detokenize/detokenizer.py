@@ -76,6 +76,7 @@ class Detokenizer:
         self._reports_logprobs = False
         self._waiting: deque[tuple[int, TokenLogprobs]] = deque()
         self._unsent: list[Logprob] = []
+        self._is_text_overdue = False
         if not self._reader.has_grammar:
             tail = b"".join(self._pieces[token] for token in job.prompt[-_MAX_CHARACTER_BYTES:])
             (self._reasoning if turn.start == "reasoning" else self._content).continue_after(tail)
@@ -128,11 +129,12 @@ class Detokenizer:
                 self._collect_logprobs()
             self._route(parts, segments)
             self._note_token_end()
-            if len(self._unsent) >= _LOGPROBS_PER_EVENT:
+            if self._is_text_overdue or len(self._unsent) >= _LOGPROBS_PER_EVENT:
                 events += self._events(segments)
                 segments = []
             if len(self._unsent) >= _MAX_UNSENT_LOGPROBS:
                 events.append(self._event_with_logprobs(""))
+                self._is_text_overdue = True
         self._route_skipped(skipped, segments)
         return events + self._events(segments)
 
@@ -206,7 +208,7 @@ class Detokenizer:
         if not self._reports_logprobs:
             return [Content(text=text)]
         # The logprobs need several events only if a long stop string held their text back, or their tokens are long.
-        events = [self._event_with_logprobs(text)]
+        events, self._is_text_overdue = [self._event_with_logprobs(text)], False
         while self._unsent:
             events.append(self._event_with_logprobs(""))
         return events

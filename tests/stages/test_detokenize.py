@@ -120,10 +120,11 @@ def test_an_event_carries_a_bounded_number_of_logprobs(stop):
 def test_the_logprobs_of_tokens_without_text_do_not_pile_up():
     model = deploy("qwen3")
     detokenizer, silent = start(model, prompt="Q", logprobs=True), model.vocabulary.added["<|im_start|>"]
-    events = detokenizer.feed([silent] * 1000, [TokenLogprobs(logprob=0)] * 1000)
+    events = detokenizer.feed([silent] * 950, [TokenLogprobs(logprob=0)] * 950)
     assert sum(len(event.logprobs) for event in events) == 900
-    events += detokenizer.feed(model.encode("a"), [TokenLogprobs(logprob=0)])
-    assert [(event.text, len(event.logprobs)) for event in events] == [("", 100)] * 9 + [("a", 100), ("", 1)]
+    events += detokenizer.feed(model.encode("ab"), [TokenLogprobs(logprob=0)] * 2)
+    # Release 1 makes as many events, and a worker that takes over skips a number of them.
+    assert [(event.text, len(event.logprobs)) for event in events] == [("", 100)] * 9 + [("a", 51), ("b", 1)]
 
 
 def test_logprobs_of_long_tokens_are_spread_over_events_that_fit_a_message():

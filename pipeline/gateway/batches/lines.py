@@ -18,6 +18,7 @@ from ...api.translation import Encoder, Translation, as_completion
 from ...batch.choices import CANCELLED, EXPIRED, run_choices
 from ...batch.entries import Entry
 from ...client import EventsExpired, HeadraceError, RequestFailed
+from ..bodies import check_call_size
 from ..deployments import Deployment, Deployments
 from ..kept_logprobs import Keep
 
@@ -63,6 +64,7 @@ class LineRunner:
                 del self._running[number]
                 return Answer(entry.answered(call.id, reply), usage)
             del self._running[number]
+            await keep(0)
             failures += why.code != "overloaded"  # A batch waits for room until its window closes.
             if not why.retryable or why is CANCELLED or failures > _RETRIES:
                 break
@@ -123,6 +125,7 @@ class LineRunner:
         deployment = self._deployments.choose(fields.get("model"))
         if kind != "responses":
             call = call_of("chat" if kind == "chat" else "text", fields, {})
+            check_call_size(call.bytes_held)
             return deployment, as_completion(call, self._created)
         asked = ResponsesRequest(fields | {"store": False, "background": False})
         if asked.previous_id or asked.references:

@@ -37,7 +37,9 @@ _FLUSH_INTERVAL_S = 1.0
 _RECORD_FOLLOWS_WITHIN_S = 35.0
 
 
-def batch_queue(deployments: Deployments, logprobs: KeptLogprobs, lease_s: float) -> WorkQueue:
+def batch_queue(deployments: Deployments, lease_s: float) -> WorkQueue:
+    logprobs = KeptLogprobs()  # Apart from the calls', because a batch may wait hours for room to store its answers.
+
     async def handle(delivery: Delivery) -> Disposition:
         item, tenant = BatchItem.model_validate_json(delivery.data), last_token_of(delivery.subject)
         with about_request(tenant, item.id, None):

@@ -26,6 +26,17 @@ async def test_past_a_tenants_limit_only_its_first_call_and_its_small_ones_go_on
     assert done[-1] == "waits"
 
 
+async def test_a_call_that_starts_again_gives_up_its_room_and_its_place():
+    kept = KeptLogprobs()
+    with kept.for_call("t") as first, kept.for_call("t") as second, anyio.fail_after(10):
+        await first(40 * MIB)
+        await first(0)
+        await second(40 * MIB)
+        with anyio.move_on_after(0.01) as waiting:
+            await first(MIB)
+    assert waiting.cancelled_caught
+
+
 async def test_one_response_has_a_limit():
     with KeptLogprobs().for_call("t") as keep, pytest.raises(HttpError, match="48 MiB of logprobs") as raised:
         await keep(48 * MIB + 1)
