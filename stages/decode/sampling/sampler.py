@@ -22,7 +22,7 @@ from .selection import NO_TOKEN, choose
 
 _Sampled = tuple[Tensor, Tensor | None, tuple[Tensor, ...]]
 """The tokens, their chances, and the three parts of their logprobs."""
-_ROWS_AT_ONCE_ON_A_CPU = 8
+_ROWS_ON_A_CPU, _LOGITS_ON_A_CPU = 8, 400_000  # A CPU samples at least this many of each at once.
 _ROWS_AT_ONCE = 128  # Bounds the memory that logits take.
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -96,7 +96,8 @@ class Sampler:
     def _sample_group(self, hidden: Tensor, draws: list[Draw]) -> list[_Sampled]:
         logits = self._logits(hidden[upload([draw.hidden_row for draw in draws], np.int64, hidden.device)], draws)
         # Sampling makes several copies of the logits. On a CPU, those of a few rows take little memory and stay cached.
-        rows = max(_ROWS_AT_ONCE_ON_A_CPU, torch.get_num_threads()) if logits.is_cpu else len(draws)
+        few = max(_ROWS_ON_A_CPU, _LOGITS_ON_A_CPU // self._size, torch.get_num_threads())
+        rows = few if logits.is_cpu else len(draws)
         return [self._sample_rows(logits[at : at + rows], draws[at : at + rows]) for at in range(0, len(draws), rows)]
 
     def _sample_rows(self, logits: Tensor, draws: list[Draw]) -> _Sampled:

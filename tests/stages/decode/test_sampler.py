@@ -91,7 +91,9 @@ def random_sampling(rng):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_mixed_batches_equal_the_slow_reference(seed):
+def test_mixed_batches_equal_the_slow_reference(seed, monkeypatch):
+    if seed % 2:  # As with a large vocabulary, the rows are sampled a few at a time.
+        monkeypatch.setattr("headrace.stages.decode.sampling.sampler._LOGITS_ON_A_CPU", 1)
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     sampler, streams = Sampler(Identity(), VOCABULARY), []
     for _ in range(4):
