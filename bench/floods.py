@@ -13,7 +13,7 @@ class Flood:
     about: str
     count: int
     body: dict
-    way: Literal["requests", "checks", "http", "retrievals"] = "requests"
+    way: Literal["requests", "checks", "http", "retrievals", "lines"] = "requests"
     context: int = 8192
     path: str = "/v1/chat/completions"
     reads: bool = True
@@ -94,6 +94,17 @@ FLOODS = {
         "retrievals",
         _LONG,
         "/v1/responses",
+    ),
+    "batch-echoes": Flood(
+        "Batches of 300 KB of prose, echoed 128 times",
+        4,
+        {"prompt": "{N} " + _prose(300_000), "n": 128, "echo": True, "max_tokens": 1},
+        "lines",
+        _LONG,
+        "/v1/completions",
+    ),
+    "batch-tools": Flood(
+        "Batches of responses with those tools", 100, {"input": "{N}", "tools": _PARTS}, "lines", _LONG, "/v1/responses"
     ),
     "choices": Flood("Small, with `n` of 128", 500, _chat("Go.", n=128, **_ENDLESS), "http"),
     "kept": Flood("20 logprobs, not streamed", 100, _chat("Go.", n=8, **_LOGPROBS, **_ENDLESS), "http"),

@@ -51,6 +51,15 @@ def build_model(folder):
     shutil.copy(Path(__file__).parents[1] / "examples" / "smollm2-tools.jinja", folder / "chat_template.jinja")
 
 
+async def start_batches(flood, http, key):
+    """Three batches of one file, which is one more than a gateway runs for a tenant."""
+    lines = b"\n".join(b'{"url":"%b","body":%b}' % (flood.path.encode(), body) for body in flood.bodies())
+    file = (await http.post("/v1/files", files={"file": lines}, data={"purpose": "batch"}, headers=key)).json()
+    for _ in range(3):
+        asked = {"input_file_id": file["id"], "endpoint": flood.path}
+        (await http.post("/v1/batches", json=asked, headers=key)).raise_for_status()
+
+
 async def send(flood, cluster, url):
     async def post(body):
         with suppress(httpx2.TransportError):  # The gateway may refuse a body before it has read it.
@@ -65,6 +74,9 @@ async def send(flood, cluster, url):
     ):
         if flood.way == "retrievals":
             stored = (await http.post(flood.path, content=next(flood.bodies()), headers=key)).json()["id"]
+        if flood.way == "lines":
+            await start_batches(flood, http, key)
+            await anyio.sleep_forever()
         for body in flood.bodies():
             if flood.way == "retrievals":
                 tasks.start_soon(partial(http.get, f"{flood.path}/{stored}", headers=key))
@@ -136,7 +148,7 @@ async def measure(flood, cluster, stages, seconds):
         httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False) as http,
         anyio.create_task_group() as tasks,
     ):
-        ask = partial(over_http, http) if flood.way in ("http", "retrievals") else partial(over_nats, client)
+        ask = partial(over_http, http) if flood.way not in ("requests", "checks") else partial(over_nats, client)
         for _ in range(2):
             await first_token_s(ask, next(numbers))
         before = {name: process.memory_info().rss for name, process in processes.items()}

@@ -30,8 +30,6 @@ class Entry:
     """None for a bare body."""
     body: bytes = b""
     problem: Failure | None = None
-    choices: int = 1
-    """About how many requests it makes."""
 
     @property
     def key(self) -> str:
@@ -78,8 +76,7 @@ def entries_in(file: BinaryIO, *, any_model: bool = False) -> Iterator[Entry]:
         else:
             if any_model:
                 body.pop("model", None)
-            n = body.get("n")
-            yield Entry(piece.line, custom_id, endpoint, to_json(body), choices=max(n, 1) if type(n) is int else 1)
+            yield Entry(piece.line, custom_id, endpoint, to_json(body))
 
 
 def _parse(piece: Piece) -> dict[str, Any]:

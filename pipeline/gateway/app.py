@@ -22,7 +22,7 @@ from ..observability.metrics import HTTP_CALLS
 from .auth import Authenticator
 from .batches.routes import BatchRoutes
 from .browsers import Hosts
-from .calls import Calls
+from .calls import Calls, Deferred
 from .completions import http_error
 from .console.page import Page
 from .console.routes import ConsoleRoutes
@@ -33,7 +33,7 @@ from .responses import ResponseRoutes
 
 log = logging.getLogger(__name__)
 
-Handler = Callable[[str, Request], Awaitable[ASGIApp]]
+Handler = Callable[[str, Request], Awaitable[ASGIApp | Deferred]]
 """It takes the caller's tenant."""
 
 _NO_ROUTE = (
@@ -113,8 +113,9 @@ async def _serve(
         method, tenant = "GET" if request.method == "HEAD" else request.method, auth.tenant_of(request.headers, hosts)
         async with calls.reading.turn(tenant) if _reads_records(method, request.scope["route"].path) else nullcontext():
             reply = await handlers[method](tenant, request)
-        # Only a GET may be refused once it has been handled, because any other call may have stored something.
-        return calls.bodies.replying(tenant, reply, may_refuse=method == "GET")
+        if isinstance(reply, Deferred):
+            reply = await reply.make()
+        return calls.bodies.replying(tenant, reply, may_refuse=_is_repeatable(request))
     except (HttpError, RequestError, HeadraceError) as error:
         refusal = _as_http_error(error)
         # The parser's frames hold the whole body, in a cycle that is seldom collected.
@@ -129,6 +130,14 @@ def _reads_records(method: str, path: str) -> bool:
     """The calls that take a body, and a response's cancel, may wait for long. They take their own turns."""
     is_quick = method in ("GET", "DELETE") or path == "/v1/batches/{id}/cancel"
     return is_quick and path.startswith((*_WITH_STORED_TEXT, "/v1/requests"))
+
+
+def _is_repeatable(request: Request) -> bool:
+    """Only such a call may be refused once it has been handled, since another's retry would store a second object."""
+    path = request.scope["route"].path
+    if request.method != "POST" or path not in ("/v1/responses", "/v1/files", "/v1/batches"):
+        return True
+    return path == "/v1/responses" and "idempotency-key" in request.headers
 
 
 def _as_http_error(error: Exception) -> HttpError:

@@ -9,7 +9,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..api.json_text import to_json
 from ..api.openai.errors import HttpError, hung_up
+from ..api.translation import Translation
+from ..requests.jobs import memory_for_json
 
 _BODY_TIMEOUT_S = 60.0
 _MAX_OPEN_BYTES = 128 * 2**20
@@ -78,6 +81,12 @@ class OpenBodies:
                 await send_in_pieces(reply, send)
 
         return send_it
+
+
+def bytes_held(translation: Translation) -> int:
+    """What a call's own text takes while it runs: its bodies, its echoes, and the fields that its response repeats."""
+    repeated = memory_for_json(to_json(translation.repeated)) if translation.repeated else 0
+    return translation.call.bytes_held + repeated
 
 
 def check_call_size(size: int) -> None:

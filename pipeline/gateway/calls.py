@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -12,17 +12,15 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...schemas.request import load_body
-from ..api.json_text import to_json
 from ..api.openai.errors import unavailable
 from ..api.translation import Translation
 from ..observability.logging import about_request
 from ..observability.metrics import HTTP_CALLS
 from ..observability.tracing import Spans, traceparent_in
-from ..requests.jobs import memory_for_json
 from ..workers.allocator import releasing_memory
 from ..workers.service_discovery import RequestCounts
 from ..workers.turns import TenantTurns
-from .bodies import CHOICE_BYTES, CHOICE_WITH_LOGPROBS_BYTES, OpenBodies
+from .bodies import CHOICE_BYTES, CHOICE_WITH_LOGPROBS_BYTES, OpenBodies, bytes_held
 from .completions import CompletionHandler
 from .deployments import Deployment, Deployments
 from .discovery import BROKER, describe_missing
@@ -45,6 +43,12 @@ _READS_OF_A_TENANT = 8
 class Body(NamedTuple):
     fields: dict[str, Any]
     size: int
+
+
+class Deferred(NamedTuple):
+    """A reply that may wait for long. It is made once its handler has given up its turns and its parsed records."""
+
+    make: Callable[[], Awaitable[ASGIApp]]
 
 
 class Calls:
@@ -121,5 +125,4 @@ class Calls:
 def _size_of(translation: Translation) -> int:
     call = translation.call
     each = CHOICE_WITH_LOGPROBS_BYTES if call.logprobs else CHOICE_BYTES
-    repeated = memory_for_json(to_json(translation.repeated)) if translation.repeated else 0
-    return call.bytes_held + each * len(call.choices) + repeated
+    return bytes_held(translation) + each * len(call.choices)

@@ -56,7 +56,7 @@ class Deployment:
             with anyio.fail_after(_BROKER_TIMEOUT_S):
                 yield
         except (TimeoutError, ApiError, NoCluster) as error:
-            log.warning("the broker did not serve a call: %s", error or "no answer in time")
+            log.warning("the broker did not serve a call: %s", str(error) or "no answer in time")
             raise unavailable(describe_missing(BROKER)) from None
 
 

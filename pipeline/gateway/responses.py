@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import AsyncExitStack, aclosing, nullcontext, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ...schemas.events import Accepted, Error, Event
 from ...schemas.objects import StoredResponse
 from ...schemas.results import Message, Result
 from ..api.json_text import to_json
-from ..api.openai.errors import HttpError, bad_request, not_found
+from ..api.openai.errors import HttpError, bad_request, hung_up, not_found
 from ..api.openai.objects import count_in
 from ..api.openai.parser import Call
 from ..api.responses.encoder import ResponsesEncoder
@@ -31,7 +31,7 @@ from ..client.handle import with_full_message
 from ..observability.tracing import traceparent_in
 from ..requests.events import is_terminal
 from ..workers.turns import TenantTurns
-from .calls import Calls
+from .calls import Calls, Deferred
 from .completions import http_error
 from .deployments import Deployment
 from .kept_logprobs import check_size
@@ -66,7 +66,7 @@ class ResponseRoutes:
         self._calls, self._deployments = calls, calls.deployments
         self._with_logprobs = TenantTurns(1)
 
-    async def create(self, tenant: str, request: Request) -> ASGIApp:
+    async def create(self, tenant: str, request: Request) -> ASGIApp | Deferred:
         async with self._calls.body_of(tenant, request) as (fields, size), AsyncExitStack() as reading:
             deployment = self._deployments.choose(fields.get("model"))
             asked = await self._calls.parse(tenant, size, partial(ResponsesRequest, fields))
@@ -86,11 +86,12 @@ class ResponseRoutes:
                 if asked.background:
                     await self._submit(deployment, tenant, call, traceparent_in(request.headers))
                     if not call.stream:
-                        return await self._describe(_Found(deployment, tenant, response), {"x-request-id": call.id})
+                        found = _Found(deployment, tenant, response)
+                        return await self._describe(request, found, {"x-request-id": call.id})
         translation = as_replay(response, None) if asked.background else as_response(call, response)
         return self._calls.run(tenant, request, deployment, translation)
 
-    async def retrieve(self, tenant: str, request: Request) -> ASGIApp:
+    async def retrieve(self, tenant: str, request: Request) -> ASGIApp | Deferred:
         streams, after = (
             request.query_params.get("stream", "false").lower(),
             count_in(request.query_params, "starting_after"),
@@ -100,14 +101,14 @@ class ResponseRoutes:
         with self._deployments.home.reaching_broker():
             found = await self._find(tenant, request.path_params["id"])
             if streams == "false":
-                return await self._describe(found)
+                return await self._describe(request, found)
             # The result is read first: once it exists, missing events have gone, and are not still to come.
             if after is not None and await found.result() and not await found.last_event():
                 message = "The response's events are no longer stored. Retrieve it without `starting_after`."
                 raise HttpError(410, "events_expired", message, "starting_after")
         return self._calls.run(tenant, request, found.deployment, as_replay(found.response, after))
 
-    async def cancel(self, tenant: str, request: Request) -> ASGIApp:
+    async def cancel(self, tenant: str, request: Request) -> ASGIApp | Deferred:
         id = request.path_params["id"]
 
         async def stop() -> Stream:
@@ -124,7 +125,7 @@ class ResponseRoutes:
                 await anyio.sleep(0.05)
         async with self._calls.reading.turn(tenant):
             with self._deployments.home.reaching_broker():
-                return await self._describe(await self._find(tenant, id))
+                return await self._describe(request, await self._find(tenant, id))
 
     async def delete(self, tenant: str, request: Request) -> ASGIApp:
         with self._deployments.home.reaching_broker():
@@ -184,14 +185,35 @@ class ResponseRoutes:
             raise HttpError(409, "response_in_progress", f"`{param}` names a response that has not ended.", param)
         return result.message or Message()
 
-    async def _describe(self, found: _Found, headers: dict[str, str] | None = None) -> Response:
-        last, result = await found.last_event(), await found.result()
+    async def _describe(
+        self, request: Request, found: _Found, headers: dict[str, str] | None = None
+    ) -> Response | Deferred:
+        last = await found.last_event()
+        if found.response.logprobs and last and is_terminal(last):
+            where = found.deployment, found.tenant, found.response.id
+            return Deferred(partial(self._describe_in_turn, request, *where, headers))
+        return await self._reply(found, last, headers)
+
+    async def _describe_in_turn(
+        self, request: Request, deployment: Deployment, tenant: str, id: str, headers: dict[str, str] | None
+    ) -> Response:
+        """Logprobs make a response large, so a tenant's responses with them are built one at a time."""
+        async with self._with_logprobs.turn(tenant):
+            if await request.is_disconnected():
+                raise hung_up()
+            with deployment.reaching_broker():
+                if (stored := await deployment.store.get(tenant, "response", id, StoredResponse)) is None:
+                    raise not_found("stored response")
+                found = _Found(deployment, tenant, stored[0])
+                return await self._reply(found, await found.last_event(), headers)
+
+    async def _reply(self, found: _Found, last: bytes | None, headers: dict[str, str] | None) -> Response:
+        result = await found.result()
         # The events also hold the logprobs, and the order of items where reasoning was reopened.
         if last and is_terminal(last):
             handle = found.deployment.client(found.tenant).attach(found.response.id)
-            async with self._with_logprobs.turn(found.tenant) if found.response.logprobs else nullcontext():
-                with suppress(EventsExpired):
-                    return await self._encode(found, handle.events(), headers)
+            with suppress(EventsExpired):
+                return await self._encode(found, handle.events(), headers)
         return await self._encode(found, self._events_without_replay(found, last, result), headers)
 
     async def _encode(self, found: _Found, events: AsyncGenerator[Event], headers: dict[str, str] | None) -> Response:

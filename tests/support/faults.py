@@ -262,10 +262,32 @@ def remove_fences():
 
 
 def with_little_memory():
-    """One job of a tenant is loaded at a time, a reader holds one message, and a response holds 64 KB of logprobs."""
+    """One job of a tenant is loaded at a time, a reader holds one message, and a response holds 64 KB of logprobs.
+
+    A tenant's open calls hold 2 MiB, one of them reads records at a time, and a batch's lines hold 2 KiB.
+    """
     from headrace.pipeline.broker import connection
-    from headrace.pipeline.gateway import kept_logprobs
+    from headrace.pipeline.gateway import bodies, calls, kept_logprobs
+    from headrace.pipeline.gateway.batches import runner
     from headrace.pipeline.workers import memory_budget
 
     memory_budget._LIMIT_BYTES = connection._MOST_UNREAD_BYTES = 1
     kept_logprobs._FREE_BYTES, kept_logprobs._BYTES_OF_A_TENANT, kept_logprobs._BYTES_OF_A_CALL = 0, 1, 64_000
+    bodies._MAX_OPEN_BYTES, bodies._PIECE_BYTES = 2 * 2**20, 1024
+    calls._READS_OF_A_TENANT, runner._BYTES_OF_A_PLACE = 1, 16
+
+
+def with_held_replies(folder):
+    """A gateway with little memory. It notes each stored response with logprobs that it builds, and waits on `hold`."""
+    from headrace.pipeline.gateway.responses import ResponseRoutes
+
+    async def encode(self, found, *rest, original=ResponseRoutes._encode):
+        if found.response.logprobs:
+            with (folder / "built").open("a") as built:
+                built.write("x")
+            while (folder / "hold").exists():  # noqa: ASYNC110
+                await anyio.sleep(0.02)
+        return await original(self, found, *rest)
+
+    with_little_memory()
+    ResponseRoutes._encode = encode

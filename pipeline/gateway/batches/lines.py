@@ -36,21 +36,29 @@ class Answer(NamedTuple):
     """None for a line that failed."""
 
 
+class Runnable(NamedTuple):
+    deployment: Deployment
+    translation: Translation
+
+
 class LineRunner:
     def __init__(self, deployments: Deployments, tenant: str, batch: StoredBatch, *, is_first_run: bool) -> None:
         self._deployments, self._tenant, self._is_first_run = deployments, tenant, is_first_run
         self._batch_id, self._endpoint, self._created = batch.id, batch.endpoint, batch.created_at
         self._running: dict[int, tuple[Deployment, list[str]]] = {}
 
-    async def answer(self, number: int, entry: Entry, keep: Keep) -> Answer:
-        """Raises `HeadraceError` only if the broker is lost."""
+    def prepare(self, entry: Entry) -> Runnable | Answer:
+        """A line that cannot run has its answer at once."""
         try:
-            deployment, translation = self._translate(entry)
+            return self._translate(entry)
         except RequestError as error:
             return Answer(entry.failed(error.take_failure()))
         except HttpError as error:
             return Answer(entry.failed(error.as_failure()))
-        failures = 0
+
+    async def answer(self, number: int, entry: Entry, line: Runnable, keep: Keep) -> Answer:
+        """Raises `HeadraceError` only if the broker is lost."""
+        (deployment, translation), failures = line, 0
         for attempt in itertools.count():
             call = self._begin_try(number, attempt, deployment, translation.call)
             try:
@@ -114,7 +122,7 @@ class LineRunner:
         self._running[number] = deployment, list(map(call.request_id, call.choices))
         return call
 
-    def _translate(self, entry: Entry) -> tuple[Deployment, Translation]:
+    def _translate(self, entry: Entry) -> Runnable:
         if entry.problem:
             raise HttpError.of(entry.problem)
         if entry.endpoint not in (None, kind := _KINDS[self._endpoint]):
@@ -126,11 +134,11 @@ class LineRunner:
         if kind != "responses":
             call = call_of("chat" if kind == "chat" else "text", fields, {})
             check_call_size(call.bytes_held)
-            return deployment, as_completion(call, self._created)
+            return Runnable(deployment, as_completion(call, self._created))
         asked = ResponsesRequest(fields | {"store": False, "background": False})
         if asked.previous_id or asked.references:
             raise invalid_request("A line cannot refer to a stored response. Give its whole `input`.", "input")
-        return deployment, as_response(*asked.translate({}, deployment.view.current.model, self._created))
+        return Runnable(deployment, as_response(*asked.translate({}, deployment.view.current.model, self._created)))
 
 
 def total_usage(usages: list[Usage]) -> Usage:

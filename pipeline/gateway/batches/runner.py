@@ -4,7 +4,8 @@ import logging
 import secrets
 import time
 from collections import Counter
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
+from typing import NamedTuple
 
 import anyio
 
@@ -18,10 +19,12 @@ from ...broker.partitions import StagePartitions
 from ...broker.stream import Conflict
 from ...broker.work_queue import Delivery, Disposition, WorkQueue
 from ...observability.logging import about_request
+from ...workers.turns import TenantTurns
+from ..bodies import bytes_held
 from ..deployments import Deployments
-from ..kept_logprobs import Keep, KeptLogprobs
+from ..kept_logprobs import KeptLogprobs
 from ..store import Vanished
-from .lines import Answer, LineRunner, unanswered
+from .lines import Answer, LineRunner, Runnable, unanswered
 from .progress import BatchFailed, Fenced, Progress
 from .reading import InputFile
 
@@ -37,13 +40,33 @@ _FLUSH_INTERVAL_S = 1.0
 _RECORD_FOLLOWS_WITHIN_S = 35.0
 
 
+class _Limits(NamedTuple):
+    """The batches share these. Calls have their own, because a batch may wait hours for room to store its answers."""
+
+    logprobs: KeptLogprobs
+    large_lines: TenantTurns
+    """For a line that is larger than all of its batch's places."""
+
+
+class _Line(NamedTuple):
+    entry: Entry
+    prepared: Runnable | Answer | None
+    """None once no more lines may run."""
+    choices: int
+    size: int
+
+    @property
+    def places(self) -> int:
+        return min(self.choices + self.size // _BYTES_OF_A_PLACE, _PLACES)
+
+
 def batch_queue(deployments: Deployments, lease_s: float) -> WorkQueue:
-    logprobs = KeptLogprobs()  # Apart from the calls', because a batch may wait hours for room to store its answers.
+    limits = _Limits(KeptLogprobs(), TenantTurns(1, free_up_to=_PLACES * _BYTES_OF_A_PLACE))
 
     async def handle(delivery: Delivery) -> Disposition:
         item, tenant = BatchItem.model_validate_json(delivery.data), last_token_of(delivery.subject)
         with about_request(tenant, item.id, None):
-            return await _run_batch(deployments, logprobs, tenant, item.id, delivery.stored_at)
+            return await _run_batch(deployments, limits, tenant, item.id, delivery.stored_at)
 
     def room_for(partition: Partition, held: Counter[Partition]) -> int:
         return min(1, _CAPACITY - held.total(), _CAPACITY_OF_A_TENANT - held[partition])
@@ -52,9 +75,7 @@ def batch_queue(deployments: Deployments, lease_s: float) -> WorkQueue:
     return WorkQueue(partitions, handle, capacity=_CAPACITY, lease_s=lease_s, spread=True, room_for=room_for)
 
 
-async def _run_batch(
-    deployments: Deployments, logprobs: KeptLogprobs, tenant: str, id: str, queued_at: float
-) -> Disposition:
+async def _run_batch(deployments: Deployments, limits: _Limits, tenant: str, id: str, queued_at: float) -> Disposition:
     store = deployments.home.store
     while True:
         if (found := await store.get(tenant, "batch", id, StoredBatch)) is None:
@@ -71,7 +92,7 @@ async def _run_batch(
     lines = LineRunner(deployments, tenant, claimed, is_first_run=found[0].owner is None)
     disposition = Disposition.ACK
     try:
-        await _BatchRun(deployments, logprobs, tenant, progress, lines).run()
+        await _BatchRun(deployments, limits, tenant, progress, lines).run()
     except* Fenced as group:
         if any(isinstance(each, Fenced) and each.purged for each in leaves_of(group)):
             await lines.cancel_all()
@@ -85,10 +106,10 @@ async def _run_batch(
 
 class _BatchRun:
     def __init__(
-        self, deployments: Deployments, logprobs: KeptLogprobs, tenant: str, progress: Progress, lines: LineRunner
+        self, deployments: Deployments, limits: _Limits, tenant: str, progress: Progress, lines: LineRunner
     ) -> None:
         self._deployments, self._store, self._tenant = deployments, deployments.home.store, tenant
-        self._progress, self._lines, self._logprobs = progress, lines, logprobs
+        self._progress, self._lines, self._limits = progress, lines, limits
         self._places = anyio.Semaphore(_PLACES)
         self._running: set[anyio.CancelScope] = set()
         self._outcome = "completed"
@@ -133,32 +154,44 @@ class _BatchRun:
                 number = 0
                 async for entry in entries:
                     if progress.take(number):
-                        places = min(entry.choices + len(entry.body) // _BYTES_OF_A_PLACE, _PLACES)
-                        for _ in range(places):
+                        line = self._line_of(entry)
+                        for _ in range(line.places):
                             await self._places.acquire()
-                        tasks.start_soon(self._answer, number, entry, places)
+                        tasks.start_soon(self._answer, number, line)
                     number += 1
             finished.set()
         await progress.flush()
 
-    async def _answer(self, number: int, entry: Entry, places: int) -> None:
-        with self._logprobs.for_call(self._tenant) as keep:  # The logprobs are in memory until the answer is stored.
-            await self._progress.add(number, await self._answer_of(number, entry, keep))
-        for _ in range(places):
+    def _line_of(self, entry: Entry) -> _Line:
+        prepared = None if self._progress.early_outcome else self._lines.prepare(entry)
+        if isinstance(prepared, Runnable):
+            translation = prepared.translation
+            return _Line(entry, prepared, len(translation.call.choices), bytes_held(translation))
+        return _Line(entry, prepared, 1, len(entry.body))
+
+    async def _answer(self, number: int, line: _Line) -> None:
+        async with AsyncExitStack() as until_stored:
+            await self._progress.add(number, await self._answer_of(number, line, until_stored))
+        for _ in range(line.places):
             self._places.release()
 
-    async def _answer_of(self, number: int, entry: Entry, keep: Keep) -> Answer:
-        answer = None
-        if not self._progress.early_outcome:
+    async def _answer_of(self, number: int, line: _Line, until_stored: AsyncExitStack) -> Answer:
+        """The answer is in memory until it is stored, so what it takes of the limits is given back only then."""
+        entry, answer = line.entry, None
+        if isinstance(line.prepared, Answer):
+            return line.prepared
+        if line.prepared and not self._progress.early_outcome:
             with anyio.CancelScope() as scope:
                 self._running.add(scope)
-                answer = await self._lines.answer(number, entry, keep)
+                await until_stored.enter_async_context(self._limits.large_lines.turn(self._tenant, line.size))
+                keep = until_stored.enter_context(self._limits.logprobs.for_call(self._tenant))
+                answer = await self._lines.answer(number, entry, line.prepared, keep)
             self._running.remove(scope)
-        elif number < self._maybe_sent_before:
-            await self._lines.cancel_leftover(number, entry)
         if answer is None:
             self._outcome = self._progress.early_outcome or "expired"
             await self._lines.cancel(number)
+            if number < self._maybe_sent_before:
+                await self._lines.cancel_leftover(number, entry)
             answer = Answer(entry.failed(unanswered(self._outcome)))
         return answer
 
