@@ -88,6 +88,8 @@ class Tokens(Record):
     """Each is in the record that has its first token, or in an earlier one."""
     at: float | None = None
     """In a claim's first record: when it was written, in seconds since 1970."""
+    start: int | None = None
+    """How many tokens the log has before these. With it a reader notices a record that the broker lost or repeated."""
 
 
 class ReasoningEnded(Record):
@@ -107,6 +109,8 @@ class End(Record):
     failure: Failure | None = None
     decoded: bool
     """Whether decode ever claimed the request. If so, detokenize writes the terminal event."""
+    tokens: int | None = None
+    """How many tokens the log has. Only the owner knows that."""
 
 
 LogRecord = EarlyCancel | Open | Claim | Release | Cleared | Tokens | ReasoningEnded | End

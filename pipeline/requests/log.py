@@ -7,10 +7,13 @@ the log is in at that moment. Everything else here is idempotent, so any worker 
 import json
 import logging
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import accumulate
 
-from ...schemas.errors import Failure, timed_out
+import anyio
+
+from ...schemas.errors import Failure, failure, timed_out
 from ...schemas.events import Timings, Usage
 from ...schemas.results import Message, Metadata, Result
 from ...schemas.tokens import EarlyCancel, End, LogRecord, Open, Tokens, parse_record
@@ -23,6 +26,10 @@ from .jobs import clean_up
 from .state import LogStatus, RequestState, Writer
 
 log = logging.getLogger(__name__)
+
+LOST_MESSAGE = "The broker has lost part of the request's state. Send it again."
+# A purge removes the log, and the job directly after it.
+_JOB_IS_PURGED_WITHIN_S = 1.0
 
 
 def catch_up(state: RequestState, tail: Stored | None) -> RequestState:
@@ -140,23 +147,40 @@ class RequestLog:
         if opening:
             await self.end(opening.ticket, "reaper")
 
-    async def end(self, header: RequestHeader, writer: Writer, why: Failure | None = None) -> None:
-        """End the request with a failure, or without one as cancelled. If it has ended already, that ending stands."""
+    async def end(
+        self, header: RequestHeader, writer: Writer, why: Failure | None = None, *, job: Sequence[int] = ()
+    ) -> None:
+        """End the request with a failure, or without one as cancelled. If it has ended already, that ending stands.
+
+        A caller that will drop the request's work item gives the item's `job`, in case the log is missing.
+        """
         state = await self.peek(header, writer)
         end = End(run=header.run, reason="error" if why else "cancelled", failure=why, decoded=False)
         await self.append(self.subject(header), state, end)
         if state.end is None:
-            await self.end_if_expired(header)
+            await self.end_without_log(header, job)
         elif state.owes_terminal_event:
             # Detokenize calls this only when it cannot produce the text, so its failure replaces the logged ending.
             end = end if writer == "detokenize" else state.end
             await self._write_terminal_event(header, end.reason, end.failure, state.opening)
 
-    async def end_if_expired(self, header: RequestHeader) -> None:
-        """The log is missing. If it was purged, do nothing. If it aged out while no stage ran, write a timeout."""
-        expired = time.time() - header.received_at >= self._log_retention_s
-        if expired and not await EventWriter(self._streams, header).has_result():
+    async def end_without_log(self, header: RequestHeader, job: Sequence[int]) -> None:
+        """End a request whose log aged out while no stage ran, or was lost by the broker. A purged one stays gone."""
+        if await EventWriter(self._streams, header).has_result():
+            return
+        if time.time() - header.received_at >= self._log_retention_s:
             await self._write_terminal_event(header, "error", timed_out("decode"), None)
+        elif job and await self._outlasts_a_purge(header, job[-1]):
+            log.error("the broker has lost the request's log, so the request ends with internal")
+            await self._write_terminal_event(header, "error", failure("internal", "decode", LOST_MESSAGE), None)
+
+    async def _outlasts_a_purge(self, header: RequestHeader, job_part: int) -> bool:
+        jobs = self._streams.jobs
+        for pause_s in (0, _JOB_IS_PURGED_WITHIN_S):
+            await anyio.sleep(pause_s)
+            if await jobs.get_parts(jobs.subject(header.tenant, header.id), [job_part]) is None:
+                return False
+        return True
 
     def result(
         self,

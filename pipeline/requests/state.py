@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple, get_args
 
 from ...schemas.errors import Stage
-from ...schemas.tokens import Claim, Cleared, EarlyCancel, End, LogRecord, Open, ReasoningEnded, Release
+from ...schemas.tokens import Claim, Cleared, EarlyCancel, End, LogRecord, Open, ReasoningEnded, Release, Tokens
 
 
 class LogStatus(Enum):
@@ -70,7 +70,9 @@ class RequestState:
         self.last_claim: Claim | None = None
         self.closed_at: int | None = None
         """Where the tokens that close the answer early begin."""
-        self.reasoning_ends = self.crashes = self.crashes_alone = 0
+        self.reasoning_ends = self.crashes = self.crashes_alone = self.tokens = 0
+        self.is_damaged = False
+        """Whether the broker has lost or repeated some of the tokens."""
 
     @property
     def is_live(self) -> bool:
@@ -90,8 +92,11 @@ class RequestState:
         transition = _transition_of(record)
         if self.status not in transition.allowed_in or self.writer not in transition.writers:
             return None
+        if isinstance(record, Tokens):
+            return record.model_copy(update={"start": self.tokens})
         if isinstance(record, End):
-            return record.model_copy(update={"decoded": self.status is not LogStatus.OPEN})
+            tokens = self.tokens if self.writer == "owner" else None
+            return record.model_copy(update={"decoded": self.status is not LogStatus.OPEN, "tokens": tokens})
         if isinstance(record, Open) and self.status is LogStatus.CANCELLED_EARLY:
             return record.model_copy(update={"cancelled": True})
         return record
@@ -118,7 +123,11 @@ class RequestState:
                 self.crashes, self.crashes_alone = 1, 0
             case ReasoningEnded():
                 self.reasoning_ends += 1
+            case Tokens():
+                self.is_damaged |= record.start not in (None, self.tokens)
+                self.tokens += len(record.ids)
             case End():
+                self.is_damaged |= record.tokens not in (None, self.tokens)
                 self.end = record
 
     def skip_to(self, last: LogRecord | None, seq: int) -> None:

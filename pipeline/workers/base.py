@@ -7,7 +7,7 @@ duplicate a work item, but never lose a request.
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -111,7 +111,11 @@ class StageWorker(Worker):
         return self._queue.held
 
     async def guarded(
-        self, header: RequestHeader, delivery: Delivery, work: Callable[[], Awaitable[Disposition]]
+        self,
+        header: RequestHeader,
+        delivery: Delivery,
+        work: Callable[[], Awaitable[Disposition]],
+        job: Sequence[int] = (),
     ) -> Disposition:
         """Do one request's work. Whatever goes wrong in it ends that request and nothing else."""
         if delivery.attempt == 1:
@@ -133,7 +137,7 @@ class StageWorker(Worker):
                 self.counts.add(time.monotonic() - began, None)
                 return disposition
             self.counts.add(time.monotonic() - began, why.code)
-            await self.request_log.end(header, self.stage, why)
+            await self.request_log.end(header, self.stage, why, job=job)
             return Disposition.ACK
 
     async def load_job(self, item: WorkItem) -> Job:
@@ -177,7 +181,7 @@ class ItemWorker(StageWorker):
 
     async def handle(self, delivery: Delivery) -> Disposition:
         item = WorkItem.model_validate_json(delivery.data)
-        return await self.guarded(item.ticket, delivery, lambda: self.work_on(item, delivery))
+        return await self.guarded(item.ticket, delivery, lambda: self.work_on(item, delivery), item.job)
 
     @abstractmethod
     async def work_on(self, item: WorkItem, delivery: Delivery) -> Disposition: ...

@@ -72,7 +72,7 @@ class CompileWorker(ItemWorker):
             memory = item.job_memory + memory_for_grammar(encoded)
             await self.accept(item.model_copy(update={"grammar": parts, "job_memory": memory}), job, outcome)
         else:
-            await self.request_log.end(header, self.stage, outcome)
+            await self.request_log.end(header, self.stage, outcome, job=item.job)
             await clean_up(self.streams, header, item, own=False)
         return Disposition.ACK
 

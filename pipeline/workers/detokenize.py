@@ -10,6 +10,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from ...parsers.output_format import OutputFormat
+from ...schemas.errors import RequestError
 from ...schemas.events import Event, Usage
 from ...schemas.job import Job
 from ...schemas.tokens import Claim, End, LogRecord, Tokens, parse_record
@@ -23,7 +24,7 @@ from ..broker.stream import Stored
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..requests.events import EventWriter
 from ..requests.jobs import clean_up
-from ..requests.log import catch_up
+from ..requests.log import LOST_MESSAGE, catch_up
 from ..requests.quarantine import Quarantine
 from ..requests.state import CRASHES_TO_QUARANTINE, RequestState
 from ..requests.takeovers import Takeovers
@@ -72,6 +73,8 @@ class ResponseBuilder:
             self.state.apply(record := parse_record(stored.data), stored.seq)
             if not self.state.has_log:
                 continue
+            if self.state.is_damaged:
+                raise RequestError("internal", "detokenize", LOST_MESSAGE)
             events += self._interrupter.call(partial(self._feed, record), lambda: self.detokenizer.completion_tokens)
             if count % _RECORDS_BETWEEN_YIELDS == 0:
                 await anyio.lowlevel.checkpoint()  # A long replay must not stall the other streams.
@@ -150,12 +153,12 @@ class DetokenizeWorker(ItemWorker):
         header = item.ticket
 
         async def write_some() -> bool:
-            """Returns False if the log is gone."""
+            """Returns False if the log is gone, or has ended at a place that the reader has passed."""
             batch = await reader.read()
             async with self._large.turn(header.tenant, sum(len(each.data) for each in batch)):
                 await self._quarantine.wait_until_empty()
                 events = await response.read(batch)
-                has_log = batch or catch_up(RequestState(header.run, self.stage), reader.last).has_log
+                has_log = batch or catch_up(RequestState(header.run, self.stage), reader.last).is_live
                 if not (response.state.opening and has_log):
                     return False
                 await writer.emit(events)
@@ -174,7 +177,7 @@ class DetokenizeWorker(ItemWorker):
                 while has_log and not response.state.end:
                     has_log = await write_some()
         if not (has_log and (opening := response.state.opening) and (end := response.state.end)):
-            await self.request_log.end_if_expired(header)
+            await self.request_log.end_without_log(header, item.job)
             return
 
         message, why = response.detokenizer.message(), end.failure

@@ -28,6 +28,7 @@ SAFE_TO_IGNORE = {
     "Deployment.weights": "It describes the workers, and no request. The upgrade's steps keep unlike weights apart.",
     "DeploymentRecord": "It is a `Deployment` with `max_model_len`, which the gateway only reports.",
     "Claim.weights": "It describes the worker that made the claim, and no request.",
+    **dict.fromkeys(("Tokens.start", "End.tokens"), "It only lets a reader notice that the broker lost a record."),
     "WorkItem.job_memory": "It only limits how many large jobs a worker loads at once.",
     "Status.storage.fills_in_s": "It is only shown to an operator.",
     "Presence": "It is an answer to a client, on a subject that release 1 does not serve.",

@@ -15,7 +15,7 @@ from contextlib import AsyncExitStack
 import anyio
 from anyio.abc import TaskStatus
 
-from ....schemas.errors import POISON_MESSAGE, RequestError, failure, timed_out
+from ....schemas.errors import POISON_MESSAGE, Failure, RequestError, failure, timed_out
 from ....schemas.job import Job
 from ....schemas.status import CachedPrefixes, DecodeLoad, Weights
 from ....schemas.tokens import Claim, Cleared, Release
@@ -31,6 +31,7 @@ from ...config.deployment import check_record, hold_to_record
 from ...observability.metrics import CACHED_TOKENS, FIRST_TOKEN, KV_USE, PROMPT_TOKENS, TAKEOVERS
 from ...requests.backpressure import Backpressure
 from ...requests.jobs import clean_up
+from ...requests.log import LOST_MESSAGE
 from ...requests.state import CRASHES_ALONE_TO_POISON, CRASHES_TO_QUARANTINE, LogStatus, RequestState
 from ...routing.prefixes import hashes_to_announce
 from ...startup import Startup
@@ -139,12 +140,11 @@ class DecodeWorker(ItemWorker):
     async def _decode(self, item: WorkItem, delivery: Delivery) -> Disposition:
         header = item.ticket
         state, tokens = await self.request_log.read(header, item.log_after)
-        claim, is_poison = state.last_claim, state.crashes_alone >= CRASHES_ALONE_TO_POISON
+        claim = state.last_claim
         if claim and claim.item != delivery.seq:
             return Disposition.ACK  # A duplicate. The item that was claimed stays queued until the request ends.
-        if not state.is_live or is_poison or time.time() >= header.deadline:
-            why = failure("internal", self.stage, POISON_MESSAGE) if is_poison else timed_out(self.stage)
-            await self.request_log.end(header, self.stage, why)
+        if why := self._reason_not_to_run(header, state):
+            await self.request_log.end(header, self.stage, why, job=item.job)
             if not claim:
                 await clean_up(self.streams, header, item, own=False)
             return Disposition.ACK
@@ -169,6 +169,14 @@ class DecodeWorker(ItemWorker):
             if self.draining or (self._quarantine.locked() and not alone):
                 return Disposition.NAK
             return await self._run(header, job, state, tokens, delivery.seq, quarantine if alone else None)
+
+    def _reason_not_to_run(self, header: RequestHeader, state: RequestState) -> Failure | None:
+        """A request that has ended gets a reason too, which changes nothing: its ending stands."""
+        if state.crashes_alone >= CRASHES_ALONE_TO_POISON:
+            return failure("internal", self.stage, POISON_MESSAGE)
+        if time.time() >= header.deadline:
+            return timed_out(self.stage)
+        return failure("internal", self.stage, LOST_MESSAGE) if state.is_damaged or not state.is_live else None
 
     async def _run(
         self,

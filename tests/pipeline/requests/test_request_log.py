@@ -37,6 +37,21 @@ async def test_a_result_that_has_aged_out_before_its_events_is_not_stored_again(
         assert (len(await held_by(streams.out)), await held_by(streams.results)) == (1, [])
 
 
+async def test_a_log_that_is_missing_because_a_purge_is_under_way_gets_no_ending(broker_url, monkeypatch):
+    async with deployment(broker_url) as (streams, request_log):
+        header, get_parts = header_of("a"), streams.jobs.get_parts
+        job = await streams.jobs.put_parts(streams.jobs.subject(header.tenant, header.id), b"job")
+
+        async def get_parts_and_purge(*arguments):
+            found = await get_parts(*arguments)
+            await age_out(streams.jobs)
+            return found
+
+        monkeypatch.setattr(streams.jobs, "get_parts", get_parts_and_purge)
+        await request_log.end(header, "decode", internal_error("decode"), job=job)
+        assert await held_by(streams.out) == await held_by(streams.results) == []
+
+
 async def test_a_request_that_detokenize_gives_up_keeps_its_text_in_the_result(broker_url):
     async with deployment(broker_url) as (streams, request_log):
         header = header_of("a")

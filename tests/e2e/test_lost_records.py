@@ -1,0 +1,74 @@
+"""The broker loses what it acknowledged of a request's log, as a cluster of nats-server 2.9 can. The caller is told."""
+
+import json
+import signal
+
+from support import faults
+from support.cluster import Cluster
+from support.wire import eventually, wire_to
+
+BODY = {"prompt": "story", "max_tokens": 30, "ignore_eos": True, "temperature": 0}
+ENDLESS = BODY | {"max_tokens": 400}
+# Each picks the records to lose from a finished log, by their types.
+LOSSES = {
+    "everything": lambda types: range(len(types)),
+    "the-opening": lambda types: [types.index("open")],
+    "the-first-tokens": lambda types: [types.index("tokens")],
+    "the-last-tokens": lambda types: [types.index("end") - 1],
+}
+
+
+async def lose(wire, id, pick=LOSSES["everything"]):
+    found, seq = [], 0
+    while message := await wire._get("tokens", f"{wire.prefix}.log.tokens.default.{id}", after=seq):
+        seq = message[0]
+        found.append(message)
+    for at in pick([record["type"] for _, record in found]):
+        body = json.dumps({"seq": found[at][0], "no_erase": True}).encode()
+        reply = await wire.client.request(f"$JS.API.STREAM.MSG.DELETE.{wire.prefix.upper()}_TOKENS", body, timeout=30)
+        assert json.loads(reply.data)["success"]
+
+
+async def logged(wire, id, kind, count=1):
+    async def probe():
+        return [record["type"] for record in await wire.stored("tokens", id)].count(kind) >= count
+
+    await eventually(probe, f"a {kind} record of {id}")
+
+
+async def test_a_request_whose_log_is_lost_or_has_a_gap_ends_with_an_error(broker_url, tiny_model, tmp_path):
+    with Cluster(broker_url, tiny_model, load_model=faults.dawdling_model, data_dir=tmp_path, drafts=False) as cluster:
+        cluster.start("admission")
+        async with wire_to(cluster) as wire:
+            await wire.seen(await wire.submit(BODY, "queued"), "accepted")
+            await lose(wire, "queued")
+
+            decode = cluster.start("decode")
+            await logged(wire, await wire.submit(ENDLESS, "resumed"), "tokens", count=2)
+            decode.send(signal.SIGTERM)
+            await logged(wire, "resumed", "release")
+            await lose(wire, "resumed", LOSSES["the-first-tokens"])
+
+            (tmp_path / "hurry").touch()
+            cluster.start("decode")
+            for id in (*LOSSES, "whole"):
+                await logged(wire, await wire.submit(BODY, id), "end")
+            for id, pick in LOSSES.items():
+                await lose(wire, id, pick)
+            await logged(wire, "resumed", "end")
+            assert [record["type"] for record in await wire.stored("tokens", "resumed")][-2:] == ["release", "end"]
+
+            (tmp_path / "hurry").unlink()
+            cluster.start("detokenize")
+            await wire.seen(await wire.submit(ENDLESS, "running"), "content")
+            await wire.client.jetstream(timeout=30).purge_stream(
+                f"{wire.prefix.upper()}_TOKENS", subject=f"{wire.prefix}.log.tokens.default.running"
+            )
+
+            whole = (await wire.answer("whole")).text()
+            assert len(whole) == 30
+            for id in ("queued", "resumed", "running", *LOSSES):
+                answer = await wire.answer(id)
+                assert (answer.ending.get("code"), answer.ending.get("retryable")) == ("internal", True), id
+                assert "The broker has lost" in answer.ending["message"]
+                assert whole.startswith(answer.text()[:30])
