@@ -18,6 +18,8 @@ _POLL_S = 0.1
 _STALLED_S = 10.0
 # A gateway looks at a running batch's record once a second, and until then it goes on submitting lines.
 _BATCH_STOPS_WITHIN_S = 3.0
+# The log goes first, which fences a worker that still runs. The job follows, or the worker would take the log for lost.
+_OF_A_REQUEST: tuple[StreamKind, ...] = ("tokens", "jobs", "out", "results", "parts")
 
 
 class Operator:
@@ -50,8 +52,7 @@ class Operator:
         count = await self._purge_objects(id)
         if cancelled := await self.cancel_open(id):
             await self._wait_until_ended(cancelled, id)
-        # Purge the queues, then the request log, then the events. A worker that still runs is then fenced out.
-        kinds: tuple[StreamKind, ...] = ("requests", "cancels", "tokens", "jobs", "out", "results", "parts")
+        kinds: tuple[StreamKind, ...] = ("requests", "cancels", *_OF_A_REQUEST)
         with as_client_errors(self._connection):
             return count + sum([await self._streams.by_kind[kind].purge(self._subject(kind, id)) for kind in kinds])
 
@@ -86,7 +87,7 @@ class Operator:
         async def delete_some() -> None:
             nonlocal count
             for id in ids:
-                for stream in (self._streams.tokens, self._streams.out, self._streams.results, self._streams.parts):
+                for stream in (self._streams.by_kind[kind] for kind in _OF_A_REQUEST):
                     deleted = await stream.delete_subject(stream.subject(self._client.tenant, id))
                     count += len(deleted)
 

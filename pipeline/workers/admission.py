@@ -33,7 +33,7 @@ from ..observability.alarms import alarm
 from ..observability.logging import about
 from ..observability.tracing import traceparent_in
 from ..requests.backpressure import Backpressure
-from ..requests.jobs import memory_for_json
+from ..requests.jobs import clean_up, memory_for_json
 from ..requests.quarantine import Quarantine
 from ..requests.state import CRASHES_TO_QUARANTINE
 from ..routing.prefixes import hashes_to_look_up
@@ -211,6 +211,9 @@ class AdmissionWorker(StageWorker):
             job_after=parts[0] - 1 if delivery.attempt == 1 else 0,  # An earlier delivery may have left a copy.
             preferred_worker=self._router.choose(prefixes, time.monotonic()) if prefixes else None,
         )
+        if not await self.has_log(item):
+            await clean_up(self.streams, header, item, own=False)
+            return Disposition.NAK  # If the broker lost the log, the request starts again. A purged one is not queued.
         await (self.enqueue("compile", item) if job.constraint else self.accept(item, job))
         return Disposition.ACK
 

@@ -163,16 +163,18 @@ class StageWorker(Worker):
         if stage != "detokenize":
             await record_position(self.streams, item, seq)
 
+    async def has_log(self, item: WorkItem) -> bool:
+        """A worker that froze may wake after the request was purged, or its events removed. Its log went first."""
+        return (await self.request_log.peek(item.ticket, self.stage)).has_log
+
     async def accept(self, item: WorkItem, job: Job, grammar: Grammar | None = None) -> None:
-        """Write the `accepted` event and queue the request for decode."""
+        """Write the `accepted` event and queue the request for decode. The caller has just checked `has_log`."""
         event = Accepted(
             prompt_tokens=len(job.prompt),
             backend=grammar.backend if grammar else None,
             checked_at_end=grammar.checked_at_end if grammar else None,
         )
-        # A worker that froze may wake after the request has ended and its events were removed. Its log went first.
-        if (await self.request_log.peek(item.ticket, self.stage)).has_log:
-            await EventWriter(self.streams, item.ticket).accept(event)
+        await EventWriter(self.streams, item.ticket).accept(event)
         await self.enqueue("decode", item)
 
 

@@ -70,10 +70,14 @@ class CompileWorker(ItemWorker):
             jobs, encoded = self.streams.jobs, outcome.encode()
             parts = await jobs.put_parts(jobs.subject(header.tenant, header.id), encoded)
             memory = item.job_memory + memory_for_grammar(encoded)
-            await self.accept(item.model_copy(update={"grammar": parts, "job_memory": memory}), job, outcome)
+            item = item.model_copy(update={"grammar": parts, "job_memory": memory})
+            if await self.has_log(item):
+                await self.accept(item, job, outcome)
+                return Disposition.ACK
+            await self.request_log.end_without_log(header, item.job)
         else:
             await self.request_log.end(header, self.stage, outcome, job=item.job)
-            await clean_up(self.streams, header, item, own=False)
+        await clean_up(self.streams, header, item, own=False)
         return Disposition.ACK
 
     async def _compile(self, constraint: Constraint, tenant: str) -> Grammar | Failure:

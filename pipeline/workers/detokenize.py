@@ -73,7 +73,7 @@ class ResponseBuilder:
             self.state.apply(record := parse_record(stored.data), stored.seq)
             if not self.state.has_log:
                 continue
-            if self.state.is_damaged:
+            if self.state.is_damaged or not self.state.opening:
                 raise RequestError("internal", "detokenize", LOST_MESSAGE)
             events += self._interrupter.call(partial(self._feed, record), lambda: self.detokenizer.completion_tokens)
             if count % _RECORDS_BETWEEN_YIELDS == 0:
@@ -152,14 +152,18 @@ class DetokenizeWorker(ItemWorker):
     ) -> None:
         header = item.ticket
 
+        def is_live() -> bool:
+            return catch_up(RequestState(header.run, self.stage), reader.last).is_live
+
         async def write_some() -> bool:
             """Returns False if the log is gone, or has ended at a place that the reader has passed."""
             batch = await reader.read()
+            if not (batch or is_live()):  # The answer may have come from a replica that lags, during an election.
+                batch = await reader.read()
             async with self._large.turn(header.tenant, sum(len(each.data) for each in batch)):
                 await self._quarantine.wait_until_empty()
                 events = await response.read(batch)
-                has_log = batch or catch_up(RequestState(header.run, self.stage), reader.last).is_live
-                if not (response.state.opening and has_log):
+                if not (response.state.opening and (batch or is_live())):
                     return False
                 await writer.emit(events)
             return True

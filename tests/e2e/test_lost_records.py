@@ -2,6 +2,7 @@
 
 import json
 import signal
+from functools import partial
 
 from support import faults
 from support.cluster import Cluster
@@ -36,9 +37,33 @@ async def logged(wire, id, kind, count=1):
     await eventually(probe, f"a {kind} record of {id}")
 
 
+async def check_a_loss_and_a_purge_during_admission(wire, folder):
+    """Admission still has the request, so it begins again. A purged one leaves nothing behind."""
+    jetstream, name = wire.client.jetstream(timeout=30), wire.prefix.upper()
+
+    async def is_waiting():
+        return (folder / "waiting").exists()
+
+    (folder / "hurry").touch()
+    for number, id in enumerate(("purged", "admitted-twice")):
+        await wire.submit(BODY | {"prompt": [faults.POISON, 70 + number]}, id)
+        await eventually(is_waiting, "admission to hold the request")
+        if id == "purged":
+            await jetstream.purge_stream(f"{name}_REQUESTS", subject=f"{wire.prefix}.requests.default.{id}")
+        await lose(wire, id)
+        (folder / "waiting").unlink()
+    assert len((await wire.answer("admitted-twice")).text()) == 30
+
+    async def has_no_job():
+        return not await wire._get("jobs", f"{wire.prefix}.job.default.purged")
+
+    await eventually(has_no_job, "the purged request's job to go")
+    assert await wire.stored("out", "purged") == await wire.stored("results", "purged") == []
+
+
 async def test_a_request_whose_log_is_lost_or_has_a_gap_ends_with_an_error(broker_url, tiny_model, tmp_path):
     with Cluster(broker_url, tiny_model, load_model=faults.dawdling_model, data_dir=tmp_path, drafts=False) as cluster:
-        cluster.start("admission")
+        cluster.start("admission", prepare=partial(faults.gate_admission, tmp_path))
         async with wire_to(cluster) as wire:
             await wire.seen(await wire.submit(BODY, "queued"), "accepted")
             await lose(wire, "queued")
@@ -72,3 +97,5 @@ async def test_a_request_whose_log_is_lost_or_has_a_gap_ends_with_an_error(broke
                 assert (answer.ending.get("code"), answer.ending.get("retryable")) == ("internal", True), id
                 assert "The broker has lost" in answer.ending["message"]
                 assert whole.startswith(answer.text()[:30])
+
+            await check_a_loss_and_a_purge_during_admission(wire, tmp_path)

@@ -166,6 +166,23 @@ def hold_up_admission():
     Admission.admit = admit_or_wait
 
 
+def gate_admission(folder):
+    """A prompt that begins with the poison makes the file `waiting`, and is admitted once that has been removed."""
+    from headrace.stages.admission import Admission
+
+    admit = Admission.admit
+
+    def wait_and_admit(self, request, **options):
+        if request.prompt[0] == POISON and not (passed := folder / f"passed-{request.prompt[1]}").exists():
+            passed.touch()
+            (folder / "waiting").touch()
+            while (folder / "waiting").exists():
+                time.sleep(0.02)
+        return admit(self, request, **options)
+
+    Admission.admit = wait_and_admit
+
+
 def poison_parsing():
     from headrace.pipeline.workers import admission
 

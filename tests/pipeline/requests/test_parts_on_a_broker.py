@@ -1,9 +1,9 @@
 """`EventWriter`, `Backpressure` and `Quarantine`, each by itself on a real broker."""
 
 import json
+import time
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 import anyio
@@ -13,15 +13,17 @@ from headrace.pipeline.requests.backpressure import Backpressure
 from headrace.pipeline.requests.events import EventWriter
 from headrace.pipeline.requests.log import RequestLog
 from headrace.pipeline.requests.quarantine import Quarantine
-from headrace.pipeline.workers.base import StageWorker
+from headrace.pipeline.workers.compile import CompileWorker
 from headrace.schemas.errors import RequestError, failure
 from headrace.schemas.events import Accepted, Content, Usage
+from headrace.schemas.grammar import Grammar
 from headrace.schemas.job import Job, Sampling
 from headrace.schemas.results import Message, Result
 from headrace.schemas.work import RequestHeader, WorkItem
 from support.streams import streams_on
 
 HEADER = RequestHeader(tenant="t", id="a", run="r", request_sha256="0", received_at=0, deadline=60)
+GRAMMAR = Grammar(backend="xgrammar", syntax="ebnf", source="")
 
 
 @pytest.fixture
@@ -254,10 +256,17 @@ async def test_a_marker_is_deleted_however_long_the_broker_takes(streams, monkey
 
 async def test_a_worker_that_wakes_after_its_request_was_cleaned_away_writes_no_event(streams):
     log = RequestLog(streams, model="m", events_retention_s=60, log_retention_s=60)
-    worker = SimpleNamespace(streams=streams, request_log=log, stage="admission", enqueue=AsyncMock())
-    item, job = WorkItem(ticket=HEADER, fingerprint="", job=()), Job(prompt=(1,), sampling=Sampling(max_tokens=1))
-    await StageWorker.accept(worker, item, job)
-    assert await stored_in(streams.out, "type") == []
-    await log.open(HEADER, None)
-    await StageWorker.accept(worker, item, job)
+    job = Job(prompt=(1,), sampling=Sampling(max_tokens=1)).model_copy(update={"constraint": "any"})
+    worker = CompileWorker.__new__(CompileWorker)
+    worker.streams, worker.request_log, worker.enqueue = streams, log, AsyncMock()
+    worker.load_job, worker._compile = AsyncMock(return_value=job), AsyncMock(return_value=GRAMMAR)
+    header = HEADER.model_copy(update={"received_at": time.time()})
+    item = WorkItem(
+        ticket=header, fingerprint="", job=(), timer=await streams.timers.add(streams.timers.subject(1), b"")
+    )
+    await worker._compile_job(item)
+    assert [await stored_in(stream) for stream in (streams.out, streams.results, streams.jobs)] == [[], [], []]
+    await log.open(header, None)
+    await worker._compile_job(item)
     assert await stored_in(streams.out, "type") == [("accepted",)]
+    worker.enqueue.assert_awaited_once()
