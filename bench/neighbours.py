@@ -148,7 +148,7 @@ async def measure(flood, cluster, stages, seconds):
         httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False) as http,
         anyio.create_task_group() as tasks,
     ):
-        ask = partial(over_http, http) if flood.way not in ("requests", "checks") else partial(over_nats, client)
+        ask = partial(over_nats, client) if flood.way in ("requests", "checks") else partial(over_http, http)
         for _ in range(2):
             await first_token_s(ask, next(numbers))
         before = {name: process.memory_info().rss for name, process in processes.items()}

@@ -135,8 +135,10 @@ class ResponseRoutes:
             await found.deployment.store.delete(tenant, "response", found.response.id)
         return JSONResponse({"id": found.response.id, "object": "response", "deleted": True})
 
-    async def _find(self, tenant: str, id: str, otherwise: HttpError | None = None) -> _Found:
-        for deployment in self._deployments.all:
+    async def _find(
+        self, tenant: str, id: str, otherwise: HttpError | None = None, *, only_in: Deployment | None = None
+    ) -> _Found:
+        for deployment in [only_in] if only_in else self._deployments.all:
             if stored := await deployment.store.get(tenant, "response", id, StoredResponse):
                 return _Found(deployment, tenant, stored[0])
         raise otherwise or not_found("stored response")
@@ -202,19 +204,16 @@ class ResponseRoutes:
             if await request.is_disconnected():
                 raise hung_up()
             with deployment.reaching_broker():
-                if (stored := await deployment.store.get(tenant, "response", id, StoredResponse)) is None:
-                    raise not_found("stored response")
-                found = _Found(deployment, tenant, stored[0])
+                found = await self._find(tenant, id, only_in=deployment)
                 return await self._reply(found, await found.last_event(), headers)
 
     async def _reply(self, found: _Found, last: bytes | None, headers: dict[str, str] | None) -> Response:
-        result = await found.result()
         # The events also hold the logprobs, and the order of items where reasoning was reopened.
         if last and is_terminal(last):
             handle = found.deployment.client(found.tenant).attach(found.response.id)
             with suppress(EventsExpired):
                 return await self._encode(found, handle.events(), headers)
-        return await self._encode(found, self._events_without_replay(found, last, result), headers)
+        return await self._encode(found, self._events_without_replay(found, last), headers)
 
     async def _encode(self, found: _Found, events: AsyncGenerator[Event], headers: dict[str, str] | None) -> Response:
         encoder = ResponsesEncoder(found.response, streams=False)
@@ -227,11 +226,9 @@ class ResponseRoutes:
                 check_size(encoder.kept_bytes)
         return Response(encoder.finish(), 200, headers, "application/json")
 
-    async def _events_without_replay(
-        self, found: _Found, last: bytes | None, result: Result | None
-    ) -> AsyncGenerator[Event]:
+    async def _events_without_replay(self, found: _Found, last: bytes | None) -> AsyncGenerator[Event]:
         """A response that has not ended shows no output."""
-        if result:
+        if result := await found.result():
             for event in events_of(result):
                 yield event
         elif last:
