@@ -147,6 +147,9 @@ class Connection:
         answer: dict[str, Any] = from_json((await self.request(subject, data, headers=headers, timeout=timeout)).data)
         if "error" in answer and (error := _error_in(answer)):
             raise error
+        # nats-server 2.9 describes a consumer that is just being deleted with neither its fields nor an error.
+        if len(answer) == 1 and "type" in answer:
+            raise Unavailable("the answer was empty")
         return answer
 
     async def call_many(self, subject: str, bodies: Sequence[bytes]) -> list[Exception | None]:
@@ -229,6 +232,9 @@ class Connection:
                     reconnected_cb=self._on_reconnect,
                     closed_cb=self._on_close,
                 )
+                # If the broker goes away during the handshake, nats-py returns unconnected and reconnects by itself.
+                while not (self.connected or self.closed.is_set()):  # noqa: ASYNC110
+                    await anyio.sleep(0.05)
         except (nats.errors.Error, OSError, ValueError) as error:
             self.last_error = error
         if not self.connected:

@@ -1,10 +1,13 @@
 """The connection outlives a failing handler, a broker's passing errors and a broker that goes silent."""
 
+import itertools
 import json
 import secrets
 
 import anyio
 import pytest
+from anyio.abc import SocketAttribute
+from anyio.streams.buffered import BufferedByteReceiveStream
 
 from headrace.pipeline.broker.auth import Auth
 from headrace.pipeline.broker.connection import ApiError, connect, retry_until_available
@@ -78,3 +81,39 @@ async def test_a_link_that_goes_silent_with_unsent_data_is_left_for_another(brok
 
         await eventually(has_reconnected, "the failover")
         assert "streams" in await retry_until_available(lambda: connection.api("INFO"))
+
+
+async def test_the_empty_description_of_a_consumer_that_is_being_deleted_is_asked_for_again(connection):
+    subject, empty = secrets.token_hex(4), {"type": "io.nats.jetstream.api.v1.consumer_info_response"}
+    answers = iter([empty, empty | {"error": {"err_code": 10014}}])
+
+    async def answer(message):
+        await connection.publish(message.reply, json.dumps(next(answers)).encode())
+
+    async with connection.subscribe(subject, answer):
+        with pytest.raises(ApiError, match="10014"):
+            await retry_until_available(lambda: connection.call(subject, b""))
+
+
+async def test_a_broker_that_goes_away_during_the_handshake_is_waited_for(broker_url):
+    handshakes = itertools.count()
+
+    async def drop_the_first(near):
+        if next(handshakes):
+            await relay.carry(near)
+            return
+        async with near:
+            await near.send(b'INFO {"headers": true}\r\n')
+            await BufferedByteReceiveStream(near).receive_until(b"PING\r\n", 4096)
+
+    async with (
+        relay_to(broker_url) as relay,
+        await anyio.create_tcp_listener(local_host="127.0.0.1") as listener,
+        anyio.create_task_group() as tasks,
+    ):
+        tasks.start_soon(listener.serve, drop_the_first)
+        url = f"nats://127.0.0.1:{listener.extra(SocketAttribute.local_port)}"
+        async with connect(Auth(url), Subjects(), name="test", wait_s=60) as connection:
+            assert "streams" in await connection.api("INFO")
+        tasks.cancel_scope.cancel()
+    assert next(handshakes) == 2
