@@ -3,12 +3,14 @@
 import logging
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import anyio
 
 from ...schemas.errors import SetupError
 from ..api.openai.errors import unavailable, unknown_model
+from ..broker.background import keep_running
 from ..broker.connection import ApiError, connect
 from ..broker.layout import Streams
 from ..client import Client, NoCluster
@@ -80,9 +82,9 @@ class Deployments:
             self.all = [self.home, *others]
             async with anyio.create_task_group() as tasks:
                 for each in self.all:
-                    tasks.start_soon(each.store.serve)
+                    tasks.start_soon(keep_running, each.store.serve, "measuring the stored objects")
                 for each in others:
-                    tasks.start_soon(_follow_record, each)
+                    tasks.start_soon(keep_running, partial(_follow_record, each), "reading a deployment's record")
                 yield
                 tasks.cancel_scope.cancel()
 

@@ -8,11 +8,13 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import anyio
 
 from ...schemas.subjects import StreamKind
+from ..broker.background import keep_running
 from ..broker.connection import ApiError, Msg, Unavailable
 from ..broker.consumers import delete_abandoned
 from ..broker.layout import Streams
@@ -53,8 +55,8 @@ class Cleaner:
         connection = self._streams.connection
         subject = connection.subjects.discovery("cleaner")
         async with connection.listen(subject, self._on_peer), anyio.create_task_group() as tasks:
-            tasks.start_soon(self._work_forever, until_safe)
-            tasks.start_soon(self._delete_consumers_forever)
+            tasks.start_soon(keep_running, partial(self._work_forever, until_safe), "cleaning the streams")
+            tasks.start_soon(keep_running, self._delete_consumers_forever, "deleting abandoned consumers")
             while True:
                 await connection.publish(subject, f"{self._name} {self._streams.when_full}".encode())
                 await anyio.sleep(_ANNOUNCE_INTERVAL_S)
@@ -63,13 +65,10 @@ class Cleaner:
         await until_safe()
         while True:
             await anyio.sleep(1.25 * _ANNOUNCE_INTERVAL_S)  # Long enough to hear every peer.
-            try:
-                if (drops_events := self._role()) is not None:
-                    cleaning = Cleaning(self._streams, drops_events)
-                    while self._role() == drops_events:  # noqa: ASYNC110
-                        await anyio.sleep(await cleaning.step())
-            except Exception:
-                log.exception("cleaning the streams failed, and starts again")
+            if (drops_events := self._role()) is not None:
+                cleaning = Cleaning(self._streams, drops_events)
+                while self._role() == drops_events:  # noqa: ASYNC110
+                    await anyio.sleep(await cleaning.step())
 
     async def _delete_consumers_forever(self) -> None:
         while True:

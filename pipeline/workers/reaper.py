@@ -4,6 +4,7 @@ Admission and detokenize each run one.
 """
 
 import logging
+from functools import partial
 
 import anyio
 from anyio.abc import TaskStatus
@@ -11,6 +12,7 @@ from anyio.abc import TaskStatus
 from ...schemas.errors import timed_out
 from ...schemas.subjects import address_of
 from ...schemas.work import RequestHeader
+from ..broker.background import keep_running
 from ..broker.partitions import TenantPartitions
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..observability.logging import about
@@ -36,7 +38,8 @@ class Reaper:
         lease_s = self._context.startup.settings.lease
         async with anyio.create_task_group() as tasks:
             await tasks.start(WorkQueue(self._partitions, self._cancel, capacity=_CAPACITY, lease_s=lease_s).serve)
-            tasks.start_soon(self._context.timers.sweep_forever, self._is_live, self._expire)
+            sweep = partial(self._context.timers.sweep_forever, self._is_live, self._expire)
+            tasks.start_soon(keep_running, sweep, "checking deadlines")
             tasks.start_soon(
                 Cleaner(self._context.streams, self._context.name).serve, self._until_admission_is_upgraded
             )

@@ -8,11 +8,13 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import anyio
 from anyio.abc import TaskStatus
 
 from ...schemas.errors import SetupError
+from ..broker.background import keep_running
 from ..broker.connection import Connection, Unavailable, connect
 from ..broker.layout import Streams
 from ..broker.timers import Timers
@@ -100,11 +102,7 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
         tasks.start_soon(watchdog.serve, started.stall)
         probes.worker = started
         print(f"ready: {stage} {detail}".strip(), flush=True)
-        while not streams.connection.closed.is_set():
-            with anyio.move_on_after(_RECORD_CHECK_INTERVAL_S):
-                await deployment.check(started.weights)
-                await streams.use()  # Any stage may be asked for the status, whose forecast needs a history.
-                await streams.connection.closed.wait()
+        await keep_running(partial(_check_until_closed, streams, deployment, started), "checking the deployment")
         raise SetupError("the broker closed the connection for good; check its log and our credentials")
 
     async def stop_connecting() -> None:
@@ -130,6 +128,14 @@ async def _serve(stage: str, startup: Startup, stop: anyio.Event, make_worker: C
                     await worker.drain()
             tasks.cancel_scope.cancel()
     spans.close()
+
+
+async def _check_until_closed(streams: Streams, deployment: StageView | GatewayView, worker: Worker) -> None:
+    while not streams.connection.closed.is_set():
+        with anyio.move_on_after(_RECORD_CHECK_INTERVAL_S):
+            await deployment.check(worker.weights)
+            await streams.use()  # Any stage may be asked for the status, whose forecast needs a history.
+            await streams.connection.closed.wait()
 
 
 async def _context(name: str, startup: Startup, streams: Streams, spans: Spans) -> Context:

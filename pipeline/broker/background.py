@@ -1,0 +1,31 @@
+"""Keeps a stage's background tasks going. An error that ended one would end the stage, with every request it holds."""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+from ...schemas.errors import SetupError, leaves_of
+from .connection import ApiError
+from .layout import NO_STREAM
+
+log = logging.getLogger(__name__)
+
+_PAUSE_S = 1.0
+
+
+async def keep_running(task: Callable[[], Awaitable[None]], what: str) -> None:
+    """Run the task until it returns, and start it again after an error. `what` names its work in the log."""
+    while True:
+        try:
+            return await task()
+        except Exception as error:
+            if any(map(_ends_the_stage, leaves_of(error))):
+                raise
+            log.exception("%s failed, and starts again", what)
+        await anyio.sleep(_PAUSE_S)
+
+
+def _ends_the_stage(error: BaseException) -> bool:
+    """Only the operator can mend a wrong set-up, and only a stage that is starting creates a missing stream."""
+    return isinstance(error, SetupError) or (isinstance(error, ApiError) and error.code == NO_STREAM)
