@@ -65,8 +65,8 @@ def make_bodies(rng, count, answer_tokens=ANSWER_TOKENS):
             continue
         constraint = {"grammar": "root ::= missing"} if rng.random() < 0.02 else rng.choice(constraints)
         body = {
-            # Four requests share an opening, like a conversation's turns. They come far enough apart to be routed.
-            "prompt": f"{number // 100 * 25 + number % 25:04}" * 20 + "x" * rng.randint(1, 120),
+            # Four requests of one tenant share an opening, like a conversation's turns, far enough apart to be routed.
+            "prompt": f"{number // 96 * 24 + number % 24:04}" * 20 + "x" * rng.randint(1, 120),
             "max_tokens": rng.randint(*answer_tokens),
             "priority": rng.randint(-1, 1),
         }
@@ -126,6 +126,7 @@ class Report:
     faults: Counter
     routed: int
     """How many requests preferred a decode worker. A live subscription counts them, so it may miss some."""
+    deaths: list[str]
 
     @property
     def takeovers(self):
@@ -228,8 +229,7 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
             watchers.cancel_scope.cancel()
         evidence.replayed, evidence.stored_results = await replay(wire, "out"), await replay(wire, "results")
         await report_unanswered(wire, evidence)
-        assert not injector.dead_stages(), injector.dead_stages()
-    return Report(evidence, injector.injected, queued["routed"])
+        return Report(evidence, injector.injected, queued["routed"], injector.deaths())
 
 
 async def run(brokers, model, options):
@@ -265,7 +265,8 @@ async def chaos(brokers, model, options):
     print(f"events: {stored} stored, {heard} heard live")
     found = Counter(kind for kind, _ in violations(evidence))
     print("violations:", dict(found) or "none")
-    return bool(found) != options.no_fencing or UNMENDED in report.faults
+    print("stages that died by themselves:", report.deaths or "none")
+    return bool(found) != options.no_fencing or UNMENDED in report.faults or bool(report.deaths)
 
 
 async def memory(brokers, model, options):

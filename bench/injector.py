@@ -39,7 +39,7 @@ class FaultInjector:
     def __init__(self, brokers, cluster, prepare):
         self._brokers, self._cluster, self._prepare = brokers, cluster, prepare
         self._replicas, self._one_broker_fault = [], anyio.Lock()
-        self.injected = Counter()
+        self.injected, self._deaths = Counter(), []
 
     async def start_stages(self, stack):
         for name in STAGES * 2:
@@ -59,12 +59,17 @@ class FaultInjector:
             await anyio.sleep(0.1)
         replica.under_fault = True
         self.injected[f"{kind} {replica.name}"] += 1
-        await self._harm_stage(kind, replica, seconds)
-        replica.under_fault = False
+        try:
+            if not replica.stage.alive:
+                self._deaths.append(replica.stage.cause_of_exit())
+                await self._start(replica)
+            await self._harm_stage(kind, replica, seconds)
+        finally:
+            replica.under_fault = False
 
-    def dead_stages(self):
-        """Each stage that a fault ends is started again, so these have died by themselves."""
-        return [replica.name for replica in self._replicas if not replica.stage.alive]
+    def deaths(self):
+        """Why stages have died by themselves. Each one that a fault ends is started again, and is not among them."""
+        return self._deaths + [replica.stage.cause_of_exit() for replica in self._replicas if not replica.stage.alive]
 
     async def _harm_stage(self, kind, replica, seconds):
         if kind in ("cut", "silence"):

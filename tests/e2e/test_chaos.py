@@ -21,6 +21,7 @@ async def test_no_promise_is_broken_under_every_kind_of_fault(tiny_model, tmp_pa
         options.answer_tokens = chaos.ANSWER_TOKENS
         report = await chaos.run([broker], tiny_model, options)
 
+    assert not report.deaths, report.deaths
     assert list(violations(report.evidence)) == []
     assert {"kill decode", "freeze decode", "kill detokenize"} <= report.faults.keys()
     assert {fault.split()[0] for fault in report.faults} == {"kill", "freeze", "cut", "term", "broker"}

@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import sys
+import traceback
 from contextlib import suppress
 from functools import partial
 
@@ -13,6 +14,7 @@ import anyio
 import coverage
 
 from headrace.pipeline.config.settings import Settings
+from headrace.schemas.errors import leaves_of
 
 STAGES = ("admission", "compile", "decode", "detokenize")
 
@@ -52,7 +54,13 @@ def _run(stage, settings, load_model, prepare, keep_logs, ready):
     if prepare:
         prepare()
     make_worker = partial(DecodeWorker, load_model=load_model) if load_model and stage == "decode" else None
-    anyio.run(run_stage, stage, start_up(settings), make_worker)
+    try:
+        anyio.run(run_stage, stage, start_up(settings), make_worker)
+    except Exception as error:
+        cause = next(leaves_of(error))
+        place = traceback.extract_tb(cause.__traceback__)[-1]
+        print(f"{cause!r:.2000} at {place.filename}:{place.lineno}", flush=True)
+        raise
     os._exit(0)
 
 
@@ -68,8 +76,13 @@ class Stage:
     def wait_ready(self):
         assert self._output.poll(120), f"{self.name} did not get ready"
         self.ready_line = os.read(self._output.fileno(), 4096).decode()
-        assert self.ready_line.startswith("ready"), f"{self.name} exited while starting"
+        assert self.ready_line.startswith("ready"), f"{self.name} exited while starting: {self.ready_line}"
         return self
+
+    def cause_of_exit(self):
+        """For a stage that has exited. The error, if one ended it, is what it wrote after its ready line."""
+        error = os.read(self._output.fileno(), 4096).decode(errors="replace") if self._output.poll() else ""
+        return f"{self.name} exited with {self._process.exitcode}: {error.strip() or 'no error'}"
 
     @property
     def alive(self):
