@@ -42,6 +42,8 @@ FAULT_INTERVAL_S = 2.0
 ANSWER_TOKENS = (100, 300)
 # Further requests repeat these bodies, so that the run without faults need not be as long.
 DISTINCT_BODIES = 2000
+# This many conversations take turns. It is a multiple of the tenants, so that each conversation stays with one.
+CONVERSATIONS = 24
 # The run gives up on the requests that are left once no result has come for this long.
 PATIENCE_S = 90
 UNMENDED = "not mended in time"
@@ -64,9 +66,10 @@ def make_bodies(rng, count, answer_tokens=ANSWER_TOKENS):
             bodies[f"r{number}"] = bodies[f"r{number % DISTINCT_BODIES}"]
             continue
         constraint = {"grammar": "root ::= missing"} if rng.random() < 0.02 else rng.choice(constraints)
+        # Four requests share an opening, like a conversation's turns. They come far enough apart to be routed.
+        conversation = number // (4 * CONVERSATIONS) * CONVERSATIONS + number % CONVERSATIONS
         body = {
-            # Four requests of one tenant share an opening, like a conversation's turns, far enough apart to be routed.
-            "prompt": f"{number // 96 * 24 + number % 24:04}" * 20 + "x" * rng.randint(1, 120),
+            "prompt": f"{conversation:04}" * 20 + "x" * rng.randint(1, 120),
             "max_tokens": rng.randint(*answer_tokens),
             "priority": rng.randint(-1, 1),
         }
@@ -179,7 +182,7 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
     replica_weights = [1, 1, 4, 3] * 2
     kinds = rng.choices(list(weights), list(weights.values()), k=options.faults)
     plan = [(kind, rng.choices(range(8), replica_weights)[0], rng.uniform(0.5, 2.5) * LEASE_S) for kind in kinds]
-    evidence.cancelled = set(rng.sample(sorted(bodies), len(bodies) // 50))
+    evidence.cancelled = set(rng.sample(list(bodies)[CONVERSATIONS:], len(bodies) // 50))
 
     async def hear(message):
         evidence.heard[id_of(message)].append(json.loads(message.data))
@@ -188,8 +191,9 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
         queued["routed" if ".to-" in message.subject else "shared"] += 1
 
     async def submit_all():
-        for number, id in enumerate(bodies):
-            await anyio.sleep_until(started + duration_s * number / len(bodies))
+        later = list(bodies)[CONVERSATIONS:]
+        for number, id in enumerate(later):
+            await anyio.sleep_until(started + duration_s * number / len(later))
             await until_stored(wire.submit, bodies[id], id, tenant_of(id))
             evidence.bodies[id] = bodies[id]
             if id in evidence.cancelled:
@@ -211,6 +215,9 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
         wire = await stack.enter_async_context(wire_to(cluster))
         await wire.client.subscribe(f"{wire.prefix}.out.>", cb=hear)
         await wire.client.subscribe(f"{wire.prefix}.wake.work.decode.>", cb=count_routed)
+        # The first turns come before the faults. Otherwise, on a busy machine, those would hit stages with no work yet.
+        evidence.bodies |= islice(bodies.items(), CONVERSATIONS)
+        await run_without_faults(wire, evidence.bodies)
         started = anyio.current_time()
         async with anyio.create_task_group() as watchers:
             watchers.start_soon(

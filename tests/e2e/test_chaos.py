@@ -18,7 +18,7 @@ SEED = 23110
 async def test_no_promise_is_broken_under_every_kind_of_fault(tiny_model, tmp_path):
     with Broker(tmp_path) as broker:
         options = Namespace(requests=150, faults=6, interval=chaos.FAULT_INTERVAL_S, seed=SEED, no_fencing=False)
-        options.answer_tokens = chaos.ANSWER_TOKENS
+        options.answer_tokens = (300, 500)  # So long that each decode worker always holds several requests.
         report = await chaos.run([broker], tiny_model, options)
 
     assert not report.deaths, report.deaths
