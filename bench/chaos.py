@@ -217,7 +217,8 @@ async def run_with_faults(brokers, cluster, evidence, bodies, options):
         await wire.client.subscribe(f"{wire.prefix}.wake.work.decode.>", cb=count_routed)
         # The first turns come before the faults. Otherwise, on a busy machine, those would hit stages with no work yet.
         evidence.bodies |= islice(bodies.items(), CONVERSATIONS)
-        await run_without_faults(wire, evidence.bodies)
+        with anyio.move_on_after(PATIENCE_S):
+            await run_without_faults(wire, evidence.bodies)
         started = anyio.current_time()
         async with anyio.create_task_group() as watchers:
             watchers.start_soon(

@@ -68,7 +68,7 @@ class FaultInjector:
             replica.under_fault = False
 
     def deaths(self):
-        """Why stages have died by themselves. Each one that a fault ends is started again, and is not among them."""
+        """Why stages have died by themselves, or have failed to drain."""
         return self._deaths + [replica.stage.cause_of_exit() for replica in self._replicas if not replica.stage.alive]
 
     async def _harm_stage(self, kind, replica, seconds):
@@ -90,7 +90,10 @@ class FaultInjector:
                 await self._hang(replica.stage)
             else:
                 replica.stage.send(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
-            await anyio.to_thread.run_sync(replica.stage.wait)
+            status = await anyio.to_thread.run_sync(replica.stage.wait)
+            if kind == "term" and status != 0:
+                self._deaths.append(f"after SIGTERM, {replica.stage.cause_of_exit()}")
+                replica.stage.kill()
             await self._start(replica)
 
     async def _hang(self, stage):

@@ -135,7 +135,7 @@ async def delete_abandoned(queue: Stream, idle_s: float) -> None:
         names += page["consumers"] or ()
         total = page["total"] if page["consumers"] else 0
     for name in names:
-        with suppress(ApiError):  # A worker may have deleted it meanwhile.
+        with suppress(ApiError, Unavailable):  # A worker may have deleted it meanwhile.
             info = await connection.api(f"CONSUMER.INFO.{queue.name}.{name}")
             subject = info["config"].get("filter_subject", "")
             if name == consumer_name(subject) and _is_idle(info, idle_s):

@@ -150,11 +150,12 @@ class TenantPartitions:
         now, reconnects = anyio.current_time(), self.stream.connection.reconnects
         overdue = self._missed_some and now - self._listed_at > self._DEEP_LISTING_INTERVAL_S
         if not self._is_deep or overdue or reconnects != self._listed_at_reconnects:
-            self._listed_at_reconnects, self._missed_some = reconnects, False
+            self._listed_at_reconnects, self._missed_some = None, False  # A listing that fails is due again.
             self._listed_at = now if self._is_deep else self._listed_at
             self._seen_at, self._notified_to = {}, max(self._notified_to, self._scanned_to)
             for subject in await self._list() if state["messages"] else ():
                 self._note(subject)
+            self._listed_at_reconnects = reconnects
         elif oldest := await self.stream.next(self.subjects, state["first_seq"] - 1):
             self._note(oldest.subject)
         if self._has_illegal:

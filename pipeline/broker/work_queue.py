@@ -21,7 +21,7 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 from pydantic import ValidationError
 
-from .background import keep_running
+from .background import keep_running, keep_running_or_exit
 from .connection import Msg, status_of
 from .consumers import Consumers, consumer_name
 from .fair_scheduler import FairScheduler, Partition
@@ -140,12 +140,12 @@ class WorkQueue:
                 self._connection.subscribe(self._partitions.notifications, self._on_notification),
                 self._connection.listen(self._consumers.deletions, self._on_deletion),
             ):
-                self._tasks.start_soon(keep_running, self._scan_forever, f"scanning {self._stream}")
+                self._tasks.start_soon(keep_running_or_exit, self._scan_forever, f"scanning {self._stream}")
                 self._tasks.start_soon(keep_running, self._repair_forever, f"checking {self._stream}'s consumers")
-                self._tasks.start_soon(keep_running, self._renew_forever, "renewing leases")
+                self._tasks.start_soon(keep_running_or_exit, self._renew_forever, "renewing leases")
                 self._tasks.start_soon(keep_running, self._delete_idle_forever, "deleting idle consumers")
                 task_status.started()
-                await keep_running(self._pull_forever, f"pulling from {self._stream}")
+                await keep_running_or_exit(self._pull_forever, f"pulling from {self._stream}")
         finally:
             with anyio.move_on_after(1, shield=True):
                 for delivery in self._held.values():

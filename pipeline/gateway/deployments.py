@@ -82,7 +82,7 @@ class Deployments:
             self.all = [self.home, *others]
             async with anyio.create_task_group() as tasks:
                 for each in self.all:
-                    tasks.start_soon(keep_running, each.store.serve, "measuring the stored objects")
+                    tasks.start_soon(each.store.serve)
                 for each in others:
                     tasks.start_soon(keep_running, partial(_follow_record, each), "reading a deployment's record")
                 yield

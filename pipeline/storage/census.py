@@ -5,6 +5,7 @@ from collections import Counter
 
 import anyio
 
+from ..broker.background import keep_running
 from ..broker.pager import Pager
 from ..broker.stream import Stream
 from .sweep import size_of
@@ -45,6 +46,9 @@ class Census:
         return min(self._held.get(tenant, 0) + max(total_now - self._total, 0), total_now)
 
     async def serve(self) -> None:
+        await keep_running(self._count_when_wanted, f"counting the tenants' bytes in {self._stream.name}")
+
+    async def _count_when_wanted(self) -> None:
         while True:
             await self._wanted.wait()
             await self._count()
@@ -64,15 +68,17 @@ class Census:
         state, sizes, after = (await self._stream.info())["state"], Counter[str](), 0
         position = self._stream.subject("*").count(".")
         pager = Pager(self._stream, headers_only=True, may_skip=True)
-        while after < state["last_seq"]:
-            page = await pager.page(after, state["last_seq"])
-            if not (page or await self._stream.next_of_any_subject(after)):
-                break
-            for message in page:
-                sizes[message.subject.split(".")[position]] += size_of(message)
-                after = message.seq
-            await anyio.sleep(0 if page else 0.5)
-        await pager.close()
+        try:
+            while after < state["last_seq"]:
+                page = await pager.page(after, state["last_seq"])
+                if not (page or await self._stream.next_of_any_subject(after)):
+                    break
+                for message in page:
+                    sizes[message.subject.split(".")[position]] += size_of(message)
+                    after = message.seq
+                await anyio.sleep(0 if page else 0.5)
+        finally:
+            await pager.close()
         scale = state["bytes"] / (sizes.total() or 1)
         self._held = {tenant: size * scale for tenant, size in sizes.most_common(_TENANTS_KEPT)}
         self._total = state["bytes"]

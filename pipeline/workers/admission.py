@@ -24,7 +24,7 @@ from ...schemas.subjects import address_of, is_name
 from ...schemas.tokenizing import TokenQuestion
 from ...schemas.work import RequestHeader, WorkItem, priority_class_of
 from ...stages.admission import Admission
-from ..broker.background import keep_running
+from ..broker.background import keep_running, keep_running_or_exit
 from ..broker.connection import Msg
 from ..broker.fair_scheduler import Partition
 from ..broker.partitions import TenantPartitions
@@ -94,7 +94,7 @@ class AdmissionWorker(StageWorker):
             self.connection.listen(self.subjects.discovery("prefixes"), self._on_prefixes),
             anyio.create_task_group() as tasks,
         ):
-            tasks.start_soon(keep_running, self._backpressure.refresh_forever, "measuring the storage")
+            tasks.start_soon(keep_running_or_exit, self._backpressure.refresh_forever, "measuring the storage")
             tasks.start_soon(keep_running, self._write_probe.serve, "checking that the broker can write")
             await tasks.start(Reaper(self.context).serve)
             await tasks.start(serve_checks, self.connection, self.subjects.control("check", "*"), self._check)

@@ -80,9 +80,9 @@ class Stage:
         return self
 
     def cause_of_exit(self):
-        """For a stage that has exited. The error, if one ended it, is what it wrote after its ready line."""
-        error = os.read(self._output.fileno(), 4096).decode(errors="replace") if self._output.poll() else ""
-        return f"{self.name} exited with {self._process.exitcode}: {error.strip() or 'no error'}"
+        """The exit status and what the stage wrote, which ends with the error if there was one."""
+        rest = os.read(self._output.fileno(), 4096).decode(errors="replace") if self._output.poll() else ""
+        return f"{self.name} has the exit status {self._process.exitcode}, and wrote: {self.ready_line or ''}{rest}"
 
     @property
     def alive(self):

@@ -24,7 +24,7 @@ from ....stages.decode.batch import Model
 from ....stages.decode.engine import Engine, EngineOptions, MaskThreadsWedged, Update
 from ....stages.decode.scheduling.priority import Group, ahead_of, is_shut_out
 from ....stages.grammar.matchers import Matchers
-from ...broker.background import keep_running
+from ...broker.background import keep_running_or_exit
 from ...broker.fair_scheduler import Partition
 from ...broker.partitions import DecodePartitions
 from ...broker.work_queue import Delivery, Disposition, WorkQueue
@@ -121,7 +121,7 @@ class DecodeWorker(ItemWorker):
             self._weights_hash = hashlib.sha256(self.weights.encode()).hexdigest()[:16]
             await hold_to_record(self.streams, self.startup, self.weights)
             await self._backpressure.refresh()
-            tasks.start_soon(keep_running, self._backpressure.refresh_forever, "measuring the storage")
+            tasks.start_soon(keep_running_or_exit, self._backpressure.refresh_forever, "measuring the storage")
             await tasks.start(self._queue.serve)
             task_status.started("")
 

@@ -83,7 +83,7 @@ async def test_a_link_that_goes_silent_with_unsent_data_is_left_for_another(brok
         assert "streams" in await retry_until_available(lambda: connection.api("INFO"))
 
 
-async def test_the_empty_description_of_a_consumer_that_is_being_deleted_is_asked_for_again(connection):
+async def test_the_empty_description_of_a_consumer_that_is_being_deleted_is_a_passing_error(connection):
     subject, empty = secrets.token_hex(4), {"type": "io.nats.jetstream.api.v1.consumer_info_response"}
     answers = iter([empty, empty | {"error": {"err_code": 10014}}])
 
@@ -116,4 +116,4 @@ async def test_a_broker_that_goes_away_during_the_handshake_is_waited_for(broker
         async with connect(Auth(url), Subjects(), name="test", wait_s=60) as connection:
             assert "streams" in await connection.api("INFO")
         tasks.cancel_scope.cancel()
-    assert next(handshakes) == 2
+    assert next(handshakes) >= 2

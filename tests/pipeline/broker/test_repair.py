@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from headrace.pipeline.broker import work_queue
+from headrace.pipeline.broker.connection import Answer
 from headrace.pipeline.broker.consumers import Consumers
 from headrace.pipeline.broker.partitions import StagePartitions
 from headrace.pipeline.broker.repair import Repair
@@ -85,6 +86,21 @@ async def test_a_message_that_is_never_redelivered_is_served_while_its_partition
             await enqueue(streams, b"short")
             await anyio.sleep(0.02)
     assert f"the broker does not deliver message 1 of {streams.work.name}" in caplog.text
+
+
+async def test_a_repair_goes_on_after_the_empty_description_of_a_consumer(broker_url, monkeypatch, caplog):
+    served, empty = anyio.Event(), [Answer(b'{"type":"io.nats.jetstream.api.v1.consumer_info_response"}', False)]
+
+    async def answer_empty_once(subject, *arguments, **options):
+        return empty.pop() if empty and ".CONSUMER.INFO." in subject else await request(subject, *arguments, **options)
+
+    async with streams_on(broker_url) as streams, serving(streams, losing_once(streams, served)):
+        request = streams.connection.request
+        monkeypatch.setattr(streams.connection, "request", answer_empty_once)
+        await enqueue(streams, b"lost")
+        await served.wait()
+    assert not empty
+    assert "failed" not in caplog.text
 
 
 async def test_a_message_that_the_consumer_has_forgotten_is_served_without_waiting_for_a_lease(broker_url, monkeypatch):
