@@ -22,6 +22,7 @@ ErrorCode = Literal[
 _RETRYABLE = frozenset({"overloaded", "timeout", "internal"})
 _MAX_MESSAGE_CHARS = 1000
 _MAX_PARAM_CHARS = 300
+LOST_MESSAGE = "The broker has lost part of the request's state. Send it again."
 POISON_MESSAGE = "Workers died repeatedly while running this request alone, so it was ended."
 
 

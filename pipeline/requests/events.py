@@ -3,14 +3,18 @@
 Invariant: the events are a function of the request log, so all writers produce the same ones and need no fence. Each
 append is a compare-and-set, and a writer that loses skips what the winner has covered. The result is stored before the
 terminal event, which is built from the stored result, so the two agree even if they have different writers.
+
+A broker that loses the end of a log breaks that function. So a writer skips events only if their text is its own.
 """
 
 import json
 import logging
 import re
+import zlib
 from collections import deque
 from collections.abc import Iterable
 
+from ...schemas.errors import LOST_MESSAGE, RequestError
 from ...schemas.events import (
     MAX_LOGPROBS_BYTES,
     Accepted,
@@ -39,6 +43,8 @@ _REFUSAL_WAITS_S = 2.0
 _RESULT_WAITS_S = 30.0
 # How many of the detokenizer's pieces the events cover up to this one. A writer that lags merges several into one.
 _COVERED = "Headrace-Covered"
+# The CRC-32 of those pieces' text, in hexadecimal. Release 1 wrote none.
+_CRC = "Headrace-Crc"
 # Both keep an event under the broker's message limit, even if every character needs escaping.
 _MAX_EVENT_CHARS = 32 * 1024
 _MAX_MERGED_LOGPROBS = 64
@@ -55,6 +61,8 @@ class EventWriter:
         self._results_subject = streams.results.subject(header.tenant, header.id)
         self._trace_headers = {"traceparent": header.traceparent} if header.traceparent else {}
         self._last = self._next_seq = self._covered = self._offered = self._written_bytes = 0
+        self._offered_crc = 0
+        self._covered_crc: int | None = None
         self._purged = False
         self.ended = False
         """Whether the terminal event is stored."""
@@ -77,28 +85,46 @@ class EventWriter:
                     texts[event["type"]].append(event["text"])
         return Message(reasoning="".join(texts["reasoning"]) or None, content="".join(texts["content"]) or None)
 
-    async def has_result(self) -> bool:
-        return self._own(await self._streams.results.last(self._results_subject)) is not None
+    async def stored_result(self) -> Result | None:
+        return self._own(await self._streams.results.last(self._results_subject))
 
     async def accept(self, event: Accepted) -> None:
         if self._next_seq == 0:
             await self._append(event, covered=0)
 
     async def emit(self, events: Iterable[Event]) -> None:
-        """Write the next events, or raise `NoRoom`. Every writer starts from the first, and skips those stored."""
+        """Write the next events. Every writer starts from the first, and skips those stored.
+
+        Raises `NoRoom`, or `RequestError` if those stored have another text.
+        """
         waiting = deque(piece for event in events for piece in split(event))
-        self._offered += len(waiting)
-        while self._is_open and (unwritten := self._offered - self._covered) > 0:
-            while len(waiting) > unwritten:
-                waiting.popleft()
-            event, count = merge(waiting)
-            await self._append(event, covered=self._covered + count, needs_room=True)
+        while waiting and self._is_open:
+            if self._offered < self._covered:
+                self._offered, self._offered_crc = self._offered + 1, _crc_with(waiting.popleft(), self._offered_crc)
+                if self._offered == self._covered:
+                    self.check_text()
+            else:
+                event, count = merge(waiting)
+                await self._append(event, covered=self._covered + count, crc=_crc_with(event, self._offered_crc))
+
+    def check_text(self) -> None:
+        """Raises `RequestError` unless the stored events have exactly the text that `emit` was given."""
+        if self._is_open and self._covered_crc not in (None, self._offered_crc):
+            raise RequestError("internal", "detokenize", LOST_MESSAGE)
 
     async def end(self, result: Result) -> None:
         """Store the result and then the terminal event. If a result is stored already, the event is built from it."""
         if not self._is_open:
             return  # The result may have aged out or been purged, and must not be stored again.
-        result = await self._store(result)
+        await self._write_terminal(await self._store(result))
+
+    async def end_as_stored(self, result: Result) -> None:
+        """Add a stored result's terminal event if the events lack it. Events that were removed stay gone."""
+        await self.catch_up()
+        if self._last:
+            await self._write_terminal(result)
+
+    async def _write_terminal(self, result: Result) -> None:
         terminal: Event = result.as_done()
         if result.error:
             terminal = Error(**result.error.model_dump())
@@ -110,11 +136,13 @@ class EventWriter:
         return not (self.ended or self._purged)
 
     async def _append(
-        self, event: Event, *, covered: int, needs_room: bool = False, headers: dict[str, str] | None = None
+        self, event: Event, *, covered: int, crc: int | None = None, headers: dict[str, str] | None = None
     ) -> None:
+        """Only the detokenizer's events have a `crc`. The others may use the room that is kept for endings."""
         seq, sha256 = self._next_seq, None if self._next_seq else self._header.request_sha256
         data = event.model_copy(update={"id": self._header.id, "seq": seq, "request_sha256": sha256}).encode()
-        if needs_room:
+        if crc is not None:
+            headers = {_CRC: f"{crc:x}"}
             await self._streams.out.room.take(len(data), held=self._written_bytes)
             self._written_bytes += len(data)
         try:
@@ -124,13 +152,15 @@ class EventWriter:
             self._adopt(conflict.tail)
             self._purged = conflict.tail is None
         else:
-            self._next_seq, self._covered, self.ended = self._next_seq + 1, covered, isinstance(event, Done | Error)
+            self._next_seq, self.ended = self._next_seq + 1, isinstance(event, Done | Error)
+            self._covered, self._covered_crc = covered, crc
 
     def _adopt(self, tail: Stored | None) -> None:
         if tail:
             event = json.loads(tail.data)
             self._last, self._next_seq = tail.seq, event["seq"] + 1
             self._covered = int(tail.header(_COVERED) or 0)
+            self._covered_crc = int(crc, 16) if (crc := tail.header(_CRC)) else None
             self.ended = event["type"] in ("done", "error")
 
     async def _store(self, result: Result) -> Result:
@@ -138,7 +168,7 @@ class EventWriter:
             return await self._put(result, await self._encode(result))
         except NoRoom as error:
             why = error.failure("detokenize")
-        if stored := self._own(await self._streams.results.last(self._results_subject)):
+        if stored := await self.stored_result():
             return stored
         if _has_text(result):
             log.warning("the result does not fit its stream, so the request ends with %s", why.code)
@@ -187,9 +217,17 @@ def _refusal_header(result: Result) -> dict[str, str]:
     return {REFUSAL_HEADER: "1"} if is_refusal else {}
 
 
+def _text_field(event: Event) -> str:
+    return "arguments" if isinstance(event, ToolCallDelta) else "text"
+
+
+def _crc_with(event: Event, crc: int) -> int:
+    return zlib.crc32(getattr(event, _text_field(event), "").encode(), crc)
+
+
 def split(event: Event) -> list[Event]:
     """Split an event into pieces that each fit a message. Only the first keeps the call's id, name and logprobs."""
-    field = "arguments" if isinstance(event, ToolCallDelta) else "text"
+    field = _text_field(event)
     text = getattr(event, field, "")
     if len(text) <= _MAX_EVENT_CHARS:
         return [event]

@@ -13,7 +13,7 @@ from itertools import accumulate
 
 import anyio
 
-from ...schemas.errors import Failure, failure, timed_out
+from ...schemas.errors import LOST_MESSAGE, Failure, failure, timed_out
 from ...schemas.events import Timings, Usage
 from ...schemas.results import Message, Metadata, Result
 from ...schemas.tokens import EarlyCancel, End, LogRecord, Open, Tokens, parse_record
@@ -27,7 +27,6 @@ from .state import LogStatus, RequestState, Writer
 
 log = logging.getLogger(__name__)
 
-LOST_MESSAGE = "The broker has lost part of the request's state. Send it again."
 # A purge removes the log, and the job directly after it.
 _JOB_IS_PURGED_WITHIN_S = 1.0
 
@@ -166,9 +165,11 @@ class RequestLog:
 
     async def end_without_log(self, header: RequestHeader, job: Sequence[int]) -> None:
         """End a request whose log aged out while no stage ran, or was lost by the broker. A purged one stays gone."""
-        if await EventWriter(self._streams, header).has_result():
-            return
-        if time.time() - header.received_at >= self._log_retention_s:
+        events, age_s = EventWriter(self._streams, header), time.time() - header.received_at
+        if result := await events.stored_result():
+            if age_s < self._events_retention_s:  # Later, the events may be those of another request with this id.
+                await events.end_as_stored(result)
+        elif age_s >= self._log_retention_s:
             await self._write_terminal_event(header, "error", timed_out("decode"), None)
         elif job and await self._outlasts_a_purge(header, job[-1]):
             log.error("the broker has lost the request's log, so the request ends with internal")

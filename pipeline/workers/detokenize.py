@@ -10,7 +10,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from ...parsers.output_format import OutputFormat
-from ...schemas.errors import RequestError
+from ...schemas.errors import LOST_MESSAGE, RequestError
 from ...schemas.events import Event, Usage
 from ...schemas.job import Job
 from ...schemas.tokens import Claim, End, LogRecord, Tokens, parse_record
@@ -24,7 +24,7 @@ from ..broker.stream import Stored
 from ..broker.work_queue import Delivery, Disposition, WorkQueue
 from ..requests.events import EventWriter
 from ..requests.jobs import clean_up
-from ..requests.log import LOST_MESSAGE, catch_up
+from ..requests.log import catch_up
 from ..requests.quarantine import Quarantine
 from ..requests.state import CRASHES_TO_QUARANTINE, RequestState
 from ..requests.takeovers import Takeovers
@@ -184,6 +184,7 @@ class DetokenizeWorker(ItemWorker):
             await self.request_log.end_without_log(header, item.job)
             return
 
+        writer.check_text()
         message, why = response.detokenizer.message(), end.failure
         reason = "error" if end.reason == "error" else response.detokenizer.finish_reason(end.reason)
         shortened, confidence = self._interrupter.call(partial(response.detokenizer.fields, end.reason))

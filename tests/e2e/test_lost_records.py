@@ -4,6 +4,8 @@ import json
 import signal
 from functools import partial
 
+import anyio
+
 from support import faults
 from support.cluster import Cluster
 from support.wire import eventually, wire_to
@@ -61,6 +63,23 @@ async def check_a_loss_and_a_purge_during_admission(wire, folder):
     assert await wire.stored("out", "purged") == await wire.stored("results", "purged") == []
 
 
+async def check_a_log_that_is_shorter_than_the_events(wire, cluster, detokenize):
+    """It has no gap, because the request was cancelled after the loss. The result must still have the events' text."""
+    await wire.seen(id := await wire.submit(ENDLESS, "shortened"), "content")
+    detokenize.send(signal.SIGTERM)
+    await anyio.to_thread.run_sync(detokenize.wait)
+    await wire.cancel(id)
+    await logged(wire, id, "end")
+    opening, claim, *_, end = await wire.stored("tokens", id)
+    await lose(wire, id)
+    for record in (opening, claim, end):
+        await wire._store(f"{wire.prefix}.log.tokens.default.{id}", json.dumps(record).encode())
+    cluster.start("detokenize")
+    answer = await wire.answer(id)
+    assert answer.text()
+    assert "The broker has lost" in answer.ending["message"]
+
+
 async def test_a_request_whose_log_is_lost_or_has_a_gap_ends_with_an_error(broker_url, tiny_model, tmp_path):
     with Cluster(broker_url, tiny_model, load_model=faults.dawdling_model, data_dir=tmp_path, drafts=False) as cluster:
         cluster.start("admission", prepare=partial(faults.gate_admission, tmp_path))
@@ -84,7 +103,7 @@ async def test_a_request_whose_log_is_lost_or_has_a_gap_ends_with_an_error(broke
             assert [record["type"] for record in await wire.stored("tokens", "resumed")][-2:] == ["release", "end"]
 
             (tmp_path / "hurry").unlink()
-            cluster.start("detokenize")
+            detokenize = cluster.start("detokenize")
             await wire.seen(await wire.submit(ENDLESS, "running"), "content")
             await wire.client.jetstream(timeout=30).purge_stream(
                 f"{wire.prefix.upper()}_TOKENS", subject=f"{wire.prefix}.log.tokens.default.running"
@@ -98,4 +117,5 @@ async def test_a_request_whose_log_is_lost_or_has_a_gap_ends_with_an_error(broke
                 assert "The broker has lost" in answer.ending["message"]
                 assert whole.startswith(answer.text()[:30])
 
+            await check_a_log_that_is_shorter_than_the_events(wire, cluster, detokenize)
             await check_a_loss_and_a_purge_during_admission(wire, tmp_path)

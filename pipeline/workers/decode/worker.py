@@ -15,7 +15,7 @@ from contextlib import AsyncExitStack
 import anyio
 from anyio.abc import TaskStatus
 
-from ....schemas.errors import POISON_MESSAGE, Failure, RequestError, failure, timed_out
+from ....schemas.errors import LOST_MESSAGE, POISON_MESSAGE, Failure, RequestError, failure, timed_out
 from ....schemas.job import Job
 from ....schemas.status import CachedPrefixes, DecodeLoad, Weights
 from ....schemas.tokens import Claim, Cleared, Release
@@ -32,7 +32,6 @@ from ...config.deployment import check_record, hold_to_record
 from ...observability.metrics import CACHED_TOKENS, FIRST_TOKEN, KV_USE, PROMPT_TOKENS, TAKEOVERS
 from ...requests.backpressure import Backpressure
 from ...requests.jobs import clean_up
-from ...requests.log import LOST_MESSAGE
 from ...requests.state import CRASHES_ALONE_TO_POISON, CRASHES_TO_QUARANTINE, LogStatus, RequestState
 from ...routing.prefixes import hashes_to_announce
 from ...startup import Startup

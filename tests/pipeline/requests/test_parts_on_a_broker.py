@@ -15,7 +15,7 @@ from headrace.pipeline.requests.log import RequestLog
 from headrace.pipeline.requests.quarantine import Quarantine
 from headrace.pipeline.workers.compile import CompileWorker
 from headrace.schemas.errors import RequestError, failure
-from headrace.schemas.events import Accepted, Content, Usage
+from headrace.schemas.events import Accepted, Content, ToolCallDelta, Usage
 from headrace.schemas.grammar import Grammar
 from headrace.schemas.job import Job, Sampling
 from headrace.schemas.results import Message, Result
@@ -54,6 +54,35 @@ async def test_a_writer_that_lags_skips_the_text_that_another_has_written(stream
     assert await second.prompt_tokens() == 3
 
 
+@pytest.mark.parametrize("pieces", [["a", "b", "c", "{"], ["abc", "{", "d", "e"], ["ab", "x", "{"], ["ab"], []])
+@pytest.mark.parametrize("has_caught_up", [False, True])
+async def test_a_writer_adds_nothing_to_events_whose_text_is_not_its_own(streams, pieces, has_caught_up):
+    first, second = EventWriter(streams, HEADER), EventWriter(streams, HEADER)
+    await first.emit(Content(text=text) for text in ("ab", "c"))
+    await first.emit([ToolCallDelta(index=0, arguments="{")])
+    if has_caught_up or not pieces:
+        await second.catch_up()
+
+    async def write():
+        await second.emit(Content(text=text) for text in pieces)
+        second.check_text()
+
+    with pytest.raises(RequestError, match="The broker has lost"):
+        await write()
+    assert await stored_in(streams.out, "type") == [("content",), ("tool_call",)]
+
+
+async def test_a_writer_goes_on_from_events_without_a_checksum_and_the_next_checks_them_all(streams):
+    event = Content(text="ab", id="a", seq=0).encode()
+    await streams.out.add(streams.out.subject("t", "a"), event, {"Headrace-Covered": "2"})
+    for text in ("abé", "abéd"):
+        await (writer := EventWriter(streams, HEADER)).emit(Content(text=each) for each in text)
+        writer.check_text()
+    with pytest.raises(RequestError, match="The broker has lost"):
+        await EventWriter(streams, HEADER).emit(Content(text=each) for each in "xbéde")
+    assert await stored_in(streams.out, "text") == [("ab",), ("é",), ("d",)]
+
+
 async def test_the_terminal_event_follows_the_stored_result_and_comes_once(streams):
     await streams.results.add(streams.results.subject("t", "a"), result("length").encode())
     for writer in (EventWriter(streams, HEADER), EventWriter(streams, HEADER)):
@@ -67,9 +96,9 @@ async def test_the_terminal_event_follows_the_stored_result_and_comes_once(strea
 async def test_a_result_from_an_earlier_use_of_the_id_is_not_adopted(streams):
     await streams.results.add(streams.results.subject("t", "a"), result("length", run="earlier").encode())
     writer = EventWriter(streams, HEADER)
-    assert not await writer.has_result()
+    assert await writer.stored_result() is None
     await writer.end(result("stop"))
-    assert await writer.has_result()
+    assert await writer.stored_result() == result("stop")
     assert await stored_in(streams.out, "finish_reason") == [("stop",)]
 
 

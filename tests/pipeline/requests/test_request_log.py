@@ -10,7 +10,8 @@ from headrace.pipeline.requests.events import EventWriter
 from headrace.pipeline.requests.state import LogStatus
 from headrace.pipeline.workers.reaper import Reaper
 from headrace.schemas.errors import internal_error
-from headrace.schemas.events import Accepted, Content, Reasoning
+from headrace.schemas.events import Accepted, Content, Reasoning, Usage
+from headrace.schemas.results import Message
 from headrace.schemas.tokens import Claim, ReasoningEnded, Tokens
 from support.streams import RETENTION_S, header_of, held_by, request_log_of, streams_on
 from support.wire import eventually
@@ -62,6 +63,21 @@ async def test_a_request_that_detokenize_gives_up_keeps_its_text_in_the_result(b
         await request_log.end(header, "detokenize", internal_error("detokenize"))
         (result,) = await held_by(streams.results)
         assert (result["message"]["reasoning"], result["message"]["content"]) == ("hm", "ab")
+
+
+async def test_a_result_gets_its_terminal_event_although_the_log_is_lost(broker_url):
+    async with deployment(broker_url) as (streams, request_log):
+        headers = header_of("lost"), header_of("events-removed"), header_of("id-used-again", 2 * RETENTION_S)
+        for header in headers:
+            if header.id != "events-removed":
+                await EventWriter(streams, header).accept(Accepted(prompt_tokens=1))
+            result = request_log.result(header, None, "length", None, Usage(), Message())
+            await streams.results.add(streams.results.subject(header.tenant, header.id), result.encode())
+        for header in 2 * headers:
+            await request_log.end_without_log(header, ())
+        events = [(event["id"], event.get("finish_reason")) for event in await held_by(streams.out)]
+        assert events == [("lost", None), ("id-used-again", None), ("lost", "length")]
+        assert len(await held_by(streams.results)) == 3
 
 
 async def test_a_request_that_outlives_its_log_is_ended_unless_it_had_ended(broker_url):
