@@ -104,10 +104,13 @@ class Connection:
         return self._client.max_payload
 
     @property
+    def server_version(self) -> str:
+        return str(self._client._server_info.get("version", ""))
+
+    @property
     def is_to_old_cluster(self) -> bool:
         """Whether the broker is part of a cluster, and older than 2.11."""
-        info = self._client._server_info
-        return "cluster" in info and info.get("version", "").startswith(("2.9.", "2.10."))
+        return "cluster" in self._client._server_info and self.server_version.startswith(("2.9.", "2.10."))
 
     def new_inbox(self) -> str:
         return self._client.new_inbox()

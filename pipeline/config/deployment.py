@@ -129,6 +129,8 @@ async def _create_streams(streams: Streams, settings: Settings) -> None:
     for name, (value, unit) in kept.items():
         if name in settings.model_fields_set and abs(getattr(settings, name) - value) > 0.001:
             log.warning("%s stays at the broker's %g%s; `headrace init` changes it", flag(name), value, unit)
+    if kept["replicas"][0] > 1 and (version := streams.connection.server_version).startswith("2.9."):
+        log.warning("replicas on nats-server %s can come to disagree, and requests then fail; upgrade it", version)
 
 
 async def check_record(streams: Streams, startup: Startup, weights: Weights | None = None) -> Stored:

@@ -10,6 +10,9 @@ from headrace.pipeline.broker.auth import Auth
 from headrace.pipeline.broker.connection import ApiError, connect
 from headrace.pipeline.broker.layout import Storage, Streams
 from headrace.pipeline.broker.stream import Conflict
+from headrace.pipeline.config.deployment import GatewayView
+from headrace.pipeline.config.settings import Settings
+from headrace.pipeline.startup import start_up
 from headrace.schemas.subjects import Subjects
 from support.broker import broker_cluster
 from support.wire import PATIENCE_S
@@ -52,6 +55,14 @@ async def test_refused_writes_do_not_make_a_restarted_replica_store_others_twice
             node.start()
         assert await timers.append(timers.subject(3), b"next", after=0) == 5
         assert await jobs.append(jobs.subject("t", "c"), b"next", after=0) == 5
+
+
+@pytest.mark.parametrize(("version", "warns"), [("2.9.10", True), ("2.15.1", False)])
+async def test_a_stage_warns_of_replicas_on_a_version_that_lets_them_disagree(nodes, caplog, version, warns):
+    async with streams_on(nodes) as streams:
+        streams.connection._client._server_info["version"] = version
+        await GatewayView(streams, start_up(Settings())).join()
+    assert (f"replicas on nats-server {version} can come to disagree" in caplog.text) == warns
 
 
 async def test_a_delete_past_the_end_is_not_repeated_for_ever(nodes):
