@@ -14,6 +14,8 @@ import zlib
 from collections import deque
 from collections.abc import Iterable
 
+import anyio
+
 from ...schemas.errors import LOST_MESSAGE, RequestError
 from ...schemas.events import (
     MAX_LOGPROBS_BYTES,
@@ -41,6 +43,8 @@ _TERMINAL = re.compile(rb'\{"v":\d+,"id":"[\w-]+","type":"(done|error)"')
 # How long a result without text waits for room in a full stream, before the terminal event is written without it.
 _REFUSAL_WAITS_S = 2.0
 _RESULT_WAITS_S = 30.0
+# During an election a replica that lags may answer, so events count as lost only if they are missing for this long.
+_LOST_AFTER_S = 10.0
 # How many of the detokenizer's pieces the events cover up to this one. A writer that lags merges several into one.
 _COVERED = "Headrace-Covered"
 # The CRC-32 of those pieces' text, in hexadecimal. Release 1 wrote none.
@@ -103,6 +107,8 @@ class EventWriter:
                 self._offered, self._offered_crc = self._offered + 1, _crc_with(waiting.popleft(), self._offered_crc)
                 if self._offered == self._covered:
                     self.check_text()
+            elif self._offered > self._covered:
+                await self._wait_for_missing_events()
             else:
                 event, count = merge(waiting)
                 await self._append(event, covered=self._covered + count, crc=_crc_with(event, self._offered_crc))
@@ -116,20 +122,29 @@ class EventWriter:
         """Store the result and then the terminal event. If a result is stored already, the event is built from it."""
         if not self._is_open:
             return  # The result may have aged out or been purged, and must not be stored again.
-        await self._write_terminal(await self._store(result))
+        result = await self._store(result)
+        while self._is_open:
+            await self._append_terminal(result)
 
     async def end_as_stored(self, result: Result) -> None:
-        """Add a stored result's terminal event if the events lack it. Events that were removed stay gone."""
-        await self.catch_up()
-        if self._last:
-            await self._write_terminal(result)
+        """Add the terminal event of a result that was read after `catch_up`. Events that were removed stay gone.
 
-    async def _write_terminal(self, result: Result) -> None:
-        terminal: Event = result.as_done()
-        if result.error:
-            terminal = Error(**result.error.model_dump())
-        while self._is_open:
-            await self._append(terminal, covered=self._covered, headers=_refusal_header(result))
+        It tries once, because after a conflict the events may be those of another request with this id.
+        """
+        if self._last and self._is_open:
+            await self._append_terminal(result)
+
+    async def _append_terminal(self, result: Result) -> None:
+        terminal = Error(**result.error.model_dump()) if result.error else result.as_done()
+        await self._append(terminal, covered=self._covered, headers=_refusal_header(result))
+
+    async def _wait_for_missing_events(self) -> None:
+        lost_at = anyio.current_time() + _LOST_AFTER_S
+        while self._is_open and self._offered > self._covered:
+            if anyio.current_time() > lost_at:
+                raise RequestError("internal", "detokenize", LOST_MESSAGE)
+            await anyio.sleep(_LOST_AFTER_S / 40)
+            await self.catch_up()
 
     @property
     def _is_open(self) -> bool:

@@ -165,11 +165,12 @@ class RequestLog:
 
     async def end_without_log(self, header: RequestHeader, job: Sequence[int]) -> None:
         """End a request whose log aged out while no stage ran, or was lost by the broker. A purged one stays gone."""
-        events, age_s = EventWriter(self._streams, header), time.time() - header.received_at
+        events = EventWriter(self._streams, header)
+        await events.catch_up()
         if result := await events.stored_result():
-            if age_s < self._events_retention_s:  # Later, the events may be those of another request with this id.
+            if time.time() - result.finished_at.timestamp() < self._events_retention_s:  # Later the id is free again.
                 await events.end_as_stored(result)
-        elif age_s >= self._log_retention_s:
+        elif time.time() - header.received_at >= self._log_retention_s:
             await self._write_terminal_event(header, "error", timed_out("decode"), None)
         elif job and await self._outlasts_a_purge(header, job[-1]):
             log.error("the broker has lost the request's log, so the request ends with internal")

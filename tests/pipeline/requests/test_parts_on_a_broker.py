@@ -2,13 +2,14 @@
 
 import json
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from datetime import UTC, datetime
 from unittest.mock import AsyncMock
 
 import anyio
 import pytest
 
+from headrace.pipeline.broker.stream import Conflict
 from headrace.pipeline.requests.backpressure import Backpressure
 from headrace.pipeline.requests.events import EventWriter
 from headrace.pipeline.requests.log import RequestLog
@@ -70,6 +71,29 @@ async def test_a_writer_adds_nothing_to_events_whose_text_is_not_its_own(streams
     with pytest.raises(RequestError, match="The broker has lost"):
         await write()
     assert await stored_in(streams.out, "type") == [("content",), ("tool_call",)]
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+async def test_a_writer_that_finds_its_last_event_missing_repeats_no_text(streams, monkeypatch, is_lost):
+    """The event is either lost, or unknown only to a replica that lags and answers once."""
+    monkeypatch.setattr("headrace.pipeline.requests.events._LOST_AFTER_S", 0.1)
+    writer, subject = EventWriter(streams, HEADER), streams.out.subject("t", "a")
+    for text in "ab":
+        await writer.emit([Content(text=text)])
+    first, append = await streams.out.next(subject), streams.out.append
+
+    async def refuse_once(*_, **__):
+        monkeypatch.setattr(streams.out, "append", append)
+        raise Conflict(first)
+
+    if is_lost:
+        await streams.out.purge(subject)
+        await streams.out.add(subject, first.data, {"Headrace-Covered": "1"})
+    else:
+        monkeypatch.setattr(streams.out, "append", refuse_once)
+    with pytest.raises(RequestError, match="The broker has lost") if is_lost else nullcontext():
+        await writer.emit([Content(text="c")])
+    assert "".join(text for (text,) in await stored_in(streams.out, "text")) == ("a" if is_lost else "abc")
 
 
 async def test_a_writer_goes_on_from_events_without_a_checksum_and_the_next_checks_them_all(streams):

@@ -67,11 +67,13 @@ async def test_a_request_that_detokenize_gives_up_keeps_its_text_in_the_result(b
 
 async def test_a_result_gets_its_terminal_event_although_the_log_is_lost(broker_url):
     async with deployment(broker_url) as (streams, request_log):
-        headers = header_of("lost"), header_of("events-removed"), header_of("id-used-again", 2 * RETENTION_S)
+        headers = [header_of(id, 2 * RETENTION_S) for id in ("lost", "events-removed", "id-used-again")]
         for header in headers:
             if header.id != "events-removed":
                 await EventWriter(streams, header).accept(Accepted(prompt_tokens=1))
             result = request_log.result(header, None, "length", None, Usage(), Message())
+            if header.id == "id-used-again":
+                result = result.model_copy(update={"finished_at": result.received_at})
             await streams.results.add(streams.results.subject(header.tenant, header.id), result.encode())
         for header in 2 * headers:
             await request_log.end_without_log(header, ())
