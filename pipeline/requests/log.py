@@ -101,6 +101,11 @@ class RequestLog:
 
         With a `refusal`, the request ends at once.
         """
+        if self._tokens.connection.is_to_old_cluster and await self._is_used_without_a_log(header):
+            # Below, the record would be written and then deleted. Each replica of 2.9 judges for itself whether the
+            # subject is empty, and one that differs from the others numbers all later messages differently.
+            await self._report_reuse(header)
+            return None
         # The cancels queue is read before the log, because a cancel leaves that queue only once it is in the log.
         cancelled = await self._streams.cancels.last(self._streams.cancels.subject(header.tenant, header.id))
         state = RequestState(header.run, "admission")
@@ -120,6 +125,10 @@ class RequestLog:
         elif state.status is LogStatus.OTHER_RUN:
             await self._report_reuse(header)
         return None
+
+    async def _is_used_without_a_log(self, header: RequestHeader) -> bool:
+        is_used = await self._has_ended_before(header.tenant, header.id, header.received_at)
+        return is_used and await self._tokens.last(self.subject(header)) is None
 
     async def _report_reuse(self, header: RequestHeader) -> None:
         """The same body again is a retry. Another body is lost, and its publisher has only had a receipt."""

@@ -15,6 +15,7 @@ from headrace.pipeline.config.settings import Settings
 from headrace.pipeline.startup import start_up
 from headrace.schemas.subjects import Subjects
 from support.broker import broker_cluster
+from support.streams import finish, header_of, request_log_of
 from support.wire import PATIENCE_S
 
 
@@ -63,6 +64,16 @@ async def test_a_stage_warns_of_replicas_on_a_version_that_lets_them_disagree(no
         streams.connection._client._server_info["version"] = version
         await GatewayView(streams, start_up(Settings())).join()
     assert (f"replicas on nats-server {version} can come to disagree" in caplog.text) == warns
+
+
+async def test_an_ended_request_that_comes_again_writes_nothing_to_an_old_cluster(nodes):
+    async with streams_on(nodes) as streams:
+        streams.connection._client._server_info["version"] = "2.9.10"
+        request_log, header = request_log_of(streams), header_of("ended")
+        await finish(streams, header)
+        last_seq = (await streams.tokens.delete_subject(request_log.subject(header)))[-1].seq
+        assert await request_log.open(header, None) is None
+        assert await request_log.open(header_of("new"), None) == last_seq + 1
 
 
 async def test_a_delete_past_the_end_is_not_repeated_for_ever(nodes):
